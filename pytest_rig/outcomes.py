@@ -1,0 +1,146 @@
+"""The words in which a run reports: verdicts, causes, metrics and findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    """Listed worst first, which is the order in which verdicts roll up."""
+
+    INTERRUPTED = "interrupted"
+    ERROR = "error"
+    FAIL = "fail"
+    BLOCKED = "blocked"
+    INCONCLUSIVE = "inconclusive"
+    PASS = "pass"
+    KNOWN_FAILURE = "known-failure"
+    SKIPPED = "skipped"
+    NOT_RUN = "not-run"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=list(Verdict).index, default=Verdict.NOT_RUN)
+
+
+class Cause(StrEnum):
+    ASSERTION = "assertion"
+    WRONG_BUILD = "wrong-build"
+    FLOOR_BREACHED = "floor-breached"
+    FLOOR_UNMEASURABLE = "floor-unmeasurable"
+    WORKER_DIED = "worker-died"
+    SERVER_DIED = "server-died"
+    STALLED = "stalled"
+    HOST_LOST = "host-lost"
+    OUT_OF_MEMORY = "out-of-memory"
+    BAD_ARGUMENT = "bad-argument"
+    BAD_MODEL = "bad-model"
+    UNSUPPORTED = "unsupported"
+    RPC_VERSION_MISMATCH = "rpc-version-mismatch"
+    BUILD_SKEW = "build-skew"
+    PORT_IN_USE = "port-in-use"
+    RIG_BUSY = "rig-busy"
+    RESTORE_FAILED = "restore-failed"
+    WORKER_UNUSED = "worker-unused"
+    CPU_FALLBACK = "cpu-fallback"
+    CONFIG_DRIFT = "config-drift"
+    FEATURE_INACTIVE = "feature-inactive"
+    PARITY_BROKEN = "parity-broken"
+    KV_LOST = "kv-lost"
+    LEAK = "leak"
+    DEGENERATE_OUTPUT = "degenerate-output"
+    NO_OVERLAP = "no-overlap"
+    CACHE_NOT_REUSED = "cache-not-reused"
+    CONTEXT_OVERFLOW = "context-overflow"
+    SLOWER = "slower"
+    BAR_MISSED = "bar-missed"
+    RIG_UNFIT = "rig-unfit"
+    REQUEST_FAILED = "request-failed"
+    NOT_COLD = "not-cold"
+    NOT_MEASURED = "not-measured"
+    COLLAPSE = "collapse"
+    STATE_DIFFERS = "state-differs"
+    PRODUCTION_UNHEALTHY = "production-unhealthy"
+    HARNESS_ERROR = "harness-error"
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.ERROR if self in _FAULTS_OF_THE_RIG else Verdict.FAIL
+
+
+# These say nothing about the variant under test. Every other cause does, and is a `fail`.
+_FAULTS_OF_THE_RIG = frozenset(
+    {
+        Cause.WRONG_BUILD,
+        Cause.FLOOR_UNMEASURABLE,
+        Cause.HOST_LOST,
+        Cause.BAD_ARGUMENT,
+        Cause.BAD_MODEL,
+        Cause.RPC_VERSION_MISMATCH,
+        Cause.BUILD_SKEW,
+        Cause.PORT_IN_USE,
+        Cause.RIG_BUSY,
+        Cause.RESTORE_FAILED,
+        Cause.CONTEXT_OVERFLOW,
+        Cause.RIG_UNFIT,
+        Cause.NOT_MEASURED,
+        Cause.PRODUCTION_UNHEALTHY,
+        Cause.HARNESS_ERROR,
+    }
+)
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    unit: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong. With no cause, it says why the evidence does not decide."""
+
+    cause: Cause | None
+    message: str
+    process: str | None = None
+    lines: tuple[str, ...] = ()
+    """The log lines or other evidence that show it."""
+    blameless: bool = False
+    """The variant under test had no part in it: it happened to the baseline, or before anything booted."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.cause is None:
+            return Verdict.INCONCLUSIVE
+        return Verdict.ERROR if self.blameless else self.cause.verdict
+
+    def __str__(self) -> str:
+        where = f" [{self.process}]" if self.process else ""
+        head = f"{self.cause or Verdict.INCONCLUSIVE}{where}: {self.message}"
+        return "\n".join([head, *(f"    {line}" for line in self.lines)])
+
+
+class RigFault(Exception):
+    """Ends a test with one or more findings. The worst comes first."""
+
+    def __init__(self, *findings: Finding) -> None:
+        self.findings = tuple(sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict)))
+        super().__init__("\n".join(map(str, self.findings)))
+
+    @classmethod
+    def of(cls, cause: Cause | None, message: str, process: str | None = None, lines: Iterable[str] = ()) -> RigFault:
+        return cls(Finding(cause, message, process, tuple(lines)))
+
+    @property
+    def finding(self) -> Finding:
+        return self.findings[0]
+
+
+class NotApplicable(Exception):
+    """The rig lacks what a test needs, so the test is skipped with this reason."""
+
+
+class InputError(Exception):
+    """Something that the user gave us is wrong. The message names it and its fix; no traceback is shown."""
