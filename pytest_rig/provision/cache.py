@@ -1,0 +1,78 @@
+"""The user's cache folder, and how things enter it: whole or not at all, and one maker at a time."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from pytest_rig.outcomes import InputError
+from pytest_rig.provision.progress import say
+
+INSTALL_EXTRA = "install the `local` extra: pip install 'pytest-rig[local]'"
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("PYTEST_RIG_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "pytest-rig"
+
+
+def require_modules(purpose: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise InputError(f"{purpose} needs {', '.join(missing)}; {INSTALL_EXTRA}")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the right to write `path`. The kernel drops the lock when its holder dies."""
+    from filelock import FileLock, Timeout
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(f".{path.name}.lock"))
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            say(f"Waiting for another run that is making {path}")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+    except OSError as error:
+        raise InputError(f"cannot make {path}: {error}") from error
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Give a place to write, which becomes `path` if the block ends well. The caller holds `locked(path)`."""
+    partial = path.with_name(f".{path.name}.partial")
+    remove(partial)
+    try:
+        yield partial
+        if path.is_dir():
+            remove(path)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def once(path: Path, make: Callable[[Path], object]) -> Path:
+    """Return `path`, first having `make` write it (a file or a folder) if it is not there."""
+    if not os.path.exists(path):
+        with locked(path):
+            if not path.exists():
+                with staged(path) as partial:
+                    make(partial)
+    return path
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,149 @@
+"""`builtin:tiny` and `builtin:tiny-hybrid`: seeded random weights, scaled so that faults show in the text.
+
+With a usual initialisation attention averages the context away, and greedy output is a short loop that
+ignores the prompt. Here attention is sharp and outweighs the current token, so each word depends on what came
+before and where; but not so sharp that rounding is amplified into what looks like a fault.
+
+Channel 0 of the residual stream is a constant: the embedding sets it and no layer writes to it. The output
+matrix uses it as a bias, which keeps every token but the vocabulary's words from being sampled.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from pytest_rig.provision.models import ATTENTION_INTERVAL, Shape
+from pytest_rig.provision.vocabulary import TOKENS, WORDS, add_tokenizer
+from pytest_rig.provision.writer import Array, Tensor, write_gguf
+
+_SHARPNESS = 3.0
+"""Standard deviation of attention scores."""
+_MIXING = 2.0
+"""What all layers' attention or recurrence adds to the residual stream, where the embedding adds 1."""
+_LOGIT_SPREAD = 3.0
+_MUTE = -60.0
+_CONV_KERNEL = 4
+
+
+def write(shape: Shape, path: Path) -> None:
+    model = _RandomModel(shape)
+    write_gguf(path, model.header(), list(model.tensors()), f"builtin:{shape.name}")
+
+
+class _RandomModel:
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.width = shape.width
+        # CUDA's flash attention has kernels for both sizes, and both hold whole blocks of a quantised KV cache.
+        self.head_size = 64 if shape.width < 1024 else 128
+        self.heads = shape.width // self.head_size
+        self.kv_heads = self.heads // 4 if self.heads % 8 == 0 else self.heads
+        self.ffn_width = 2 * shape.width
+
+    def header(self) -> gguf.GGUFWriter:
+        header = gguf.GGUFWriter(None, "qwen35" if self.shape.hybrid else "llama")
+        header.add_name(self.shape.name)
+        header.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+        header.add_context_length(self.shape.ctx)
+        header.add_embedding_length(self.width)
+        header.add_feed_forward_length(self.ffn_width)
+        header.add_block_count(self.shape.layers)
+        header.add_head_count(self.heads)
+        header.add_head_count_kv(self.kv_heads)
+        header.add_layer_norm_rms_eps(1e-6)
+        header.add_rope_freq_base(10000.0)
+        header.add_rope_dimension_count(self.head_size)
+        if self.shape.hybrid:
+            pairs = self.head_size // 2
+            header.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
+            header.add_uint32("qwen35.full_attention_interval", ATTENTION_INTERVAL)
+            header.add_ssm_conv_kernel(_CONV_KERNEL)
+            header.add_ssm_inner_size(self.width)
+            header.add_ssm_state_size(self.head_size)
+            header.add_ssm_time_step_rank(self.heads)
+            header.add_ssm_group_count(self.heads)
+        add_tokenizer(header)
+        return header
+
+    def tensors(self) -> Iterator[Tensor]:
+        embedding = self._matrix("token_embd", len(TOKENS), self.width, gain=math.sqrt(self.width))
+        yield _overwritten(embedding, np.s_[:, 0], 1.0)
+        for layer in range(self.shape.layers):
+            block = f"blk.{layer}"
+            recurrent = self.shape.hybrid and (layer + 1) % ATTENTION_INTERVAL != 0
+            yield _filled(f"{block}.attn_norm.weight", self.width, 1.0)
+            yield from self._recurrence(block) if recurrent else self._attention(block)
+            yield from self._feed_forward(block)
+        yield _filled("output_norm.weight", self.width, 1.0)
+        output = self._matrix("output", len(TOKENS), self.width, gain=_LOGIT_SPREAD)
+        yield _overwritten(output, np.s_[: -len(WORDS), 0], _MUTE)
+
+    def _attention(self, block: str) -> Iterator[Tensor]:
+        kv_width = self.kv_heads * self.head_size
+        if self.shape.hybrid:
+            yield self._matrix(f"{block}.attn_q", 2 * self.width, self.width)  # a gate beside each query
+            yield _filled(f"{block}.attn_q_norm.weight", self.head_size, _SHARPNESS)
+            yield _filled(f"{block}.attn_k_norm.weight", self.head_size, 1.0)
+        else:
+            yield self._matrix(f"{block}.attn_q", self.width, self.width, gain=_SHARPNESS)
+        yield self._matrix(f"{block}.attn_k", kv_width, self.width)
+        yield self._matrix(f"{block}.attn_v", kv_width, self.width)
+        # The hybrid's gate halves what its attention adds, and it has few such layers.
+        yield self._into_residual(f"{block}.attn_output", self.width, _MIXING * (3 if self.shape.hybrid else 1))
+
+    def _recurrence(self, block: str) -> Iterator[Tensor]:
+        yield self._matrix(f"{block}.attn_qkv", 3 * self.width, self.width)
+        yield self._matrix(f"{block}.attn_gate", self.width, self.width)
+        convolution = self._matrix(f"{block}.ssm_conv1d", 3 * self.width, _CONV_KERNEL)
+        yield replace(convolution, kind=gguf.GGMLQuantizationType.F32)
+        yield self._matrix(f"{block}.ssm_alpha", self.heads, self.width)
+        yield self._matrix(f"{block}.ssm_beta", self.heads, self.width)
+        yield _filled(f"{block}.ssm_dt.bias", self.heads, 0.0)
+        # Decay per token: the first head forgets within tens of tokens, the last hardly at all.
+        yield Tensor(f"{block}.ssm_a", (self.heads,), lambda: -np.geomspace(0.05, 0.001, self.heads))
+        yield _filled(f"{block}.ssm_norm.weight", self.head_size, 1.0)
+        yield self._into_residual(f"{block}.ssm_out", self.width, 1.0)
+
+    def _feed_forward(self, block: str) -> Iterator[Tensor]:
+        norm = "post_attention_norm" if self.shape.hybrid else "ffn_norm"
+        yield _filled(f"{block}.{norm}.weight", self.width, 1.0)
+        yield self._matrix(f"{block}.ffn_gate", self.ffn_width, self.width)
+        yield self._matrix(f"{block}.ffn_up", self.ffn_width, self.width)
+        yield self._into_residual(f"{block}.ffn_down", self.ffn_width, 1.0)
+
+    def _into_residual(self, name: str, inputs: int, gain: float) -> Tensor:
+        """Scaled by depth, so that a deep model behaves like a shallow one."""
+        matrix = self._matrix(name, self.width, inputs, gain / math.sqrt(self.shape.layers))
+        return _overwritten(matrix, np.s_[0, :], 0.0)
+
+    def _matrix(self, name: str, outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
+        """Turns inputs of size 1 into outputs of size `gain`. Each matrix has a random stream of its own."""
+
+        def values() -> Array:
+            generator = np.random.default_rng([self.shape.seed, zlib.crc32(name.encode())])
+            matrix = generator.random((outputs, inputs), dtype=np.float32)
+            matrix -= 0.5
+            matrix *= gain * math.sqrt(12 / inputs)
+            return matrix
+
+        return Tensor(f"{name}.weight", (outputs, inputs), values, gguf.GGMLQuantizationType.F16)
+
+
+def _filled(name: str, size: int, value: float) -> Tensor:
+    return Tensor(name, (size,), lambda: np.full(size, value, np.float32))
+
+
+def _overwritten(tensor: Tensor, where: tuple[int | slice, int | slice], value: float) -> Tensor:
+    def values() -> Array:
+        matrix = tensor.values()
+        matrix[where] = value
+        return matrix
+
+    return replace(tensor, values=values)
