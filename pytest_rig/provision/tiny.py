@@ -1,7 +1,7 @@
 """`builtin:tiny` and `builtin:tiny-hybrid`: seeded random weights, scaled so that faults show in the text.
 
 With a usual initialisation attention averages the context away, and greedy output is a short loop that
-ignores the prompt. Here attention is sharp and outweighs the current token, so each word depends on what came
+ignores the prompt. Here attention is sharp and weighs as much as the current token, so each word depends on what came
 before and where; but not so sharp that rounding is amplified into what looks like a fault.
 
 Channel 0 of the residual stream is a constant: the embedding sets it and no layer writes to it. The output
@@ -23,11 +23,13 @@ from pytest_rig.provision.models import ATTENTION_INTERVAL, Shape
 from pytest_rig.provision.vocabulary import TOKENS, WORDS, add_tokenizer
 from pytest_rig.provision.writer import Array, Tensor, write_gguf
 
-_SHARPNESS = 3.0
+_SHARPNESS = 5.0
 """Standard deviation of attention scores."""
-_MIXING = 2.0
-"""What all layers' attention or recurrence adds to the residual stream, where the embedding adds 1."""
+_MIXING = 1.0
+"""What all layers' attention adds to the residual stream, where the embedding adds 1."""
 _LOGIT_SPREAD = 3.0
+_NO_REPEAT = 15.0
+"""How hard a token votes against itself as the next one. Without it, repetition feeds on itself."""
 _MUTE = -60.0
 _CONV_KERNEL = 4
 
@@ -82,7 +84,8 @@ class _RandomModel:
             yield from self._recurrence(block) if recurrent else self._attention(block)
             yield from self._feed_forward(block)
         yield _filled("output_norm.weight", self.width, 1.0)
-        output = self._matrix("output", len(TOKENS), self.width, gain=_LOGIT_SPREAD)
+        scores = self._matrix("output", len(TOKENS), self.width, gain=_LOGIT_SPREAD)
+        output = replace(scores, values=lambda: scores.values() - _NO_REPEAT / self.width * embedding.values())
         yield _overwritten(output, np.s_[: -len(WORDS), 0], _MUTE)
 
     def _attention(self, block: str) -> Iterator[Tensor]:
