@@ -1,0 +1,151 @@
+"""Builds a llama.cpp tree with CMake and Ninja."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_rig.outcomes import InputError
+from pytest_rig.provision.cache import INSTALL_EXTRA, locked, remove
+from pytest_rig.provision.progress import Report, progress
+
+_SERVER = "llama-server"
+_OPTIONAL_TARGETS = (("ggml-rpc-server", "rpc-server"), ("llama-bench",), ("llama-perplexity",), ("llama-fit-params",))
+"""Each tool under its names, newest first. A tree that has none of them is built without it."""
+
+_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_RPC=ON",
+    # The programs find their libraries beside themselves, so the folder can be copied anywhere.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
+    # These download, or need libraries that a fresh machine lacks.
+    "-DLLAMA_BUILD_UI=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+    "-DLLAMA_CURL=OFF",
+    "-DLLAMA_BUILD_APP=OFF",
+    "-DLLAMA_BUILD_TESTS=OFF",
+)
+_STAMP = "pytest-rig-build.json"
+_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+
+
+class BuildError(InputError):
+    """This tree does not configure or compile. A machine that can build nothing raises a plain InputError."""
+
+    def __init__(self, problem: str, log: Path) -> None:
+        self.log = log
+        lines = [line for line in log.read_text(errors="replace").splitlines() if line and not _STEP.match(line)]
+        excerpt = [f"    {line[:200]}" for line in lines[-20:]]
+        super().__init__("\n".join([problem, *excerpt, f"The whole log is {log}"]))
+
+
+def build(
+    source: Path, build_dir: Path, cmake_options: Sequence[str] = (), *, extra_targets: Sequence[str] = ()
+) -> Path:
+    """Make a Release build of the server, the RPC worker and the tools, and return their folder.
+
+    Calling it again compiles only what changed. The folder then holds nothing from an earlier state of the tree.
+    """
+    source, build_dir = source.resolve(), build_dir.resolve()
+    if not (source / "CMakeLists.txt").is_file():
+        raise InputError(f"{source} has no CMakeLists.txt; give the top folder of a llama.cpp tree")
+    cmake, ninja = toolchain(cmake_options)
+    binaries, log = build_dir / "bin", build_dir / "build.log"
+    configure = [
+        *(cmake, "-S", str(source), "-B", str(build_dir), "-G", "Ninja", "--no-warn-unused-cli"),
+        f"-DCMAKE_MAKE_PROGRAM={ninja}",
+        f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={binaries}",
+        f"-DLLAMA_BUILD_EXAMPLES={'ON' if (source / 'examples/server').is_dir() else 'OFF'}",  # its home in old trees
+        *_OPTIONS,
+        *cmake_options,
+    ]
+    with locked(build_dir), progress("Building llama.cpp") as report:
+        _claim(build_dir, [str(source), *cmake_options])
+        remove(binaries)
+        remove(log)
+        if not _run(configure, log, report):
+            raise BuildError(f"CMake cannot configure {source}", log)
+        targets = [*_targets(ninja, build_dir), *extra_targets]
+        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+        if not _run([ninja, "-C", str(build_dir), "-j", jobs, "--", *targets], log, report):
+            raise BuildError(f"{source} does not build", log)
+        if not (binaries / _SERVER).is_file():
+            raise BuildError(f"the build of {source} left no {_SERVER} in {binaries}", log)
+    return binaries
+
+
+def toolchain(cmake_options: Sequence[str] = ()) -> tuple[str, str]:
+    """The paths of cmake and ninja, once it is known that there are compilers too."""
+    for variable, language, usual in ("CC", "C", "cc gcc clang"), ("CXX", "CXX", "c++ g++ clang++"):
+        if any(re.search(f"CMAKE_{language}_COMPILER[:=]|(?i:toolchain)", option) for option in cmake_options):
+            continue
+        names = os.environ.get(variable, "").split()[:1] or usual.split()
+        if not any(map(shutil.which, names)):
+            raise InputError(
+                f"building llama.cpp needs a C and a C++ compiler, and there is no {' or '.join(names)}; "
+                f"install them (Debian and Ubuntu: apt install build-essential) or set {variable}"
+            )
+    return _tool("cmake"), _tool("ninja")
+
+
+def _tool(name: str) -> str:
+    """Our environment's scripts come first: it need not be activated, and the system's CMake may be too old."""
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), *os.get_exec_path()]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return found
+    raise InputError(f"building llama.cpp needs {name}; {INSTALL_EXTRA}")
+
+
+def _claim(build_dir: Path, settings: list[str]) -> None:
+    """Refuse a folder that is not ours, and make CMake forget options that are no longer asked for."""
+    stamp, wanted = build_dir / _STAMP, json.dumps(settings)
+    build_dir.mkdir(exist_ok=True)
+    if not stamp.exists():
+        if any(build_dir.iterdir()):
+            raise InputError(f"{build_dir} holds files that pytest-rig did not make; choose an empty build folder")
+    elif stamp.read_text() != wanted:
+        remove(build_dir / "CMakeCache.txt")
+    stamp.write_text(wanted)
+
+
+def _targets(ninja: str, build_dir: Path) -> list[str]:
+    listing = subprocess.run([ninja, "-C", build_dir, "-t", "targets", "all"], capture_output=True, text=True).stdout
+    known = {line.partition(":")[0] for line in listing.splitlines()}
+    present = ([name for name in names if name in known] for names in _OPTIONAL_TARGETS)
+    return [_SERVER, *(names[0] for names in present if names)]
+
+
+def _run(argv: list[str], log: Path, report: Report) -> bool:
+    with (
+        log.open("a", buffering=1) as file,
+        subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            env={**os.environ, "NINJA_STATUS": "[%f/%t] "},
+        ) as process,
+    ):
+        try:
+            print("$", shlex.join(argv), file=file)
+            for line in process.stdout or ():
+                file.write(line)
+                if step := _STEP.match(line):
+                    report(int(step[1]), int(step[2]))
+        except BaseException:
+            process.terminate()  # Ninja passes this on to its compilers and removes their half-written output
+            process.wait()
+            raise
+    return process.returncode == 0
