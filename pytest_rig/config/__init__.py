@@ -1,0 +1,1 @@
+"""rigs.toml -> frozen, validated objects."""

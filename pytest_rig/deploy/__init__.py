@@ -1,0 +1,1 @@
+"""Workers and server up and down: readiness, reuse and diagnosis."""

@@ -1,0 +1,1 @@
+"""What takes several launches: parity, the A/B loop, sweeps."""

@@ -1,0 +1,1 @@
+"""The link to an agent, local or through OpenSSH."""

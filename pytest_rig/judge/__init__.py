@@ -1,0 +1,1 @@
+"""Bars, A/B statistics and gate verdicts, as pure functions."""

@@ -1,0 +1,1 @@
+"""A server in, a typed result out."""

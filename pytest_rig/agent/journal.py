@@ -1,0 +1,112 @@
+"""What an agent has done to its host and not yet undone, kept where it survives a reboot."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+
+from . import procfs
+from .wire import Json
+
+MARK = "PYTEST_RIG_PROCESS"
+"""In the environment of every process that we start; its value begins with the journal's token."""
+
+
+def state_dir() -> str:
+    """Shared by all users of the host, like /tmp."""
+    path = os.environ.get("PYTEST_RIG_STATE_DIR") or "/var/tmp/pytest-rig"
+    with contextlib.suppress(FileExistsError):
+        os.makedirs(path)
+        os.chmod(path, 0o1777)
+    return path
+
+
+def path_of(token: str) -> str:
+    return os.path.join(state_dir(), f"{token}.journal")
+
+
+class Journal:
+    """JSON lines that are only ever appended. The file is locked for as long as its agent or guardian lives."""
+
+    def __init__(self, token: str, descriptor: int) -> None:
+        self.token = token
+        self._descriptor = descriptor
+        self.entries: list[Json] = []
+
+    @classmethod
+    def create(cls) -> Journal:
+        token = os.urandom(8).hex()
+        draft = f"{path_of(token)}.new"
+        journal = cls(token, os.open(draft, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o600))
+        fcntl.flock(journal._descriptor, fcntl.LOCK_EX)
+        os.rename(draft, path_of(token))
+        journal.note("opened", boot=procfs.boot_id())
+        return journal
+
+    @classmethod
+    def adopt(cls, token: str) -> Journal | None:
+        """Takes over an abandoned journal. It holds commands, so only one that nobody else could write counts."""
+        try:
+            descriptor = os.open(path_of(token), os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW)
+        except OSError:
+            return None
+        with contextlib.suppress(BlockingIOError):
+            info = os.fstat(descriptor)
+            if info.st_uid == os.geteuid() and not info.st_mode & 0o022:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(descriptor).st_nlink:
+                    return cls(token, descriptor).reread()
+        os.close(descriptor)
+        return None
+
+    @staticmethod
+    def tokens() -> Iterator[str]:
+        return (name[: -len(".journal")] for name in sorted(os.listdir(state_dir())) if name.endswith(".journal"))
+
+    def reread(self) -> Journal:
+        self.entries = []
+        for line in os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0).splitlines():
+            with contextlib.suppress(ValueError):
+                self.entries.append(json.loads(line))
+        return self
+
+    def note(self, kind: str, **fields: object) -> None:
+        """Goes on if the disk is full: clean-up must not depend on it."""
+        entry = {"kind": kind, **fields}
+        self.entries.append(entry)
+        with contextlib.suppress(OSError):
+            self._append(entry)
+
+    def commit(self, kind: str, **fields: object) -> None:
+        """Raises OSError unless the entry is safely on disk."""
+        entry = {"kind": kind, **fields}
+        self._append(entry)
+        os.fsync(self._descriptor)
+        folder = os.open(state_dir(), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+        self.entries.append(entry)
+
+    def _append(self, entry: Json) -> None:
+        line = f"\n{json.dumps(entry)}\n".encode()
+        if os.write(self._descriptor, line) != len(line):
+            raise OSError("the disk is full")
+
+    def of(self, *kinds: str) -> list[Json]:
+        return [entry for entry in self.entries if entry["kind"] in kinds]
+
+    @property
+    def is_from_this_boot(self) -> bool:
+        return all(entry["boot"] == procfs.boot_id() for entry in self.of("opened"))
+
+    def close(self, *, finished: bool) -> None:
+        if finished:
+            with contextlib.suppress(OSError):
+                os.unlink(path_of(self.token))
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        os.close(self._descriptor)

@@ -1,0 +1,26 @@
+"""The first code that a host runs: makes the modules that came with it importable from memory."""
+
+from __future__ import annotations
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Bundle:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=name == "rig_agent") if name in self.sources else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(compile(self.sources[module.__name__], f"<{module.__name__}>", "exec"), vars(module))
+
+
+def start(sources: dict[str, str], settings: dict[str, float]) -> None:
+    sys.meta_path.insert(0, _Bundle(sources))
+    __import__("rig_agent.main").main.main(settings)

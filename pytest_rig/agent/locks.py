@@ -1,0 +1,106 @@
+"""One run per GPU. The kernel drops these locks when their last holder dies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import stat
+import time
+from urllib.parse import quote
+
+from . import journal
+from .wire import Json, Refusal, wait_until
+
+
+def _open(key: str) -> int:
+    path = os.path.join(journal.state_dir(), f"{quote(key, safe='')}.lock")
+    flags = os.O_RDWR | os.O_NOFOLLOW
+    try:
+        descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
+        os.fchmod(descriptor, 0o666)
+    except FileExistsError:
+        descriptor = os.open(path, flags)
+    info = os.fstat(descriptor)
+    if not stat.S_ISREG(info.st_mode) or info.st_nlink != 1:
+        os.close(descriptor)
+        raise Refusal("rig-unfit", f"{path} is not a lock file; remove it")
+    return descriptor
+
+
+def _holder(descriptor: int) -> Json:
+    """Whoever took the lock last. Any user can write this, so it is only ever shown or used as a token."""
+    with contextlib.suppress(ValueError):
+        holder = json.loads(os.pread(descriptor, 4096, 0))
+        if isinstance(holder, dict) and re.fullmatch(r"[0-9a-f]{16}", str(holder.get("token"))):
+            return holder
+    return {}
+
+
+def _try(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def describe(holder: Json) -> str:
+    if not holder:
+        return "an unknown run"
+    return "{user} (rig {rig}, pid {pid} on {machine}) since {since}".format_map(
+        {key: holder.get(key, "?") for key in ("user", "rig", "pid", "machine", "since")}
+    )
+
+
+def _is_unfinished(holder: Json) -> bool:
+    return bool(holder) and os.path.exists(journal.path_of(holder["token"]))
+
+
+def status(key: str) -> Json:
+    descriptor = _open(key)
+    try:
+        free = _try(descriptor, fcntl.LOCK_SH)
+        holder = _holder(descriptor)
+    finally:
+        os.close(descriptor)
+    state = "held" if not free else "unfinished" if _is_unfinished(holder) else "free"
+    return {"key": key, "state": state, "holder": "" if state == "free" else describe(holder)}
+
+
+class Locks:
+    def __init__(self) -> None:
+        self.descriptors: dict[str, int] = {}
+
+    def take(self, keys: list[str], run: str) -> list[Json]:
+        """All or none. Returns the earlier holders that left something unfinished."""
+        try:
+            for key in sorted(keys):
+                descriptor = _open(key)
+                # `status` holds a lock for an instant.
+                if wait_until(lambda: _try(descriptor, fcntl.LOCK_EX), 0.05):  # noqa: B023
+                    self.descriptors[key] = descriptor
+                    continue
+                holder = _holder(descriptor)
+                os.close(descriptor)
+                if holder.get("run") != run:  # else this host is in the rig under two names
+                    raise Refusal("rig-busy", f"{key} is held by {describe(holder)}")
+        except BaseException:
+            self.release()
+            raise
+        return [holder for holder in map(_holder, self.descriptors.values()) if _is_unfinished(holder)]
+
+    def sign(self, holder: Json) -> None:
+        record = json.dumps({**holder, "since": time.strftime("%Y-%m-%d %H:%M:%S %Z")}).encode()
+        for descriptor in self.descriptors.values():
+            os.pwrite(descriptor, record, 0)
+            os.ftruncate(descriptor, len(record))
+            os.fsync(descriptor)
+
+    def release(self) -> None:
+        while self.descriptors:
+            descriptor = self.descriptors.popitem()[1]
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)

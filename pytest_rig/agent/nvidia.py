@@ -1,0 +1,82 @@
+"""NVIDIA cards, through NVML."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from .wire import Json
+
+# Hardware slowdown, thermal slowdown in software and hardware, and the power brake. A card that merely sits at its
+# power cap is working as designed.
+_THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
+
+
+def _nvml() -> Any:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml
+
+
+def nvidia_gpus() -> list[Json]:
+    nvml = _nvml()
+    gpus = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        pci, unified = "", False
+        with contextlib.suppress(nvml.NVMLError):
+            pci = nvml.nvmlDeviceGetPciInfo(handle).busId
+        try:
+            nvml.nvmlDeviceGetMemoryInfo(handle)
+        except nvml.NVMLError as error:
+            unified = error.value == nvml.NVML_ERROR_NOT_SUPPORTED
+        gpus.append(
+            {
+                "vendor": "nvidia",
+                "index": index,
+                "uuid": nvml.nvmlDeviceGetUUID(handle),
+                "pci": pci.decode() if isinstance(pci, bytes) else pci,
+                "name": nvml.nvmlDeviceGetName(handle),
+                "driver": nvml.nvmlSystemGetDriverVersion(),
+                "unified": unified,
+            }
+        )
+    return gpus
+
+
+class NvidiaMemory:
+    def __init__(self, uuid: str) -> None:
+        self._nvml = nvml = _nvml()
+        self._handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._events = None
+        with contextlib.suppress(nvml.NVMLError):
+            events = nvml.nvmlEventSetCreate()
+            nvml.nvmlDeviceRegisterEvents(self._handle, nvml.nvmlEventTypeXidCriticalError, events)
+            self._events = events
+
+    def read(self) -> tuple[int, int]:
+        memory = self._nvml.nvmlDeviceGetMemoryInfo(self._handle)
+        return memory.free, memory.total
+
+    def details(self) -> Json:
+        """A reading that the card does not offer is left out."""
+        nvml, handle = self._nvml, self._handle
+        readers = {
+            "utilisation": lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+            "power": lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+            "energy": lambda: nvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
+            "temperature": lambda: nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU),
+            "throttled": lambda: bool(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & _THROTTLED),
+            "clients": lambda: len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)),
+        }
+        readings: Json = {}
+        for name, reader in readers.items():
+            with contextlib.suppress(nvml.NVMLError):
+                readings[name] = reader()  # type: ignore[no-untyped-call]
+        if self._events is not None:
+            readings["xids"] = []
+            with contextlib.suppress(nvml.NVMLError):  # a time-out: there are no more
+                while len(readings["xids"]) < 16:
+                    readings["xids"].append(nvml.nvmlEventSetWait_v2(self._events, 0).eventData)
+        return readings

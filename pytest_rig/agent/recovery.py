@@ -1,0 +1,84 @@
+"""Undoes what a journal records. The agent, its guardian and a later run all end a run through this."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+
+from . import procfs, production
+from .journal import MARK, Journal
+from .processes import kill_family
+from .wire import Refusal
+
+
+def clean_up(journal: Journal) -> None:
+    """Raises Refusal if production is not back or a process would not die; the journal then stays."""
+    survivors = []
+    if journal.is_from_this_boot:
+        leaders = {entry["pid"]: entry["start"] for entry in journal.of("process")}
+        survivors = kill_family(leaders, f"{MARK}={journal.token}/")
+    for entry in journal.of("scratch"):
+        shutil.rmtree(entry["path"], ignore_errors=True)
+    production.restore(journal)
+    if survivors:
+        raise Refusal("restore-failed", f"our processes {survivors} outlived SIGKILL; the GPU driver may be stuck")
+
+
+def finish(journal: Journal) -> None:
+    finished = False
+    try:
+        clean_up(journal)
+        finished = True
+    finally:
+        journal.close(finished=finished)
+
+
+class Guardian:
+    """A second process that shares the agent's locks, and cleans up if the agent dies or freezes.
+
+    It must be made before any thread, because it is a fork.
+    """
+
+    def __init__(self, journal: Journal, patience: float) -> None:
+        agent = os.getpid(), procfs.start_time(os.getpid())
+        self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.pid = os.fork()
+        if self.pid:
+            theirs.close()
+            self._line.setblocking(False)
+            return
+        try:
+            self._line.close()
+            _guard(theirs, journal, agent, patience)
+        finally:
+            os._exit(0)
+
+    def pulse(self) -> None:
+        with contextlib.suppress(OSError):
+            self._line.send(b"pulse")
+
+    def share(self, descriptors: list[int]) -> None:
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._line, [b"hold"], descriptors)
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(OSError):
+            os.kill(self.pid, signal.SIGKILL)  # our own child, not yet reaped
+            os.waitpid(self.pid, 0)
+
+
+def _guard(line: socket.socket, journal: Journal, agent: tuple[int, int], patience: float) -> None:
+    os.setsid()
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere, descriptor)
+    line.settimeout(patience)
+    with contextlib.suppress(OSError):
+        while socket.recv_fds(line, 16, 250)[0]:  # the locks that arrive stay open, and so held, until we exit
+            pass
+    if procfs.is_running(*agent):
+        os.kill(agent[0], signal.SIGKILL)
+    finish(journal.reread())

@@ -1,0 +1,275 @@
+"""What pytest can ask of the agent. Each public method is one request."""
+
+from __future__ import annotations
+
+import base64
+import errno
+import os
+import pwd
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+
+from . import files, locks, procfs, production, recovery
+from .floor import Floor
+from .journal import Journal, state_dir
+from .nvidia import nvidia_gpus
+from .processes import Processes
+from .sensors import amd_gpus
+from .wire import Json, Outbox, Refusal, in_background
+
+_INHERITED = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TMPDIR")
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return f"uid {os.geteuid()}"
+
+
+class Service:
+    def __init__(self, journal: Journal, guardian: recovery.Guardian, outbox: Outbox, sensor_timeout: float) -> None:
+        self._journal, self._guardian, self._outbox = journal, guardian, outbox
+        self._locks = locks.Locks()
+        self._processes = Processes(journal, outbox)
+        self._floor = Floor(self._processes, outbox, sensor_timeout)
+        self._scratch = ""
+        self._changing = threading.RLock()
+        """Held by whatever locks, stops or restores, so that the clean-up comes after it and nothing follows."""
+        self._sampling = threading.Lock()
+        self._details: dict[str, Json] = {}
+        self._ending: Json | None = None
+        self._deadline = float("inf")
+        in_background(self._report_every_second)
+
+    # Looking
+
+    def hello(self) -> Json:
+        if not self._scratch:
+            self._scratch = tempfile.mkdtemp(prefix="pytest-rig-")
+            self._journal.note("scratch", path=self._scratch)
+        return {
+            "pid": os.getpid(),
+            "hostname": socket.gethostname(),
+            "machine": os.uname().machine,
+            "python": sys.version.split()[0],
+            "cores": os.cpu_count(),
+            "home": os.path.expanduser("~"),
+            "scratch": self._scratch,
+            "ssh_connection": os.environ.get("SSH_CONNECTION", "").split(),
+            "env": {name: os.environ[name] for name in _INHERITED if name in os.environ},
+            "free_disk": {path: shutil.disk_usage(path).free for path in (self._scratch, state_dir())},
+        }
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def gpus(self) -> Json:
+        try:
+            return {"gpus": nvidia_gpus() + amd_gpus(), "nvml": None}
+        except Exception as error:
+            return {"gpus": amd_gpus(), "nvml": str(error)}
+
+    def inspect(self, paths: list[str]) -> list[Json | None]:
+        return [files.inspect(path) for path in paths]
+
+    def digests(self, paths: list[str], sampled: bool = False) -> list[str | None]:
+        return [files.sampled_digest(path) if sampled else files.digest(path) for path in paths]
+
+    def symbols(self, paths: list[str], names: list[str]) -> list[str]:
+        return sorted({name for path in paths for name in files.defined_symbols(path, names)})
+
+    def read_scratch(self, name: str, offset: int, size: int) -> str:
+        with open(os.path.join(self._scratch, name), "rb") as file:
+            return base64.b64encode(os.pread(file.fileno(), size, offset)).decode()
+
+    def write_scratch(self, name: str, text: str | None) -> None:
+        """None removes the file."""
+        path = os.path.join(self._scratch, name)
+        if text is None:
+            os.unlink(path)
+            return
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+
+    def free_port(self, address: str, port: int) -> int:
+        """Checks the given port, or finds one if it is 0."""
+        try:
+            family, kind, _, _, target = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(target)
+                return int(probe.getsockname()[1])
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise Refusal("port-in-use", f"{address}:{port} is taken by a process that is not ours") from None
+            raise Refusal("rig-unfit", f"nothing can listen on {address}:{port} here: {error.strerror}") from None
+
+    # Processes
+
+    def spawn(self, key: str, argv: list[str], env: dict[str, str], cwd: str | None) -> int:
+        self._floor.refuse_if_tripped()
+        return self._processes.start(key, argv, env, cwd if cwd and os.path.isdir(cwd) else self._scratch).leader
+
+    def port_state(self, key: str, port: int) -> Json:
+        return self._processes[key].port_state(port)
+
+    def describe(self, key: str) -> Json:
+        """What the process really runs, whatever wrapper or library path led there."""
+        pid = self._processes[key].pid
+        try:
+            executable = os.readlink(f"/proc/{pid}/exe")
+        except OSError:
+            raise Refusal("harness-error", f"process {pid} is gone") from None
+        return {"exe": executable, "mapped": sorted(procfs.mapped_files(pid)), "env": procfs.environment(pid)}
+
+    def sync(self) -> list[str]:
+        """When this is answered, every line, death and breach until now has been sent. Returns who is running."""
+        for child in self._processes.running:
+            found = procfs.stat(child.pid)
+            if not found or found.state in "ZX" or procfs.is_doomed(child.pid):
+                child.stop(0)
+            child.flush()
+        return [child.key for child in self._processes.running]
+
+    def stop(self, key: str, grace: float) -> list[int]:
+        return self._processes.stop(key, grace)
+
+    # Memory
+
+    def watch(self, devices: list[Json]) -> dict[str, int]:
+        self._floor.watch(devices)
+        return self._floor.readings()
+
+    def arm(self, floors: dict[str, int]) -> dict[str, int]:
+        return self._floor.arm(floors)
+
+    def readings(self) -> dict[str, int]:
+        return self._floor.readings()
+
+    def drain(self, floors: dict[str, int], seconds: float) -> dict[str, int]:
+        return self._floor.drain(floors, seconds)
+
+    def sample(self) -> None:
+        """Sends the readings since the last sample. The slow ones are left out if their driver is slow to answer."""
+        if self._sampling.acquire(blocking=False):
+            in_background(self._read_details).join(0.5)
+        details, self._details = self._details, {}
+        devices = {
+            name: {**gauge.report(), "floor": gauge.floor, **details.get(name, {})}
+            for name, gauge in list(self._floor.gauges.items())
+            if gauge.total
+        }
+        processes = {child.key: procfs.memory(child.pid) for child in self._processes.running}
+        self._outbox.event("sample", devices=devices, processes=processes)
+
+    def _read_details(self) -> None:
+        try:
+            self._details = {
+                name: {
+                    key: value
+                    for sensor in (gauge.sensor, *gauge.shares_with)
+                    for key, value in sensor.details().items()
+                }
+                for name, gauge in list(self._floor.gauges.items())
+            }
+        finally:
+            self._sampling.release()
+
+    def _report_every_second(self) -> None:
+        while True:
+            time.sleep(1)
+            if self._floor.gauges:
+                self.sample()
+
+    # Holding the host
+
+    def status(self, keys: list[str]) -> list[Json]:
+        return [locks.status(key) for key in keys]
+
+    def lock(self, keys: list[str], holder: Json, forget: bool = False) -> list[str]:
+        """First finishes what an earlier run of this user left undone. Returns what that was."""
+        with self._changing:
+            self._refuse_if_ended()
+            unfinished = {earlier["token"]: earlier for earlier in self._locks.take(keys, holder["run"])}
+            try:
+                self._guardian.share(list(self._locks.descriptors.values()))
+                done = [self._recover(earlier, forget) for earlier in unfinished.values()]
+                self._locks.sign({**holder, "user": _user(), "token": self._journal.token})
+            except BaseException:
+                self._locks.release()
+                raise
+            for journal in filter(None, map(Journal.adopt, Journal.tokens())):
+                if production.owes_restore(journal):
+                    journal.close(finished=False)  # another rig's, to be finished under that rig's locks
+                else:
+                    recovery.finish(journal)
+            return done
+
+    def _recover(self, earlier: Json, forget: bool) -> str:
+        journal = Journal.adopt(earlier["token"])
+        if journal is None:
+            who = locks.describe(earlier)
+            raise Refusal("rig-busy", f"the run of {who} was cut short; that user must run `pytest-rig recover`")
+        owed = production.owes_restore(journal)
+        if forget:
+            journal.note("restored")
+        recovery.finish(journal)
+        done = "forgot the restore owed by" if forget else "restored production after"
+        return f"{done if owed else 'cleaned up after'} the run of {locks.describe(earlier)}"
+
+    def unlock(self) -> None:
+        with self._changing:
+            self._locks.release()
+
+    def production_health(self, spec: Json) -> tuple[bool, str]:
+        return production.settled_health(spec)
+
+    def stop_production(self, spec: Json) -> None:
+        with self._changing:
+            self._refuse_if_ended()
+            production.stop(self._journal, spec)
+
+    def restore_production(self) -> None:
+        with self._changing:
+            if self._ending is None:
+                production.restore(self._journal)
+
+    def set_deadline(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def close(self, restore: bool = True) -> Json:
+        """Gives the host back, once. `restore` is false after a restore that has just failed."""
+        self._processes.close()
+        with self._changing:
+            if self._ending is None:
+                self._ending = {"problem": None}
+                try:
+                    if restore:
+                        recovery.finish(self._journal)
+                    else:
+                        shutil.rmtree(self._scratch, ignore_errors=True)
+                        self._journal.close(finished=False)
+                except Refusal as refusal:
+                    self._ending = {"problem": str(refusal)}
+                self._guardian.dismiss()
+                self._locks.release()
+            return self._ending
+
+    def _refuse_if_ended(self) -> None:
+        if self._ending is not None:
+            raise Refusal("host-lost", "the agent has given the host back")
+
+    def tick(self) -> None:
+        self._guardian.pulse()
+        self._floor.look()
+        for child in self._processes.running:
+            child.look()
+        if time.monotonic() > self._deadline:
+            self._deadline = float("inf")
+            self._outbox.event("deadline")
+            in_background(self.close)

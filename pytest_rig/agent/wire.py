@@ -1,0 +1,76 @@
+"""JSON lines to pytest, written so that a stuck reader never holds up the floor or the clean-up."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+GREETING = "pytest-rig agent ready"
+"""Whatever precedes this line came from a login banner or a shell profile."""
+
+Json = dict[str, Any]
+
+
+class Refusal(Exception):
+    """An answer of "no", with the name of its cause."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def in_background(function: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+def wait_until(condition: Callable[[], object], seconds: float, step: float = 0.02) -> bool:
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= end:
+            return False
+        time.sleep(step)
+    return True
+
+
+class Outbox:
+    _BACKLOG = 256
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Json | None] = queue.SimpleQueue()
+        self.ahead = threading.RLock()
+        """While a thread holds this, no other thread's message gets in."""
+        self._writer = in_background(self._write)
+
+    def send(self, message: Json) -> None:
+        with self.ahead:
+            self._queue.put(message)
+
+    def event(self, name: str, /, **fields: object) -> None:
+        self.send({"event": name, "t": time.monotonic(), **fields})
+
+    def wait_for_room(self) -> None:
+        """Lets a chatty process wait, so that the backlog stays bounded."""
+        wait_until(lambda: self._queue.qsize() < self._BACKLOG, 60)
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._writer.join(1)
+
+    def _write(self) -> None:
+        text = f"\n{GREETING}"
+        while True:
+            with contextlib.suppress(OSError):
+                sys.stdout.buffer.write(f"{text}\n".encode())
+                sys.stdout.buffer.flush()
+            message = self._queue.get()
+            if message is None:
+                return
+            text = json.dumps(message)

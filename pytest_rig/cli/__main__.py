@@ -1,0 +1,3 @@
+from pytest_rig.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,53 @@
+"""Read saved logs: where the model was placed, and what went wrong.
+
+Give the server's log and its workers' together.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+from pytest_rig.cli.rig_options import add_rig_options, rigs_of
+from pytest_rig.deploy.secrets import Secrets
+from pytest_rig.llama.explain import explain, read_log
+from pytest_rig.report.digest import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG")
+    parser.add_argument("--json", action="store_true")
+    add_rig_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    own = rigs_of(args)[0].logs if args.rig else None
+    readings = {str(path): read_log(path, own) for path in args.logs}
+    placement = {place: buffers for reading in readings.values() for place, buffers in reading.placement.items()}
+    finding = explain(readings)
+    notes = [
+        f"{name}: attention mode F16 for {pair.replace('-', '/')}: K and V are converted"
+        for name, reading in readings.items()
+        for pair in reading.f16_fallbacks
+    ]
+    notes += [f"{name}: went on without pipeline parallelism" for name, r in readings.items() if r.lost_pipeline]
+    if args.json:
+        answer = {
+            "placement": {place: dataclasses.asdict(buffers) for place, buffers in placement.items()},
+            "cause": finding and finding.cause,
+            "log": finding and finding.process,
+            "message": finding and finding.message,
+            "lines": finding.lines if finding else [],
+            "notes": notes,
+        }
+        print(json.dumps(Secrets().hide_in(answer), indent=2))
+        return 0
+    lines = (
+        [f"{'MiB':<28}{'model':>10}{'KV':>10}{'compute':>10}"] if placement else ["placement unknown (log with -lv 4)"]
+    )
+    for place, buffers in placement.items():
+        lines.append(f"{place:<28}" + "".join(f"{mib:>10.2f}" for mib in dataclasses.astuple(buffers)))
+    print(printable(Secrets().hide("\n".join([*lines, *notes, str(finding) if finding else "no cause found"]))))
+    return 0

@@ -1,0 +1,132 @@
+"""Print every process's host, argv and environment, and the boots that a run takes.
+
+It starts nothing and needs no hardware: what only a host can say stands in angle brackets.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import itertools
+import json
+import posixpath
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pytest_rig.cli.rig_options import add_rig_options, rigs_of
+from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig, WorkerProcess
+from pytest_rig.deploy import commands
+from pytest_rig.deploy.launch import Launch, ProcessPlan, Request, has_variant, resolve
+from pytest_rig.deploy.secrets import Secrets
+from pytest_rig.llama import programs
+from pytest_rig.outcomes import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_rig_options(parser, binaries=True)
+    parser.add_argument("--variant", help="only this variant")
+    parser.add_argument("--cell", help="only this cell")
+    parser.add_argument("-m", dest="markers", metavar="EXPRESSION", help="count the boots of these tests only")
+    parser.add_argument("--json", action="store_true")
+
+
+def _binding(rig: RigConfig, process: ProcessPlan) -> commands.Binding:
+    config, here = process.config, process.host is None
+    names = programs.WORKER if process.flags.worker else programs.SERVER
+    name = next((name for name in names if here and Path(process.bin, name).exists()), names[0])
+    address = commands.LOOPBACK if process.host == rig.server.host else f"<address of {process.name}>"
+    uuids = ",".join(gpu if gpu.startswith("GPU-") else f"<UUID of {gpu}>" for gpu in config.gpu)
+    return commands.Binding(
+        program=posixpath.join(process.bin, name),
+        address=commands.wanted_address(process) or address,
+        port=str(commands.wanted_port(process) or f"<port of {process.name}>"),
+        scratch="<scratch>",
+        gpu_env={"CUDA_VISIBLE_DEVICES": uuids} if config.gpu or not config.memory else {},
+        home=str(Path.home()) if here else "~",
+    )
+
+
+def _commands(launch: Launch) -> list[commands.Command]:
+    found, endpoints = [], {}
+    for worker in launch.workers:
+        assert isinstance(worker.config, WorkerProcess)
+        binding = None if worker.attached else _binding(launch.rig, worker)
+        endpoints[worker.name] = f"{binding.address}:{binding.port}" if binding else str(worker.config.endpoint)
+        found += [commands.worker_command(worker, binding)] if binding else []
+    if not launch.server.attached:
+        found.append(commands.server_command(launch, _binding(launch.rig, launch.server), endpoints))
+    return list(map(Secrets().masked, found))
+
+
+def _boots(rig: RigConfig, args: argparse.Namespace) -> list[dict[str, Any]] | None:
+    """From the markers of the tests in rigtests/. None where there are no such tests."""
+    tests = rig.file.parent / "rigtests"
+    if not tests.is_dir():
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = Path(folder, "manifest.json")
+        argv = [sys.executable, "-m", "pytest", str(tests), "--collect-only", "-q", "-p", "no:cacheprovider"]
+        argv += [f"--rig={rig.name}", f"--rig-config={rig.file}", f"--rig-manifest={manifest}"]
+        argv += [f"--rig-{name}={path}" for name in (BASELINE, CANDIDATE) if (path := getattr(args, name))]
+        done = subprocess.run(argv + (["-m", args.markers] if args.markers else []), capture_output=True, text=True)
+        if done.returncode not in (0, 5):
+            raise InputError(done.stderr.strip().removeprefix("ERROR: ") or f"{tests}: {done.stdout[-2000:]}")
+        entries = json.loads(manifest.read_text(encoding="utf-8"))["selected"]
+    boots: list[dict[str, Any]] = []
+    for entry in entries:
+        live = boots[-1]["key"] if boots and not entry["fresh"] else None
+        for boot in sorted(entry["boots"], key=lambda boot: boot["key"] != live):
+            if boot["key"] != live:
+                boots.append(boot | {"tests": []})
+            boots[-1]["tests"].append(entry["test"]["id"])
+    return boots
+
+
+def _plan(rig: RigConfig, args: argparse.Namespace) -> dict[str, Any]:
+    variants = [name for name in dict.fromkeys([CANDIDATE, *rig.variants, *rig.server.bin]) if has_variant(rig, name)]
+    variants = [args.variant] if args.variant else variants or [CANDIDATE]
+    cells = [args.cell] if args.cell else [None, *rig.cells]
+    launches = [resolve(rig, Request(variant, cell)) for cell in cells for variant in variants]
+    pairs = itertools.combinations(launches[: len(variants)], 2)
+    return {
+        "rig": rig.name,
+        "launches": [
+            {"variant": each.variant, "cell": each.cell, "processes": list(map(dataclasses.asdict, _commands(each)))}
+            for each in launches
+        ],
+        "twins": [[one.variant, other.variant] for one, other in pairs if one.is_twin_of(other)],
+        "boots": _boots(rig, args),
+    }
+
+
+def _label(launch: dict[str, Any]) -> str:
+    return str(launch["variant"]) + (f", cell {launch['cell']}" if launch["cell"] else "")
+
+
+def _show(plan: dict[str, Any]) -> None:
+    print(f"# rig {plan['rig']}")
+    for launch in plan["launches"]:
+        print(f"\n## {_label(launch)}")
+        for command in (commands.Command(**process) for process in launch["processes"]):
+            print(f"# {command.process}, on {command.host or 'this machine'}\n{command}")
+    for one, other in plan["twins"]:
+        print(f"\n# A/A: {one} and {other} have the same binaries, arguments and environment")
+    if plan["boots"] is not None:
+        print(f"\n## {len(plan['boots'])} boots, besides those of tests that choose their launches as they go")
+        for number, boot in enumerate(plan["boots"], 1):
+            print(
+                f"# {number:>2}. {_label(boot)}: {', '.join(t.rpartition('::')[2].partition('[')[0] for t in boot['tests'])}"
+            )
+
+
+def run(args: argparse.Namespace) -> int:
+    plans = [_plan(rig, args) for rig in rigs_of(args)]
+    if args.json:
+        print(json.dumps(plans[0] if len(plans) == 1 else plans, indent=2))
+    else:
+        for plan in plans:
+            _show(plan)
+    return 0

@@ -1,0 +1,41 @@
+"""Finish an interrupted run's clean-up: end its processes and restore production.
+
+Without --rig: the rigs on this machine. With nothing to do, it does nothing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from pytest_rig.cli.rig_options import add_rig_options, duration, rigs_of, site_of
+from pytest_rig.deploy.lease import Lease
+from pytest_rig.deploy.preflight import connect, raise_problems
+from pytest_rig.outcomes import Cause, RigFault
+from pytest_rig.report.digest import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_rig_options(parser)
+    parser.add_argument("--wait", type=duration, default=5, metavar="DURATION", help="for a run or clean-up under way")
+    parser.add_argument(
+        "--forget", action="store_true", help="drop a restore that cannot succeed; production stays down"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    failed = False
+    for rig in rigs_of(args, default_local=True):
+        with site_of(rig) as site:
+            lease = Lease(site, print)
+            try:
+                raise_problems(connect(site))
+                lease.lock(args.wait, forget=args.forget)
+                lease.release()
+            except RigFault as fault:
+                if args.rig or fault.finding.cause is not Cause.FLOOR_UNMEASURABLE:  # else: another machine's GPUs
+                    print(printable(f"{rig.name}: {fault}"), file=sys.stderr)
+                    failed = True
+                continue
+        print(printable(f"{rig.name}: {'; '.join(lease.notes) or 'nothing to recover'}"))
+    return int(failed)

@@ -1,0 +1,9 @@
+"""The tables that gate_perf, gate_quality and gate_modes read."""
+
+from __future__ import annotations
+
+from pytest_rig.config.fields import Limit, Table
+
+
+class Perf(Table):
+    margin: Limit = 0.05

@@ -1,0 +1,126 @@
+"""rigs.toml -> frozen, validated objects."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from pytest_rig.config import messages
+from pytest_rig.config.extends import BadExtends, flatten
+from pytest_rig.config.fields import Name, Table, Texts, suggest
+from pytest_rig.config.gates import STANDARD_GATES, Gate, in_order
+from pytest_rig.config.layers import Variant
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.config.text import read_text
+from pytest_rig.outcomes import InputError
+
+FORMAT = 1
+
+
+class GateTable(Table):
+    title: str | None = None
+    needs: Texts | None = None
+
+
+class Document(Table):
+    """The file's top level. Rigs are validated one by one, once `extends` is resolved."""
+
+    format: int = FORMAT
+    gates: dict[Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")], GateTable] = Field(default_factory=dict)
+    rigs: dict[Name, dict[str, Any]] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    rigs: dict[str, RigConfig]
+    gates: dict[str, Gate]
+    """In the order in which they run."""
+
+    def rig(self, name: str) -> RigConfig:
+        if name not in self.rigs:
+            raise InputError(f"{self.path}: there is no rig {name!r}; choose one of: {', '.join(self.rigs)}")
+        return self.rigs[name]
+
+    def select(self, names: str, bins: Mapping[str, str | None] | None = None) -> list[RigConfig]:
+        """The rigs in a comma-separated list, with the folders given in `bins` replacing those variants' own."""
+        rigs = [self.rig(name) for name in dict.fromkeys(name.strip() for name in names.split(","))]
+        for variant, folder in (bins or {}).items():
+            if folder:
+                rigs = [_with_bin(rig, variant, folder) for rig in rigs]
+        return rigs
+
+
+def _with_bin(rig: RigConfig, name: str, folder: str) -> RigConfig:
+    if folder != "builtin" and not folder.startswith("~"):
+        folder = os.path.abspath(folder)
+    variant = rig.variants.get(name, Variant()).model_copy(update={"bin": folder.replace("${", "$${")})
+    server, *workers = (
+        process.model_copy(update={"bin": {key: own for key, own in process.bin.items() if key != name}})
+        for process in rig.processes
+    )
+    changes = {"variants": rig.variants | {name: variant}, "server": server, "workers": tuple(workers)}
+    return rig.model_copy(update=changes)
+
+
+def load_config(path: Path) -> Config:
+    path = Path(os.path.abspath(path))
+    if not path.exists():
+        raise InputError(f"{path}: does not exist; write one with `pytest-rig init`, or name another file")
+    return parse_config(read_text(path), path)
+
+
+def parse_config(text: str, path: Path) -> Config:
+    try:
+        raw = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise messages.syntax_error(path, text, error) from None
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deeply to be a rigs.toml") from None
+    if raw.get("format", FORMAT) != FORMAT:
+        problem = f"this pytest-rig reads format {FORMAT}, not {raw['format']!r}; upgrade it, or write format = 1"
+        raise messages.value_error(path, text, ["format"], problem)
+
+    key: list[str] = []
+    try:
+        document = Document.model_validate(raw)
+        key = ["gates"]
+        gates = _gates(document.gates)
+        key = ["rigs"]
+        if not document.rigs:
+            raise ValueError("no rig is defined; add a table such as [rigs.mine]")
+        rigs = {}
+        for name, table in flatten(document.rigs, "rigs").items():
+            if "name" in table or "file" in table:
+                key = ["rigs", name, "name" if "name" in table else "file"]
+                raise ValueError("unknown key; a rig is named by its table, as in [rigs.mine]")
+            key = ["rigs", name, "cells"]
+            if isinstance(table.get("cells"), dict):
+                table = table | {"cells": flatten(table["cells"], "cells")}
+            key = ["rigs", name]
+            rigs[name] = RigConfig.model_validate(table | {"name": name, "file": path})
+    except ValidationError as error:
+        raise messages.validation_error(path, text, key, error) from None
+    except BadExtends as error:
+        raise messages.value_error(path, text, [*key, error.name, "extends"], str(error)) from None
+    except ValueError as error:
+        raise messages.value_error(path, text, key, str(error)) from None
+    return Config(path, {name: rigs[name] for name in document.rigs}, gates)
+
+
+def _gates(tables: Mapping[str, GateTable]) -> dict[str, Gate]:
+    gates = dict(STANDARD_GATES)
+    for name, table in tables.items():
+        old = gates.get(name, Gate(name))
+        gates[name] = Gate(table.title or old.title, old.needs if table.needs is None else table.needs)
+    for name, gate in gates.items():
+        for need in gate.needs:
+            if need not in gates:
+                raise ValueError(f"{name} needs {need!r}, which is no gate; {suggest(need, gates, 'gates')}")
+    return {name: gates[name] for name in in_order(gates)}

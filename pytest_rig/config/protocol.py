@@ -1,0 +1,81 @@
+"""What a rig expects of a build and its feature: the tables that gates B, T, R and G read."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from pytest_rig.config.fields import Arguments, Duration, Environment, Name, Regex, Table, Texts
+from pytest_rig.outcomes import Cause
+
+AttentionMode = Literal["direct", "f16", "unsupported", "unknown"]
+
+
+class Command(Table):
+    """A test program of the candidate's, such as test-backend-ops or ctest."""
+
+    run: Arguments = Field(min_length=1)
+    """`{bin}` stands for the candidate's folder."""
+    process: Name = "server"
+    """It runs on this process's host and GPUs."""
+    env: Environment = Field(default_factory=dict)
+    count: Regex | None = None
+    """Its first group is the number of tests that passed."""
+    timeout: Duration = 1800.0
+
+
+class Build(Table):
+    same_binaries: bool = False
+    """Candidate and baseline are meant to be one build, and differ in their arguments at most."""
+    symbols: Texts = ()
+    env: Texts = ()
+    """NAME or NAME=VALUE that every candidate process must really have."""
+    commands: dict[Name, Command] = Field(default_factory=dict)
+
+
+class KvPair(Table):
+    k: str
+    v: str
+    draft: bool = False
+    expect: AttentionMode | dict[Name, AttentionMode] = "direct"
+    """One mode for all, or a table by process."""
+
+    def __str__(self) -> str:
+        return f"{'draft-' if self.draft else ''}{self.k}-{self.v}"
+
+
+class Feature(Table):
+    name: str = "the feature"
+    evidence: Regex
+    """A log line that appears only when the feature is active."""
+    processes: tuple[Name, ...] | None = Field(default=None, min_length=1)
+    """Where it is active, if not everywhere: a restricted shape."""
+    same_without_rpc: bool = False
+
+
+class State(Table):
+    protected_paths: Texts = ()
+    """Git pathspecs that the candidate's diff must not touch."""
+
+
+class LogPattern(Table):
+    pattern: Regex
+    cause: Cause
+    fatal: bool = False
+    """True: the line ends the launch even if the process lives on."""
+
+
+class Logs(Table):
+    patterns: tuple[LogPattern, ...] = ()
+    events: dict[Name, Regex] = Field(default_factory=dict)
+    """Lines to count. Each name becomes a metric of every scenario."""
+    direct_attention: Regex | None = None
+    """A fork's line that says a K/V pair runs directly; `{k}` and `{v}` stand for the types."""
+
+
+class KnownFailure(Table):
+    test: str = Field(min_length=1)
+    """A test function's name, or a glob over test ids."""
+    reason: str = Field(min_length=1)
+    cause: Cause | None = None

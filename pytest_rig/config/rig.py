@@ -1,0 +1,206 @@
+"""A rig: its processes, hosts, floors and production service."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from pytest_rig.config.bars import Bar
+from pytest_rig.config.experiments import Perf
+from pytest_rig.config.fields import Arguments, Duration, Environment, Limit, Name, Size, Table, Texts, suggest
+from pytest_rig.config.layers import Cell, Layer, Sizes, Variant
+from pytest_rig.config.protocol import Build, Feature, KnownFailure, KvPair, Logs, State
+from pytest_rig.config.units import GIB
+
+SERVER = "server"
+CANDIDATE, BASELINE, CONTROL = "candidate", "baseline", "control"
+
+
+def _destination(host: str) -> str:
+    if not host or host.startswith("-") or any(character.isspace() for character in host):
+        raise ValueError(f"{host!r} is not an ssh destination; write it like user@box, and options in `ssh_args`")
+    return host
+
+
+def _url(url: str) -> str:
+    if not url.startswith(("http://", "https://", "${")):
+        raise ValueError(f"{url!r} is not a URL; write it like http://127.0.0.1:8080")
+    return url
+
+
+Destination = Annotated[str, AfterValidator(_destination)]
+Url = Annotated[str, AfterValidator(_url)]
+
+
+class Timeouts(Table):
+    boot: Duration = 600.0
+    stall: Duration = 120.0
+    """Without a token, a prefill step or a log line."""
+    stop: Duration = 5.0
+    """From SIGTERM to SIGKILL."""
+    link: Duration = 30.0
+    """Of silence, after which pytest and an agent each give the other up."""
+    sensor: Duration = 5.0
+    drain: Duration = 120.0
+    restore: Duration = 600.0
+
+
+class Process(Table):
+    host: Destination | None = None
+    address: str | None = None
+    port: int | None = Field(default=None, ge=1, le=65535)
+    gpu: Texts = ()
+    memory: Literal["unified"] | None = None
+    floor: Size | None = None
+    ceiling: Size | None = None
+    args: Arguments = ()
+    env: Environment = Field(default_factory=dict)
+    bin: dict[Name, str] = Field(default_factory=dict)
+
+    @property
+    def has_own_memory(self) -> bool:
+        return bool(self.gpu) and self.memory is None
+
+    def _refuse_launch_keys(self, key: str) -> None:
+        if stray := sorted(self.model_fields_set & Process.model_fields.keys()):
+            raise ValueError(f"with `{key}` the process is not ours to start or guard; remove `{stray[0]}`")
+
+
+class ServerProcess(Process):
+    url: Url | None = None
+    api_key: str | None = Field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return SERVER
+
+    @property
+    def attached(self) -> bool:
+        return self.url is not None
+
+    @model_validator(mode="after")
+    def _ours_or_attached(self) -> Self:
+        if self.attached:
+            self._refuse_launch_keys("url")
+        return self
+
+
+class WorkerProcess(Process):
+    name: Name
+    endpoint: str | None = Field(default=None, pattern=r"^(\S+:\d{1,5}|.*\$\{.*)$")
+    all_interfaces: bool = False
+    """Listen on 0.0.0.0. RPC has no authentication."""
+
+    @property
+    def attached(self) -> bool:
+        return self.endpoint is not None
+
+    @model_validator(mode="after")
+    def _ours_or_attached(self) -> Self:
+        if self.attached:
+            self._refuse_launch_keys("endpoint")
+        if self.address in ("0.0.0.0", "::"):
+            raise ValueError("`address` is where the server finds the worker; to listen widely, set `all_interfaces`")
+        return self
+
+
+class Production(Table):
+    health: Url
+    stop: str | None = Field(default=None, min_length=1)
+    start: str | None = Field(default=None, min_length=1)
+    host: Destination | None = None
+    url: Url | None = None
+    """Of its llama-server, for the sanity check; by default `health` without /health."""
+    api_key: str | None = Field(default=None, repr=False)
+    bars: dict[str, Bar] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _can_be_restored(self) -> Self:
+        if self.stop and not self.start:
+            raise ValueError("`stop` needs a `start`, or production would be left down")
+        return self
+
+
+class RigConfig(Layer):
+    name: SkipJsonSchema[str] = Field(default="", exclude=True)
+    file: SkipJsonSchema[Path] = Field(default=Path("rigs.toml"), exclude=True)
+    extends: Name | None = None
+    description: str = ""
+    server: ServerProcess = Field(default_factory=ServerProcess)
+    workers: tuple[WorkerProcess, ...] = ()
+    variants: dict[Name, Variant] = Field(default_factory=dict)
+    cells: dict[Name, Cell] = Field(default_factory=dict)
+    sizes: Sizes = Field(default_factory=Sizes)
+    bars: dict[str, Bar] = Field(default_factory=dict)
+    collapse: Limit = 2.0
+    """A decode rate, in tokens a second, at or under which a scenario fails whatever its bars."""
+    floor: Size = 3 * GIB // 2
+    host_floor: Size = 3 * GIB // 2
+    predict: bool = True
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    ssh_args: Arguments = ()
+    python: str = "python3"
+    """On remote hosts."""
+    production: Production | None = None
+    notify: str | None = None
+    known_failures: tuple[KnownFailure, ...] = ()
+    logs: Logs = Field(default_factory=Logs)
+    build: Build = Field(default_factory=Build)
+    kv_types: tuple[KvPair, ...] = ()
+    feature: Feature | None = None
+    state: State = Field(default_factory=State)
+    perf: Perf = Field(default_factory=Perf)
+
+    @property
+    def processes(self) -> tuple[ServerProcess | WorkerProcess, ...]:
+        return (self.server, *self.workers)
+
+    @property
+    def hosts(self) -> list[str | None]:
+        """Where agents run; None is this machine. A rig that starts nothing is still locked here."""
+        hosts = [process.host for process in self.processes if not process.attached]
+        return list(dict.fromkeys(hosts + ([self.production.host] if self.production else []))) or [None]
+
+    def where(self, key: str = "") -> str:
+        return f"{self.file}: rigs.{self.name}{'.' if key else ''}{key}"
+
+    def sizes_of(self, cell: str | None) -> Sizes:
+        own = self.cells[cell].sizes.model_dump(exclude_unset=True) if cell else {}
+        return self.sizes.model_copy(update=own)
+
+    def bars_of(self, cell: str | None) -> dict[str, Bar]:
+        return self.bars | (self.cells[cell].bars if cell else {})
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        names = [process.name for process in self.processes]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two processes are called {twice[0]!r}; give each worker a name of its own")
+        if self.server.attached and not all(worker.attached for worker in self.workers):
+            raise ValueError("a server given by `url` cannot use workers of ours; give each its `endpoint`")
+        if not self.server.attached and not self.model:
+            raise ValueError('`model` is missing; name a GGUF file, or "builtin:smollm2"')
+        switches = [s for cell in self.cells.values() for axis in cell.matrix.values() for s in axis.values()]
+        mentions = {
+            "workers": ([n for layer in (*self.cells.values(), *switches) for n in layer.workers or ()], names[1:]),
+            "variants": (
+                [*(n for p in self.processes for n in p.bin), *(s.variant for s in switches if s.variant)],
+                list(dict.fromkeys([CANDIDATE, BASELINE, *self.variants])),
+            ),
+            "processes": (
+                [
+                    *((self.feature and self.feature.processes) or ()),
+                    *(command.process for command in self.build.commands.values()),
+                    *(n for pair in self.kv_types if isinstance(pair.expect, dict) for n in pair.expect),
+                ],
+                names,
+            ),
+        }
+        for kind, (used, known) in mentions.items():
+            for name in used:
+                if name not in known:
+                    raise ValueError(f"{name!r} is none of this rig's {kind}; {suggest(name, known, kind)}")
+        return self

@@ -1,0 +1,43 @@
+"""Reads a small text file as people's editors save it."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+from pytest_rig.outcomes import InputError
+
+LIMIT = 1024**2
+
+
+def encoding_of(head: bytes) -> str:
+    """Judged from a file's first bytes. PowerShell writes UTF-16, with or without a byte-order mark."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[0:200:2], head[1:200:2]
+    if odd.count(0) > len(odd) / 2 and not even.count(0):
+        return "utf-16-le"
+    if even.count(0) > len(even) / 2 and not odd.count(0):
+        return "utf-16-be"
+    return "utf-8-sig"
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(LIMIT + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(data) > LIMIT:
+        raise InputError(f"{path}: is larger than 1 MiB; is it the right file?")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path}: is not a text file")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

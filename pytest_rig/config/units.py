@@ -1,0 +1,79 @@
+"""Sizes, durations and shares as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+
+MIB = 1024**2
+GIB = 1024**3
+
+_BYTES = {
+    "b": 1,
+    "kib": 1024,
+    "mib": MIB,
+    "gib": GIB,
+    "tib": 1024**4,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+}
+_SECONDS = {
+    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_NUMBER = r"[0-9]{1,15}(?:[.,][0-9]{1,15})?|\.[0-9]{1,15}"
+_QUANTITY = re.compile(rf"\s*({_NUMBER})\s*([a-z%]*)\s*", re.IGNORECASE)
+
+
+def _number(text: str) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"{text} can be read two ways; write {text.replace(',', '')} or {text.replace(',', '.')}")
+    return float(text.replace(",", "."))
+
+
+def parse_size(value: object) -> int:
+    """Bytes. Only 0 may go without a unit."""
+    match = _QUANTITY.fullmatch(str(value))
+    if not match:
+        raise ValueError(f'{value!r} is not a size; write it like "1.5 GiB" or "128 MiB"')
+    number, unit = _number(match[1]), match[2].lower()
+    if unit in _BYTES or (number == 0 and not unit):
+        return round(number * _BYTES.get(unit, 0))
+    problem = f"has the unknown unit {match[2]!r}" if unit else "has no unit"
+    raise ValueError(f'{value!r} {problem}; write "{match[1]} MiB" or "{match[1]} GiB"')
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from one or more parts such as "90s" or "1 h 30 min"."""
+    text = str(value)
+    if not re.fullmatch(rf"(?:\s*(?:{_NUMBER})\s*[a-z]+)+\s*|\s*(?:{_NUMBER})\s*", text, re.IGNORECASE):
+        raise ValueError(f'{value!r} is not a duration; write it like "90 s", "10 min" or "2 h"')
+    seconds = 0.0
+    for digits, unit in _QUANTITY.findall(text):
+        number = _number(digits)
+        if unit.lower() not in _SECONDS and (number or unit):
+            problem = f"has the unknown unit {unit!r}" if unit else "has no unit"
+            raise ValueError(f'{value!r} {problem}; write "{digits}s" or "{digits}min"')
+        seconds += number * _SECONDS.get(unit.lower(), 0)
+    return seconds
+
+
+def parse_limit(value: object) -> float:
+    """A bar's number: plain, a share ("80%" is 0.8) or a size (in MiB, the unit of every memory metric)."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return float(value)
+    if match := isinstance(value, str) and _QUANTITY.fullmatch(value):
+        if match[2] in ("", "%"):
+            return _number(match[1]) / (100 if match[2] else 1)
+        if match[2].lower() in _BYTES:
+            return parse_size(value) / MIB
+    raise ValueError(f'{value!r} is not a limit; write a number, a share such as "80%" or a size such as "2 GiB"')
+
+
+def show_size(size: float) -> str:
+    return f"{size / GIB:.2f} GiB" if abs(size) >= GIB else f"{size / MIB:.0f} MiB"

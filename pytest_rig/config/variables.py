@@ -1,0 +1,33 @@
+"""`${NAME}`, `${NAME:-default}`, `~` and relative paths. They are resolved on use, so only the selected rig's must."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.outcomes import InputError
+
+_VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+
+
+def expand(rig: RigConfig, key: str, text: str) -> str:
+    """`$${NAME}` stays as the text `${NAME}`."""
+
+    def value(match: re.Match[str]) -> str:
+        escaped, name, default = match.groups()
+        if escaped:
+            return match[0][1:]
+        if default is None and name not in os.environ:
+            raise InputError(f"{rig.where(key)}: ${{{name}}} is not set; export it, or write ${{{name}:-default}}")
+        return os.environ.get(name) or default or ""
+
+    return _VARIABLE.sub(value, text)
+
+
+def expand_path(rig: RigConfig, key: str, text: str, host: str | None = None) -> str:
+    """On another host `~` is left for that host to resolve."""
+    path = expand(rig, key, text)
+    if host is not None and path.startswith("~"):
+        return path
+    return os.path.abspath(rig.file.parent / os.path.expanduser(path))

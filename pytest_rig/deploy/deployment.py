@@ -1,0 +1,296 @@
+"""One launch, running: its boot, the watch over it, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from pytest_rig.agent.wire import in_background
+from pytest_rig.config.rig import BASELINE, SERVER, ServerProcess, WorkerProcess
+from pytest_rig.deploy import diagnosis
+from pytest_rig.deploy.commands import LOOPBACK, Command, server_command, worker_command
+from pytest_rig.deploy.drift import drift
+from pytest_rig.deploy.launch import Launch, ProcessPlan
+from pytest_rig.deploy.predict import Prediction
+from pytest_rig.deploy.preflight import free_port
+from pytest_rig.deploy.process import Process
+from pytest_rig.deploy.site import Site, side_by_side, unfit
+from pytest_rig.hosts.ssh import Forward
+from pytest_rig.llama.client import Client, Disconnected, Refused
+from pytest_rig.llama.reading import Reading
+from pytest_rig.llama.reply import Reply
+from pytest_rig.outcomes import Cause, Finding, RigFault
+
+T = TypeVar("T")
+
+GREEDY = {"temperature": 0, "top_k": 1, "seed": 0}
+_FIRST_PROMPT = "The harbour lights came on one by one, and the last ferry of the evening left for the island. Then"
+
+
+class Deployment:
+    def __init__(self, site: Site, launch: Launch, number: int = 0) -> None:
+        self.site, self.launch, self.number = site, launch, number
+        self.folder = site.folder / f"boot-{number:03}"
+        self.build: str | None = None
+        self.processes: dict[str, Process] = {}
+        self.commands: list[Command] = []
+        """With secrets masked."""
+        self.endpoints: dict[str, str] = {}
+        self.client = Client("")
+        self.slots = self.slot_context = 0
+        self.first_reply = Reply()
+        """To the request that proved the server ready. It went to the last slot."""
+        self.notes: list[str] = []
+        self.fault: RigFault | None = None
+        self.stopped = False
+        self._ports: dict[str, int] = {}
+        self._forward: Forward | None = None
+        self._timeouts = launch.rig.timeouts
+        self._diagnosing = threading.RLock()
+
+    @property
+    def readings(self) -> dict[str, Reading]:
+        return {name: diagnosis.reading_of(process) for name, process in self.processes.items()}
+
+    @property
+    def _workers(self) -> list[Process]:
+        return [process for name, process in self.processes.items() if name != SERVER]
+
+    # Up
+
+    def start_workers(self) -> dict[str, int]:
+        """Arms the floors first. Returns the free bytes by device, as they were then."""
+        site, floors = self.site, self.site.floors(self.launch)
+        site.raise_alarm()
+        armed = side_by_side(lambda link: link.call("arm", floors=site.floors_on(link.host, floors)), site.reachable)
+        for name in (name for name, floor in floors.items() if not floor):
+            self.notes.append(f"{name} has a floor of 0: only the host floor and the collapse bar guard it")
+        self._choose_ports()
+        owned = [worker for worker in self.launch.workers if not worker.attached]
+        bindings = {worker.name: site.binding(worker, port=self._ports[worker.name]) for worker in owned}
+        for worker in self.launch.workers:
+            assert isinstance(worker.config, WorkerProcess)
+            own = bindings.get(worker.name)
+            self.endpoints[worker.name] = f"{own.address}:{own.port}" if own else str(worker.config.endpoint)
+        for worker in owned:
+            self._start(worker_command(worker, bindings[worker.name]))
+        for worker in owned:
+            self._await(f"{worker.name} to listen", lambda: self._owns_port(worker), worker.name)  # noqa: B023
+        return {name: free for readings in armed for name, free in readings.items()}
+
+    def _choose_ports(self) -> None:
+        taken: set[tuple[str | None, int]] = set()
+        for process in self.launch.owned:
+            ports = (free_port(self.site, process) for _ in range(20))
+            port = next((port for port in ports if (process.host, port) not in taken), None)
+            if port is None:
+                raise unfit(Cause.PORT_IN_USE, f"{process.name} is given the port of another process", process.name)
+            taken.add((process.host, port))
+            self._ports[process.name] = port
+
+    def refuse_if_too_large(self, prediction: Prediction | None, free: dict[str, int]) -> None:
+        self.check()
+        if prediction:
+            refusals, warnings = prediction.against(free, self.site.floors(self.launch))
+            self.notes += warnings
+            if refusals:
+                raise RigFault(*refusals)
+
+    def start_server(self) -> None:
+        """Ready means: our process owns the port, /health is 200, and a real completion has succeeded."""
+        plan = self.launch.server
+        assert isinstance(plan.config, ServerProcess)
+        if plan.attached:
+            self.client = Client(str(plan.config.url), plan.config.api_key)
+        else:
+            self.site.usage(plan)
+            binding = self.site.binding(plan, port=self._ports[SERVER])
+            self._start(server_command(self.launch, binding, self.endpoints))
+            self._connect(plan, binding.address, self._ports[SERVER])
+            self._await("the server to listen", lambda: self._owns_port(plan), SERVER)
+            self._await("the model to load", self.client.is_healthy, SERVER)
+        props = self.supervise(lambda: self.client.call("/props"))
+        self.slots, self.slot_context = props.get("total_slots", 1), props["default_generation_settings"]["n_ctx"]
+        self.build = props.get("build_info")
+        body = {"prompt": _FIRST_PROMPT, "n_predict": 4, "ignore_eos": True, "cache_prompt": False, **GREEDY}
+        slot = {} if plan.attached else {"id_slot": self.slots - 1}
+        self.first_reply = self.supervise(lambda: self.client.stream(body | slot))
+        self.sync()
+        if findings := drift(self.launch, self.readings, self.slots, self.slot_context):
+            raise self._blamed(*findings)
+        if SERVER in self.processes and self.readings[SERVER].lost_pipeline:
+            self.notes.append(
+                "the server ran short of memory and gave up pipeline parallelism, which changes its speed"
+            )
+
+    def _connect(self, plan: ProcessPlan, address: str, port: int) -> None:
+        assert isinstance(plan.config, ServerProcess)
+        address = LOOPBACK if address in ("0.0.0.0", "::") else address
+        if ssh := self.site.links[plan.host].ssh:
+            self._forward = Forward(ssh, address, port, self._timeouts.link)
+            address, port = LOOPBACK, self._forward.port
+        key = plan.config.api_key or (plan.flags.value("--api-key") or plan.env.get("LLAMA_API_KEY", "")).split(",")[0]
+        prefix = plan.flags.value("--api-prefix") or ""
+        self.client = Client(f"http://{f'[{address}]' if ':' in address else address}:{port}{prefix}", key)
+
+    def _start(self, command: Command) -> None:
+        self.commands.append(self.site.secrets.masked(command))
+        try:
+            self.processes[command.process] = self.site.start(command, self.folder / f"{command.process}.log")
+        except RigFault:
+            self.site.raise_alarm()
+            raise
+
+    def _owns_port(self, plan: ProcessPlan) -> bool:
+        process = self.processes[plan.name]
+        pid = process.link.call("port_state", key=process.key, port=self._ports[plan.name])["pid"]
+        process.pid = pid or process.pid
+        return bool(pid)
+
+    def _await(self, what: str, is_done: Callable[[], bool], name: str) -> None:
+        start = time.monotonic()
+        while True:
+            try:
+                self.check()
+                if is_done():
+                    return
+            except RigFault:
+                self.check()
+                raise
+            waited, reading = time.monotonic() - start, self.readings[name]
+            if waited > self._timeouts.boot:
+                message = f"waited {self._timeouts.boot:g} s for {what}; raise timeouts.boot if that is too short"
+                self._fail(Finding(Cause.STALLED, message, name, tuple(reading.tail)[-3:]))
+            if not reading.began_loading and self._quiet_for(start) > self._timeouts.stall:
+                self._fail(self._stall())
+            time.sleep(min(0.2, 0.005 + waited / 20))
+
+    # Watch
+
+    def _blamed(self, *findings: Finding) -> RigFault:
+        if self.launch.variant != BASELINE:
+            return RigFault(*findings)
+        return RigFault(*(dataclasses.replace(f, message=f"baseline: {f.message}", blameless=True) for f in findings))
+
+    def _fail(self, finding: Finding) -> None:
+        """The first fault is the launch's last word; every later request gets it again."""
+        with self._diagnosing:
+            if self.fault is None:
+                self.fault = self._blamed(finding)
+                self.stop(grace=0)
+        raise self.fault
+
+    def check(self) -> None:
+        """Raises what has gone wrong, as far as the agents have told us."""
+        with self._diagnosing:
+            if self.fault:
+                raise self.fault
+            if self.stopped:
+                return
+            if any(map(diagnosis.has_trouble, self.processes.values())):
+                self._catch_up()
+            try:
+                self.site.raise_alarm()
+            except RigFault as alarm:
+                self._fail(alarm.finding)
+            if finding := diagnosis.diagnose(self.processes.get(SERVER), self._workers, self.endpoints):
+                self._fail(finding)
+
+    def _catch_up(self) -> None:
+        side_by_side(Process.catch_up, {process.link: process for process in self._living()}.values())
+
+    def _living(self) -> list[Process]:
+        return [process for process in self.processes.values() if not process.exited.is_set()]
+
+    def sync(self) -> None:
+        """Like `check`, but first hears all that the agents have seen until now."""
+        if not self.stopped:
+            self._catch_up()
+        self.check()
+
+    def _quiet_for(self, since: float) -> float:
+        logs = (process.log.grew_at for process in self.processes.values() if process.log is not None)
+        return time.monotonic() - max(since, self.client.progress_at, *logs)
+
+    def _stall(self) -> Finding:
+        server = self.processes.get(SERVER)
+        attached = [worker.name for worker in self.launch.workers if worker.attached]
+        if attached and server and not diagnosis.reading_of(server).began_loading:
+            message = f"{' or '.join(attached)} does not answer; a worker serves one server at a time"
+            return Finding(Cause.RIG_BUSY, message, attached[0])
+        workers = {worker: self._ports[worker.name] for worker in self._workers}
+        return diagnosis.blame_for_stall(server, workers, self._timeouts.stall)
+
+    def supervise(self, request: Callable[[], T]) -> T:
+        """Makes a request on another thread, and ends the wait as soon as the launch dies or stalls."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(request())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self.check()
+        if self.stopped:
+            raise RigFault.of(Cause.HARNESS_ERROR, f"this server ({self.launch}) was stopped by a later launch")
+        start, thread = time.monotonic(), in_background(run)
+        while thread.is_alive():
+            thread.join(0.1)
+            self.check()
+            if thread.is_alive() and self._quiet_for(start) > self._timeouts.stall:
+                self._fail(self._stall())
+        try:
+            return future.result()
+        except Disconnected as error:
+            raise self._explain_disconnect(error) from None
+        except Refused as error:
+            self.sync()
+            raise self._explain_refusal(error) from None
+
+    def _explain_disconnect(self, error: Disconnected) -> RigFault:
+        if server := self.processes.get(SERVER):
+            server.exited.wait(1)  # the socket closes a moment before the process is gone
+        self.sync()
+        if self._forward and not self._forward.is_open:
+            self._fail(Finding(Cause.HOST_LOST, f"{self.launch.server.host}: the forward to the server broke"))
+        died = self.launch.server.attached and not self.client.is_healthy()
+        return self._blamed(Finding(Cause.SERVER_DIED if died else Cause.REQUEST_FAILED, str(error), SERVER))
+
+    def _explain_refusal(self, error: Refused) -> RigFault:
+        if error.status in (401, 403):
+            return unfit(Cause.RIG_UNFIT, f"{error}; give the right key as `api_key`", SERVER)
+        if error.is_context_overflow:
+            return RigFault.of(Cause.CONTEXT_OVERFLOW, str(error), SERVER)
+        for name, reading in self.readings.items():
+            if error.status >= 500 and (lines := reading.lines_for(Cause.OUT_OF_MEMORY)):
+                self._fail(Finding(Cause.OUT_OF_MEMORY, str(error), name, lines))
+        return self._blamed(Finding(Cause.REQUEST_FAILED, str(error), SERVER))
+
+    def erase_slots(self) -> bool:
+        """False if the server cannot. Its host-side prompt cache stays, so this never makes a request cold."""
+        try:
+            for slot in range(self.slots):
+                self.supervise(lambda: self.client.call(f"/slots/{slot}?action=erase", {}))  # noqa: B023
+        except RigFault:
+            self.check()
+            return False
+        return True
+
+    # Down
+
+    def stop(self, grace: float | None = None) -> None:
+        """The server first: it would hang on a worker that left before it."""
+        self.stopped = self.client.abandoned = True
+        if server := self.processes.get(SERVER):
+            server.stop(self._timeouts.stop if grace is None else grace)
+        side_by_side(Process.stop, self._workers)
+        if self._forward:
+            with contextlib.suppress(OSError):
+                self._forward.close()
+            self._forward = None

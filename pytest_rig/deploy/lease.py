@@ -1,0 +1,214 @@
+"""Holding a rig: all its locks, its production stopped, and both given back."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable, Mapping
+
+import tenacity
+
+from pytest_rig.agent.wire import Json
+from pytest_rig.config.units import MIB, show_size
+from pytest_rig.deploy.launch import fingerprint
+from pytest_rig.deploy.site import Site, side_by_side
+from pytest_rig.hosts.link import Link
+from pytest_rig.outcomes import Cause, Finding, RigFault
+
+_WORTH_VERIFYING = 256 * MIB
+
+
+def lock_keys(site: Site, host: str | None) -> list[str]:
+    rig = site.rig
+    here = [process for process in rig.processes if process.host == host and not process.attached]
+    keys = {gpu["uuid"] for process in here for gpu in site.gpus_of(process)}
+    keys |= {"unified-memory" for process in here if process.memory}
+    keys = keys or {f"rig-{rig.name}"}
+    if rig.production and rig.production.stop and rig.production.host == host:
+        keys.add(f"production-{fingerprint(rig.production.health)}")
+    return sorted(keys)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, RigFault) and error.finding.cause is Cause.RIG_BUSY
+
+
+class Lease:
+    def __init__(self, site: Site, say: Callable[[str], None] = lambda _: None) -> None:
+        self._site, self._rig, self._say = site, site.rig, say
+        self._holder = {
+            "run": uuid.uuid4().hex,
+            "rig": site.rig.name,
+            "pid": os.getpid(),
+            "machine": socket.gethostname(),
+        }
+        self._locked = self._stopped = self._must_stay_healthy = self._restore_failed = False
+        self.has_restored = False
+        self.notes: list[str] = []
+        self.problems: list[Finding] = []
+        self.production: Json = {}
+        """Its health, and free MiB by device, at each step."""
+
+    def lock(self, wait: float = 0, *, forget: bool = False) -> None:
+        """All locks or none, so that two runs cannot each hold what the other waits for."""
+
+        def announce(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                self._say(f"waiting for the rig: {state.outcome.exception()}")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_busy),
+            stop=tenacity.stop_after_delay(wait),
+            wait=tenacity.wait_random(0.1, 0.5),
+            before_sleep=announce,
+            reraise=True,
+        )
+        retrying(self._lock_all, forget)
+        self._locked = True
+
+    def _lock_all(self, forget: bool) -> None:
+        taken = []
+        try:
+            for link in sorted(self._site.links.values(), key=lambda link: (link.facts["hostname"], link.name)):
+                self.notes += link.call(
+                    "lock", keys=lock_keys(self._site, link.host), holder=self._holder, forget=forget
+                )
+                taken.append(link)
+        except RigFault:
+            for link in taken:
+                link.call("unlock")
+            raise
+
+    def watch(self) -> dict[str, int]:
+        return self._on_every_host(lambda link: link.call("watch", devices=self._site.watch_list(link.host)))
+
+    def _on_every_host(self, ask: Callable[[Link], dict[str, int]]) -> dict[str, int]:
+        return {name: free for answer in side_by_side(ask, self._site.reachable) for name, free in answer.items()}
+
+    def _drain(self, floors: Mapping[str, int]) -> dict[str, int]:
+        seconds = self._rig.timeouts.drain
+        return self._on_every_host(
+            lambda link: link.call("drain", floors=self._site.floors_on(link.host, floors), seconds=seconds)
+        )
+
+    def _spec(self) -> Json:
+        assert self._rig.production
+        timeouts = {"timeout": self._rig.timeouts.restore, "drain": self._rig.timeouts.drain}
+        commands = self._rig.production.model_dump(include={"health", "stop", "start"})
+        return {**commands, **timeouts, "cwd": str(self._rig.file.parent)}
+
+    def _note_memory(self, step: str, readings: Mapping[str, int]) -> None:
+        self.production[step] = {name: free // MIB for name, free in readings.items()}
+
+    def clear(self, floors: Mapping[str, int]) -> None:
+        """Takes production out of the way, if it is there and the rig says how."""
+        self.has_restored = False
+        free = self.watch()
+        if production := self._rig.production:
+            link = self._site.links[production.host]
+            is_up, seen = link.call("production_health", spec=self._spec())
+            self.production["was_up"] = self._must_stay_healthy = is_up
+            self._note_memory("before", free)
+            if not is_up:
+                self.notes.append(f"production was down before the run ({seen}), and is left down")
+            elif production.stop:
+                self._say("stopping production")
+                self._stopped = True
+                link.call("stop_production", spec=self._spec())
+                free = self._drain(floors)
+                self._note_memory("drained", free)
+        self._site.telemetry.idle_free.update(free)
+
+    def restore(self) -> None:
+        """Call it with our processes gone. Raises unless production is as it was found."""
+        production, stopped, check = self._rig.production, self._stopped, self._must_stay_healthy
+        if not production or not check:
+            return
+        link = self._site.links[production.host]
+        if stopped:
+            self._say("restoring production")
+            if len(self._site.reachable) < len(self._site.links):
+                time.sleep(2)  # a host that we lost gives us up at about the same time; let it clean up
+            try:
+                link.call("restore_production")
+            except RigFault:
+                if not link.lost:
+                    self._stopped = self._must_stay_healthy = False
+                    self._restore_failed = True
+                raise
+        is_up, seen = link.call("production_health", spec=self._spec())
+        self._stopped = self._must_stay_healthy = False
+        self.production["is_up"] = self.has_restored = is_up
+        if not is_up:
+            cause = Cause.RESTORE_FAILED if stopped else Cause.PRODUCTION_UNHEALTHY
+            raise RigFault.of(cause, f"PRODUCTION IS DOWN: it was healthy before the run, and now is not ({seen})")
+        self._verify_memory()
+
+    def _verify_memory(self) -> None:
+        """A service that came back without its GPU memory is running on the CPU, or without its model."""
+        try:
+            self._note_memory("after", self._on_every_host(lambda link: link.call("readings")))
+        except RigFault as fault:
+            self.notes.append(f"production is healthy, but its memory was not verified: {fault.finding.message}")
+            return
+        steps = self.production
+        devices = [device for link in self._site.reachable for device in self._site.watch_list(link.host)]
+        for device in (device for device in devices if device["name"] in steps.get("drained", ())):
+            name = device["name"]
+            before, now = ((steps["drained"][name] - steps[step][name]) * MIB for step in ("before", "after"))
+            if before >= _WORTH_VERIFYING and now < before / 2:
+                message = (
+                    f"production is healthy but holds {show_size(now)} of {name}, not {show_size(before)} as before"
+                )
+                if device["gpu"] or device["unified"]:
+                    raise RigFault.of(Cause.RESTORE_FAILED, message)
+                self.notes.append(message)  # host memory goes up and down with caches and other programs
+
+    def release(self) -> None:
+        """What went wrong is left in `problems`."""
+        if not self._locked:
+            return
+        production = self._rig.production
+        if self._site.past_deadline and production:
+            self._close(self._site.links[production.host])  # its agent has begun the restore already
+        try:
+            self._follow_up_on_lost_agents()
+            self.restore()
+        except RigFault as fault:
+            finding = fault.finding
+            if finding.cause not in (Cause.RESTORE_FAILED, Cause.PRODUCTION_UNHEALTHY):
+                cause = Cause.RESTORE_FAILED if self._stopped else Cause.PRODUCTION_UNHEALTHY
+                finding = Finding(cause, f"production's state is unknown: {finding.message}", None, finding.lines)
+            self.problems.append(finding)
+        side_by_side(self._close, self._site.reachable)
+        self._locked = False
+
+    def _follow_up_on_lost_agents(self) -> None:
+        """A new agent gets the lock only once the old one, or its guardian, has cleaned up."""
+        production = self._rig.production
+        for host, old in list(self._site.links.items()):
+            owes = bool(production and production.host == host and self._must_stay_healthy)
+            if old.lost and (owes or host is None):
+                patience = self._rig.timeouts.link + self._rig.timeouts.drain + self._rig.timeouts.restore
+                link = self._site.connect(host)
+                keys = lock_keys(self._site, host)
+                for attempt in tenacity.Retrying(
+                    retry=tenacity.retry_if_exception(_is_busy),
+                    stop=tenacity.stop_after_delay(patience),
+                    wait=tenacity.wait_fixed(0.1),
+                    reraise=True,
+                ):
+                    with attempt:
+                        self.notes += link.call("lock", keys=keys, holder=self._holder | {"run": uuid.uuid4().hex})
+                link.call("watch", devices=self._site.watch_list(host))
+
+    def _close(self, link: Link) -> None:
+        production = self._rig.production
+        retry = not (self._restore_failed and production and production.host == link.host)
+        with contextlib.suppress(RigFault):
+            problem = link.call("close", restore=retry)["problem"]
+            if problem and not self.problems:
+                self.problems.append(Finding(Cause.RESTORE_FAILED, f"{link.name}: {problem}"))

@@ -1,0 +1,163 @@
+"""Everything that would stop a run and can be known beforehand. It changes nothing on any host."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import urlsplit
+
+from pytest_rig import provision
+from pytest_rig.config.rig import ServerProcess, WorkerProcess
+from pytest_rig.config.units import MIB, show_size
+from pytest_rig.deploy.commands import wanted_port
+from pytest_rig.deploy.launch import Launch, ProcessPlan
+from pytest_rig.deploy.site import Site, side_by_side, unfit
+from pytest_rig.llama.client import Client
+from pytest_rig.outcomes import Cause, Finding, RigFault
+
+LEAST_DISK = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    detail: str
+    problem: Finding | None = None
+
+
+def attempt(subject: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(subject, check())
+    except RigFault as fault:
+        return Check(subject, fault.finding.message, fault.finding)
+
+
+def make_builtins(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        if any(process.is_builtin for process in launch.owned):
+            provision.builtin_bin()
+        if launch.builtin_model and not launch.server.attached:
+            provision.builtin_model(launch.builtin_model)
+
+
+def connect(site: Site) -> list[Check]:
+    def reach(host: str | None) -> str:
+        link = site.links.get(host) or site.connect(host)
+        return f"Python {link.facts['python']} on {link.facts['machine']}, round trip {link.round_trip * 1000:.1f} ms"
+
+    return side_by_side(lambda host: attempt(f"host {host or 'here'}", partial(reach, host)), site.rig.hosts)
+
+
+def preflight(site: Site, launches: Sequence[Launch]) -> list[Check]:
+    """Each problem is named once, and what depends on a missing thing is not asked."""
+    checks = [attempt("disk of the run folder", partial(_run_folder, site)), *connect(site)]
+    reached = {link.host for link in site.reachable}
+    checks += [attempt(f"disk of {host or 'this machine'}", partial(_disk, site, host)) for host in reached]
+    owned = [process for process in site.rig.processes if not process.attached and process.host in reached]
+    checks += [attempt(f"devices of {process.name}", partial(_devices, site, process)) for process in owned]
+
+    def check_host(host: str | None) -> list[Check]:
+        found = []
+        for launch in launches:
+            for process in (process for process in launch.owned if process.host == host):
+                found.append(attempt(f"{launch.variant} {process.name}", partial(_program, site, launch, process)))
+            if launch.server in launch.owned and launch.server.host == host:
+                found.append(attempt("model", partial(_model, site, launch)))
+        return found
+
+    checks += [check for found in side_by_side(check_host, reached) for check in found]
+    if site.rig.server.url:
+        checks.append(attempt("attached server", partial(_attached, site)))
+    unique = {(check.detail if check.problem else (check.subject, check.detail)): check for check in checks}
+    return list(unique.values())
+
+
+def raise_problems(checks: Iterable[Check]) -> None:
+    if problems := [check.problem for check in checks if check.problem]:
+        raise RigFault(*problems)
+
+
+def port_checks(site: Site, launches: Sequence[Launch]) -> list[Check]:
+    """For when the locks are ours: until then a port may belong to the run ahead of us."""
+    production = site.rig.production
+    freed = (production.host, urlsplit(production.health).port) if production and production.stop else None
+    fixed = {(p.name, port): p for launch in launches for p in launch.owned if (port := wanted_port(p))}
+    return [
+        attempt(f"port of {name}", partial(_port, site, process))
+        for (name, port), process in fixed.items()
+        if (process.host, port) != freed
+    ]
+
+
+def free_port(site: Site, process: ProcessPlan) -> int:
+    address = site.binding(process).address
+    try:
+        return int(site.links[process.host].call("free_port", address=address, port=wanted_port(process) or 0))
+    except RigFault as fault:
+        key = site.rig.where(site.key_of(process.config))
+        fix = "; free it, or leave `port` out" if fault.finding.cause is Cause.PORT_IN_USE else ""
+        raise unfit(
+            fault.finding.cause or Cause.RIG_UNFIT, f"{key}: {fault.finding.message}{fix}", process.name
+        ) from None
+
+
+def _port(site: Site, process: ProcessPlan) -> str:
+    return f"{free_port(site, process)} is free"
+
+
+def _enough(place: str, free: int) -> str:
+    if free < LEAST_DISK:
+        raise unfit(Cause.RIG_UNFIT, f"{place} has only {show_size(free)} of disk free; free {show_size(LEAST_DISK)}")
+    return f"{show_size(free)} free"
+
+
+def _run_folder(site: Site) -> str:
+    folder = next(folder for folder in (site.folder, *site.folder.parents) if folder.exists())
+    return _enough(str(folder), shutil.disk_usage(folder).free)
+
+
+def _disk(site: Site, host: str | None) -> str:
+    path, free = min(site.links[host].facts["free_disk"].items(), key=lambda item: item[1])
+    return _enough(f"{host}:{path}" if host else path, free)
+
+
+def _devices(site: Site, process: ServerProcess | WorkerProcess) -> str:
+    names = [f"{gpu['name']} ({gpu['uuid']})" for gpu in site.gpus_of(process)]
+    return ", ".join(names + (["unified memory"] if site.is_unified(process) else [])) or "host memory"
+
+
+def _program(site: Site, launch: Launch, process: ProcessPlan) -> str:
+    usage, binding = site.usage(process), site.binding(process)
+    # A test's own flags may be wrong on purpose. And a fork may accept flags that its help leaves out, so ask it.
+    for spelling in [] if launch.request.overrides else usage.lacks(process.flags):
+        answer = site.ask(process, binding, [*process.flags.all(spelling)[0].words, "--help"]).output
+        if complaints := [line for line in answer.splitlines()[:20] if line.startswith("error") and spelling in line]:
+            message = (
+                f"{site.rig.where()}: {binding.program} has no flag {spelling}; remove it, or use a build that has"
+            )
+            raise unfit(Cause.BAD_ARGUMENT, message, process.name, complaints[:1])
+    return binding.program
+
+
+def _model(site: Site, launch: Launch) -> str:
+    host = launch.server.host
+    (facts,) = site.links[host].call("inspect", paths=[site.path(host, launch.model)])
+    if facts and facts["magic"] == "GGUF":
+        return f"{launch.model} ({show_size(facts['size'])})"
+    problem = "does not exist" if not facts else "cannot be read" if facts["magic"] is None else "is not a GGUF file"
+    place = f"{launch.model}{f' on {host}' if host else ''}"
+    raise unfit(
+        Cause.BAD_MODEL, f"{site.rig.where(launch.model_key)}: {place} {problem}; put it there, or fix the path"
+    )
+
+
+def _attached(site: Site) -> str:
+    server = site.rig.server
+    with contextlib.suppress(ValueError):
+        if server.url and Client(server.url, server.api_key).is_healthy(timeout=10):
+            return f"{site.secrets.hide(server.url)} is healthy"
+    message = f"{site.rig.where('server.url')}: {server.url}/health does not answer 200; start that server first"
+    raise unfit(Cause.RIG_UNFIT, site.secrets.hide(message), server.name)

@@ -1,0 +1,61 @@
+"""Keeps keys and tokens out of records, logs and reports."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_rig.deploy.commands import Command
+
+MASK = "***"
+_SECRET_NAME = re.compile(r"(^|[_-])(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH)$|^-hft$", re.I)
+_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]{1,200}:[^/\s@]{1,200}(?=@)")
+_SHORTEST = 6
+"""A shorter secret is masked where it is given, but not hunted in text, where it would hit ordinary words."""
+
+
+class Secrets:
+    def __init__(self) -> None:
+        self._known: tuple[str, ...] = ()
+
+    def add(self, secret: str | None) -> None:
+        found = {part for part in (secret or "", *(secret or "").split(",")) if len(part) >= _SHORTEST}
+        self._known = tuple(sorted({*self._known, *found}, key=len, reverse=True))
+
+    def masked(self, command: Command) -> Command:
+        """Also learns the command's secrets."""
+        return dataclasses.replace(command, argv=self.masked_argv(command.argv), env=self.masked_env(command.env))
+
+    def masked_env(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {name: self._value(name, value) for name, value in env.items()}
+
+    def masked_argv(self, argv: list[str]) -> list[str]:
+        masked = []
+        for before, word in zip(["", *argv], argv, strict=False):
+            name, equals, value = word.partition("=")
+            if name.startswith("--") and equals:
+                masked.append(f"{name}={self._value(name, value)}")
+            else:
+                masked.append(self._value(before if before.startswith("-") and "=" not in before else "", word))
+        return masked
+
+    def _value(self, name: str, value: str) -> str:
+        if not _SECRET_NAME.search(name):
+            return self.hide(value)
+        self.add(value)
+        return MASK
+
+    def hide(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, MASK)
+        return _PASSWORD_IN_URL.sub(MASK, text) if "@" in text else text
+
+    def hide_in(self, data: Any) -> Any:
+        """In every string of JSON-like data."""
+        if isinstance(data, dict):
+            return {key: self.hide_in(value) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self.hide_in(value) for value in data]
+        return self.hide(data) if isinstance(data, str) else data

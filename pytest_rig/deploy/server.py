@@ -1,0 +1,145 @@
+"""A test's view of the live launch."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pytest_rig.config.layers import Sizes
+from pytest_rig.config.rig import SERVER
+from pytest_rig.deploy.deployment import GREEDY, Deployment
+from pytest_rig.deploy.launch import Launch
+from pytest_rig.deploy.log import Log
+from pytest_rig.deploy.trial import Trial
+from pytest_rig.llama.placement import Placement
+from pytest_rig.llama.reply import Reply
+from pytest_rig.outcomes import NotApplicable
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class _View:
+    def __init__(self, name: str, deployment: Deployment) -> None:
+        self.name, self.deployment = name, deployment
+
+    @property
+    def attached(self) -> bool:
+        return self.name not in self.deployment.processes
+
+    def require_ownership(self) -> None:
+        if self.attached:
+            raise NotApplicable(f"needs ownership of {self.name}, which is attached")
+
+    @property
+    def pid(self) -> int:
+        """On its own host. Behind a wrapper script, that of the real process."""
+        self.require_ownership()
+        return self.deployment.processes[self.name].pid
+
+    @property
+    def log(self) -> Log:
+        self.require_ownership()
+        log = self.deployment.processes[self.name].log
+        assert log is not None
+        return log
+
+
+class Worker(_View):
+    @property
+    def endpoint(self) -> str:
+        return self.deployment.endpoints[self.name]
+
+    def __repr__(self) -> str:
+        return f"<worker {self.name} at {self.endpoint}>"
+
+
+class Server(_View):
+    """Requests are greedy unless they say otherwise. Extra keywords go into the request as they are."""
+
+    def __init__(self, deployment: Deployment, launch: Launch, trial: Trial, issued: set[str]) -> None:
+        super().__init__(SERVER, deployment)
+        self.launch, self.trial = launch, trial
+        self.issued = issued
+        """Every marker that this run has planted on this rig."""
+        self.listeners: list[list[Reply]] = []
+        """Each of these lists is given every reply."""
+
+    def __repr__(self) -> str:
+        return f"<llama-server ({self.launch})>"
+
+    @property
+    def url(self) -> str:
+        return self.deployment.client.url
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [Worker(name, self.deployment) for name in self.deployment.endpoints]
+
+    @property
+    def placement(self) -> Placement:
+        return self.log.reading.placement
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.launch.sizes
+
+    @property
+    def slots(self) -> int:
+        return self.deployment.slots
+
+    @property
+    def slot_context(self) -> int:
+        return self.deployment.slot_context
+
+    @property
+    def context(self) -> int:
+        """Of all slots together, which is less than their sum where they share one cache."""
+        pool = None if self.attached else self.log.reading.settings.get("n_ctx")
+        return min(self.slots * self.slot_context, int(pool or 1 << 62))
+
+    def complete(self, prompt: str | Sequence[int], n_predict: int = 64, **options: Any) -> Reply:
+        body = {"prompt": prompt if isinstance(prompt, str) else list(prompt), "n_predict": n_predict, **GREEDY}
+        if options.get("temperature"):
+            del body["top_k"]
+        reply = self.deployment.supervise(lambda: self.deployment.client.stream(body | options))
+        self.trial.tokens += reply.generated
+        for listener in self.listeners:
+            listener.append(reply)
+        return reply
+
+    def chat(self, messages: Messages, n_predict: int = 256, **options: Any) -> Reply:
+        """The text is the model's own, reasoning included."""
+        template = options.pop("chat_template_kwargs", None)
+        return self.complete(self.apply_template(messages, template), options.pop("max_tokens", n_predict), **options)
+
+    def apply_template(self, messages: Messages, options: Mapping[str, Any] | None = None) -> str:
+        body = {"messages": messages} | ({"chat_template_kwargs": options} if options else {})
+        return str(self.call("/apply-template", body)["prompt"])
+
+    def tokenize(self, text: str, *, first: bool = False) -> list[int]:
+        """`first`: the text opens a prompt, and gets the model's start token if it has one."""
+        return list(self.call("/tokenize", {"content": text, "add_special": first})["tokens"])
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return str(self.call("/detokenize", {"tokens": list(tokens)})["content"])
+
+    def call(self, path: str, body: object = None) -> Any:
+        """Any JSON endpoint: a GET, or a POST of `body`."""
+        return self.deployment.supervise(lambda: self.deployment.client.call(path, body))
+
+    def counters(self) -> dict[str, float]:
+        return self.deployment.supervise(self.deployment.client.counters)
+
+    def slot_action(self, slot: int, action: str, file: str | None = None) -> Any:
+        """save, restore or erase."""
+        self.require_ownership()
+        return self.call(f"/slots/{slot}?action={action}", {"filename": file} if file else {})
+
+    def take_saved(self, file: str) -> Iterator[bytes]:
+        """A saved state, piece by piece. It is removed from the host once read."""
+        link, offset = self.deployment.processes[SERVER].link, 0
+        while piece := base64.b64decode(link.call("read_scratch", name=file, offset=offset, size=1 << 22)):
+            offset += len(piece)
+            yield piece
+        link.call("write_scratch", name=file, text=None)

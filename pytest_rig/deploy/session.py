@@ -1,0 +1,212 @@
+"""A rig for the length of a run: taken on first need, one live launch at a time, given back at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from pytest_rig.agent.wire import Json
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.identity import identify, model_identity
+from pytest_rig.deploy.launch import Launch, Request, fingerprint, resolve
+from pytest_rig.deploy.lease import Lease
+from pytest_rig.deploy.predict import Prediction, predict
+from pytest_rig.deploy.preflight import make_builtins, port_checks, preflight, raise_problems
+from pytest_rig.deploy.site import Site, side_by_side, unfit
+from pytest_rig.deploy.trial import Trial
+from pytest_rig.outcomes import Cause, RigFault
+
+# Another try may go better: memory and ports come and go.
+_PASSING = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE)
+
+
+class RigSession:
+    def __init__(
+        self,
+        rig: RigConfig,
+        folder: Path,
+        expected: Sequence[Request] = (),
+        *,
+        origin: float | None = None,
+        wait: float = 0,
+        deadline: float | None = None,
+        say: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`expected` are the launches that preflight checks. `deadline` is on the monotonic clock."""
+        self.config, self.say = rig, say
+        self.site = Site(rig, folder, origin)
+        self.lease = Lease(self.site, say)
+        self.live: Deployment | None = None
+        self.boots: list[Json] = []
+        self.issued: set[str] = set()
+        self.broken: RigFault | None = None
+        """Why no test can run on this rig any more."""
+        self._expected = [resolve(rig, request) for request in expected]
+        self._wait, self._deadline = wait, deadline
+        self._inspected = self._taken = False
+        self._checked: set[str] = set()
+        self._unbootable: dict[str, RigFault] = {}
+        self._predictions: dict[str, Prediction | None] = {}
+        self._models: dict[str, Json] = {}
+        self._files: dict[tuple[str | None, str], str | None] = {}
+
+    @property
+    def twins(self) -> list[list[str]]:
+        """Pairs of variants that booted with the same code, argv and environment."""
+        seen: dict[str, dict[str, None]] = {}
+        for boot in (boot for boot in self.boots if boot.get("files")):
+            code = {name: sorted(map(str, set(loaded["sha256"].values()))) for name, loaded in boot["files"].items()}
+            seen.setdefault(fingerprint([boot["shape"], code]), {})[boot["variant"]] = None
+        pairs = {pair for variants in seen.values() for pair in itertools.combinations(sorted(variants), 2)}
+        return [list(pair) for pair in sorted(pairs)]
+
+    @contextlib.contextmanager
+    def _or_broken(self) -> Iterator[None]:
+        if self.broken:
+            raise self.broken
+        try:
+            yield
+        except RigFault as fault:
+            self.broken = RigFault(*(dataclasses.replace(finding, blameless=True) for finding in fault.findings))
+            raise self.broken from None
+
+    def inspect(self) -> None:
+        """The read-only preflight, once."""
+        with self._or_broken():
+            if not self._inspected:
+                self._check(self._expected)
+                self._inspected = True
+
+    def _check(self, launches: Sequence[Launch]) -> None:
+        make_builtins(launches)
+        raise_problems(preflight(self.site, launches))
+        self._checked |= {launch.key for launch in launches}
+
+    def take(self) -> None:
+        """Nothing is stopped for a run that could have been refused."""
+        self.inspect()
+        with self._or_broken():
+            if self.site.alarm and self.site.alarm.cause is Cause.HOST_LOST:
+                raise RigFault(self.site.alarm)
+            if not self._taken:
+                self.lease.lock(self._wait)
+                raise_problems(port_checks(self.site, self._expected))
+                if self._deadline is not None:
+                    seconds = self._deadline - time.monotonic()
+                    side_by_side(lambda link: link.call("set_deadline", seconds=seconds), self.site.reachable)
+                self.lease.clear(self.site.floors(self._expected[0]) if self._expected else {})
+                self._taken = True
+
+    def deploy(self, launch: Launch, trial: Trial, *, fresh: bool = False) -> Deployment:
+        """The live launch with its slots cleared, if it is this one and healthy; else a new one."""
+        self.take()
+        trial.launches.append(launch)
+        live = self.live
+        if live and not fresh and not live.stopped and live.launch.key == launch.key:
+            self._lend(live, trial)
+            live.sync()
+            if launch.server.attached or live.erase_slots():
+                return live
+        deployment = self.start_workers(launch, trial)
+        with self._booting(deployment):
+            deployment.start_server()
+            self._identify(deployment)
+            if not launch.server.attached:
+                deployment.erase_slots()
+        return deployment
+
+    def start_workers(self, launch: Launch, trial: Trial) -> Deployment:
+        """A launch up to the point where its model would load: for the server, or for a tool in its place."""
+        self.take()
+        if launch.key in self._unbootable:
+            raise self._unbootable[launch.key]
+        self.stop_live(trial)
+        trial.say(f"booting {launch}")
+        if launch.key not in self._checked:
+            self._check([launch])
+        if self.site.alarm and self.site.alarm.cause is not Cause.HOST_LOST:
+            self.site.alarm = None
+        if self.lease.has_restored:
+            self.lease.clear(self.site.floors(launch))
+        deployment = self.live = Deployment(self.site, launch, len(self.boots) + 1)
+        self.boots.append({"variant": launch.variant, "cell": launch.cell, "key": launch.key, "shape": launch.shape})
+        self._lend(deployment, trial)
+        with self._booting(deployment):
+            free = deployment.start_workers()
+            if self.config.predict and not launch.server.attached:
+                deployment.refuse_if_too_large(self._predict(deployment), free)
+        return deployment
+
+    def _predict(self, deployment: Deployment) -> Prediction | None:
+        launch = deployment.launch
+        if launch.key not in self._predictions:
+            try:
+                self._predictions[launch.key] = predict(self.site, launch, deployment.endpoints)
+            except RigFault as fault:
+                deployment.sync()
+                deployment.notes.append(f"memory use could not be predicted: {fault.finding.message}")
+                return None
+        return self._predictions[launch.key]
+
+    @contextlib.contextmanager
+    def _booting(self, deployment: Deployment) -> Iterator[None]:
+        record, start = self.boots[-1], time.monotonic()
+        try:
+            yield
+        except BaseException as error:
+            deployment.stop(grace=0)
+            if isinstance(error, RigFault) and error.finding.cause not in (*_PASSING, Cause.HOST_LOST):
+                self._unbootable[deployment.launch.key] = error
+                deployment.fault = None  # a test may expect a refusal; it may not swallow a breach
+            raise
+        finally:
+            record["seconds"] = round(record.get("seconds", 0) + time.monotonic() - start, 3)
+            record["commands"] = [dataclasses.asdict(command) for command in deployment.commands]
+
+    def _lend(self, deployment: Deployment, trial: Trial) -> None:
+        sizes = {name: process.log.size for name, process in deployment.processes.items() if process.log is not None}
+        trial.deployments.setdefault(deployment, sizes)
+
+    def _identify(self, deployment: Deployment) -> None:
+        launch = deployment.launch
+        try:
+            found = side_by_side(lambda name: identify(deployment, name), deployment.processes)
+        except RigFault:
+            deployment.sync()
+            raise
+        if not launch.server.attached and launch.model not in self._models:
+            self._models[launch.model] = model_identity(self.site, launch.server.host, launch.model)
+        self.boots[-1] |= {"model": self._models.get(launch.model, {}), "build": deployment.build}
+        self.boots[-1]["files"] = {each.process: {"host": each.host, "sha256": each.files} for each in found}
+        for identity in found:
+            for path, digest in identity.files.items():
+                if self._files.setdefault((identity.host, path), digest) != digest:
+                    raise unfit(Cause.WRONG_BUILD, f"{path} has changed since this run began", identity.process)
+
+    def stop_live(self, trial: Trial | None = None) -> None:
+        """What has happened to it unnoticed becomes the trial's to report."""
+        live, self.live = self.live, None
+        if live is None or live.stopped:
+            return
+        try:
+            if trial:
+                self.site.sample()
+                live.sync()
+        except RigFault:
+            assert trial
+            self._lend(live, trial)
+        finally:
+            live.stop()
+
+    def release(self) -> None:
+        """Safe to call twice. If it is cut short, the agents finish the job."""
+        try:
+            self.stop_live()
+            self.lease.release()
+        finally:
+            self.site.close()

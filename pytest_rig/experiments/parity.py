@@ -1,0 +1,127 @@
+"""Greedy parity between two launches, each first held against itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pytest_rig.config.bars import at_most
+from pytest_rig.config.layers import Variant
+from pytest_rig.config.rig import BASELINE, CANDIDATE
+from pytest_rig.deploy.launch import Launch
+from pytest_rig.deploy.rig import Rig
+from pytest_rig.deploy.trial import Measure, Result, measures
+from pytest_rig.outcomes import Cause, Finding
+from pytest_rig.scenarios import prose
+from pytest_rig.scenarios.greedy import Difference, Greedy, difference, greedy, logprob_drift
+
+measures(
+    differences=Measure(cause=Cause.PARITY_BROKEN),
+    compared_tokens=Measure("tokens"),
+    logprob_gap=Measure("nats", Cause.PARITY_BROKEN),
+    logprob_drift=Measure("nats", Cause.PARITY_BROKEN),
+    prefill_ratio=Measure("ratio", Cause.SLOWER),
+    decode_ratio=Measure("ratio", Cause.SLOWER),
+)
+
+
+@dataclass
+class Parity(Result):
+    differences: dict[str, Difference] = field(default_factory=dict, repr=False)
+    """By case."""
+
+
+def variant_of(launch: Launch) -> Variant:
+    return launch.rig.variants.get(launch.variant, Variant())
+
+
+def parity(
+    rig: Rig,
+    reference: str | Launch = BASELINE,
+    candidate: str | Launch = CANDIDATE,
+    *,
+    lengths: Sequence[int] | None = None,
+    loops: int = 2,
+    warm: bool = False,
+    every_slot: bool = False,
+) -> Parity:
+    """Each side is a variant's name or a `rig.plan(...)`. `lengths` are the prompts'; by default the cell's `sizes`.
+
+    Cold answers are compared with cold ones and warm with warm, since the two differ harmlessly.
+    """
+    launches = [rig.plan(side) if isinstance(side, str) else side for side in (reference, candidate)]
+    sizes, rng = launches[1].sizes, rig.trial.random("parity")
+    live = rig.session.live
+    order = [1, 0] if live and live.launch.key == launches[1].key else [0, 1]
+    prompts: list[list[int]] = []
+    sides: dict[int, Greedy] = {}
+    for index in order:
+        server = rig.serve(launches[index], fresh=bool(sides) and launches[0].key == launches[1].key)
+        prompts = prompts or [prose.prompt(server, rng, n) for n in lengths or [sizes.prompt] * sizes.prompts]
+        side = sides[index] = greedy(
+            server, prompts, sizes.generated, loops=max(2, loops), warm=warm, every_slot=every_slot
+        )
+        side.label = ("reference", "candidate")[index]
+        if every_slot:
+            side.answers[f"the first request after boot, on slot {server.slots - 1}"] = [server.deployment.first_reply]
+    result = _compare(sides[0], sides[1], *launches)
+    rig.trial.add(result)
+    return result
+
+
+def _compare(reference: Greedy, candidate: Greedy, reference_launch: Launch, launch: Launch) -> Parity:
+    result = Parity(f"Parity of {launch} with {reference_launch}", launch=launch, parts=[candidate])
+    at_fault = reference_launch.variant == BASELINE
+    for finding in reference.findings:
+        message = f"{reference_launch}: {finding.message}"
+        result.findings.append(dataclasses.replace(finding, message=message, blameless=at_fault))
+    if reference.answers.keys() != candidate.answers.keys():
+        result.find(Cause.NOT_MEASURED, "the two launches have different slots, so their answers cannot be paired")
+        return result
+    if reference.unrepeatable:
+        case, differs = next(iter(reference.unrepeatable.items()))
+        result.find(None, f"the reference does not repeat itself, so no parity can be shown: {case}, {differs}")
+        return result
+
+    pairs = {case: (reference.answers[case][0], replies) for case, replies in candidate.answers.items()}
+    found = ((case, difference(theirs, ours)) for case, (theirs, replies) in pairs.items() for ours in replies)
+    result.differences = {case: differs for case, differs in found if differs}
+    drifts = [logprob_drift(theirs, ours) for theirs, replies in pairs.values() for ours in replies]
+    result.measure("differences", len(result.differences))
+    result.measure("compared_tokens", sum(reply.generated for _, replies in pairs.values() for reply in replies))
+    result.measure("logprob_drift", max((drift for drift in drifts if drift is not None), default=None))
+    for rate in ("prefill", "decode"):
+        if all(f"{rate}_rate" in side.metrics for side in (reference, candidate)):
+            result.measure(f"{rate}_ratio", candidate[f"{rate}_rate"] / reference[f"{rate}_rate"])
+    if result.differences:
+        texts = ([f"{case}: {replies[0].text}" for case, replies in s.answers.items()] for s in (reference, candidate))
+        result.texts["diff"] = "\n".join(difflib.unified_diff(*texts, "reference", "candidate", lineterm=""))
+    _set_bars(result, variant_of(launch), repeats=not candidate.unrepeatable)
+    return result
+
+
+def _set_bars(result: Parity, variant: Variant, repeats: bool) -> None:
+    def shown(case: str, why: str) -> Finding:
+        differs = result.differences[case]
+        lines = tuple(
+            f"{side}: {text!r}" for side, text in zip(("reference", "candidate"), differs.excerpts, strict=True)
+        )
+        return Finding(Cause.PARITY_BROKEN, f"{why}{case}: {differs}", "server", lines)
+
+    gaps = {case: differs.gap for case, differs in result.differences.items()}
+    result.measure("logprob_gap", max((gap for gap in gaps.values() if gap is not None), default=0.0))
+    if variant.exact:
+        result.bars["differences"] = at_most(0)
+        if result.differences:
+            why = "" if repeats else "the candidate does not even repeat itself; "
+            result.on_miss["differences"] = shown(next(iter(result.differences)), why)
+        return
+    tolerance = variant.tolerances.logprob
+    result.notes.append(f"not exact: parity is judged by logprobs, within {tolerance:g} nats")
+    result.bars |= {"logprob_gap": at_most(tolerance), "logprob_drift": at_most(tolerance)}
+    if unbounded := [case for case, gap in gaps.items() if gap is None]:
+        result.findings.append(shown(unbounded[0], ""))
+    elif gaps:
+        result.on_miss["logprob_gap"] = shown(max(gaps, key=lambda case: gaps[case] or 0.0), "")

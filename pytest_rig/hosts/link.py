@@ -1,0 +1,159 @@
+"""One agent: requests and answers, events, and heartbeats both ways."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import json
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from pytest_rig.agent.wire import GREETING, Json, in_background
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.hosts.bundle import BOOTSTRAP, bundle
+from pytest_rig.hosts.ssh import Ssh, detached
+from pytest_rig.outcomes import Cause, Finding, RigFault
+
+_START_TIMEOUT = 30.0
+
+
+class Link:
+    """Events go to `on_event`, on the link's own thread, with `t` on this machine's monotonic clock.
+
+    When the link breaks, the last event is {"event": "lost"}.
+    """
+
+    def __init__(self, rig: RigConfig, host: str | None, on_event: Callable[[Link, Json], None]) -> None:
+        self.host, self.name = host, host or "this machine"
+        self.ssh = Ssh(host, rig.ssh_args) if host else None
+        self.lost: Finding | None = None
+        self.round_trip = 0.0
+        self._on_event, self._patience, self._python = on_event, rig.timeouts.link, rig.python
+        self._pending: dict[int, Future[Any]] = {}
+        self._ids = itertools.count()
+        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._complaints: collections.deque[str] = collections.deque(maxlen=20)
+        self._losing = threading.Lock()
+        self._greeted = self._closing = False
+        self._heard, self._offset = time.monotonic(), 0.0
+
+        command = [rig.python if host else sys.executable, "-I", "-S", "-c", BOOTSTRAP]
+        try:
+            self._process = detached(self.ssh.argv(command, "-o", "ClearAllForwardings=yes") if self.ssh else command)
+        except OSError as error:
+            raise RigFault.of(Cause.HOST_LOST, f"{self.name}: cannot run {error.filename}: {error.strerror}") from None
+        settings = {"link": rig.timeouts.link, "sensor": rig.timeouts.sensor}
+        wants_nvml = any(process.gpu or process.memory for process in rig.processes if process.host == host)
+        self._outgoing.put(bundle(settings, with_nvml=wants_nvml))
+        self._listener = in_background(self._collect_complaints)
+        for task in (self._write, self._read, self._beat):
+            in_background(task)
+        try:
+            self.facts: Json = self.call("hello")
+            self.round_trip, self._offset = min(self._compare_clocks() for _ in range(3))
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, op: str, **args: object) -> Any:
+        """Waits for as long as the agent lives: the slow requests carry their own time limits."""
+        future: Future[Any] = Future()
+        with self._losing:
+            if self.lost:
+                raise RigFault(self.lost)
+            number = next(self._ids)
+            self._pending[number] = future
+        self._outgoing.put(json.dumps({"id": number, "op": op, "args": args}).encode() + b"\n")
+        return future.result()
+
+    def close(self) -> None:
+        """The agent cleans up when its stdin closes, so a local one is never killed for being slow at that."""
+        self._closing = True
+        self._outgoing.put(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if self.lost else 3)
+        self._lose("the link was closed")
+
+    def _compare_clocks(self) -> tuple[float, float]:
+        asked = time.monotonic()
+        theirs = self.call("clock")
+        answered = time.monotonic()
+        return answered - asked, (asked + answered) / 2 - theirs if self.ssh else 0.0
+
+    def _write(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError), self._process.stdin as pipe:
+            while (data := self._outgoing.get()) is not None:
+                pipe.write(data)
+                pipe.flush()
+
+    def _collect_complaints(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as pipe:
+            self._complaints.extend(text for line in pipe if (text := line.decode(errors="replace").strip()))
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        try:
+            with self._process.stdout as pipe:
+                self._greeted = any(line.strip() == GREETING.encode() for line in pipe)
+                for line in pipe:
+                    self._heard = time.monotonic()
+                    if line.startswith(b"{") and line.endswith(b"}\n"):
+                        self._dispatch(json.loads(line))
+        except Exception as error:
+            self._lose(f"its messages could not be handled: {error!r}")
+        code = self._process.wait()
+        self._listener.join(1)
+        complaint = self._complaints[-1] if self._complaints else ""
+        if self._greeted:
+            self._lose(f"{'the connection' if self.ssh else 'the agent'} ended with status {code}")
+        elif code == 127:
+            self._lose(f"it has no {self._python}; install Python 3.9 or newer, or name it in the rig's `python`")
+        else:
+            self._lose(complaint or f"the agent did not start (status {code})")
+
+    def _dispatch(self, message: Json) -> None:
+        if "id" in message:
+            future = self._pending.pop(message["id"], None)
+            if future and "cause" in message:
+                first, *rest = message["message"].split("\n")
+                text = f"{self.host}: {first}" if self.host else first
+                future.set_exception(RigFault(Finding(Cause(message["cause"]), text, None, tuple(rest), True)))
+            elif future:
+                future.set_result(message["result"])
+        elif message["event"] == "leaving":
+            self._lose("the agent was told to end, or stopped hearing from us")
+        elif message["event"] != "beat" and not self.lost:
+            message["t"] += self._offset
+            if "trace" in message:
+                message["trace"] = [(when + self._offset, free) for when, free in message["trace"]]
+            self._on_event(self, message)
+
+    def _beat(self) -> None:
+        while not self.lost:
+            time.sleep(min(1.0, self._patience / 4))
+            self._outgoing.put(b"\n")
+            patience = self._patience if self._greeted else max(self._patience, _START_TIMEOUT)
+            if time.monotonic() - self._heard > patience:
+                self._lose(f"nothing was heard from it for {patience:g} s")
+
+    def _lose(self, reason: str) -> None:
+        with self._losing:
+            if self.lost:
+                return
+            self.lost = Finding(Cause.HOST_LOST, f"{self.name}: {reason}")
+        self._outgoing.put(None)
+        if self.ssh:
+            self._process.kill()
+        if not self._closing:
+            self._on_event(self, {"event": "lost", "t": time.monotonic()})
+        while self._pending:
+            self._pending.popitem()[1].set_exception(RigFault(self.lost))

@@ -1,0 +1,59 @@
+"""The reading of saved logs, where no exit status says who died."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pytest_rig.config.protocol import Logs
+from pytest_rig.config.text import encoding_of
+from pytest_rig.llama.placement import Buffers
+from pytest_rig.llama.reading import LONGEST_LINE, Reading
+from pytest_rig.outcomes import Cause, Finding, InputError
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        text = io.TextIOWrapper(file, encoding_of(file.peek(200)), errors="replace")
+        continued = False
+        while line := text.readline(LONGEST_LINE):
+            if not continued:
+                yield line
+            continued = not line.endswith("\n")
+
+
+def read_log(path: Path, own: Logs | None = None) -> Reading:
+    reading = Reading(own)
+    try:
+        for line in _lines(path):
+            reading.feed(line)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    return reading
+
+
+def explain(readings: Mapping[str, Reading]) -> Finding | None:
+    """The first cause among the logs of one launch, by name. What a worker says comes before its server's echo."""
+    for name, reading in sorted(readings.items(), key=lambda item: not item[1].is_worker):
+        if reading.signs:
+            sign = reading.signs[0]
+            if sign.cause is Cause.WORKER_DIED and reading.lost_first_exchange:
+                return _version_skew(readings, name, sign.lines)
+            cause = Cause.WORKER_DIED if sign.cause is Cause.SERVER_DIED and reading.is_worker else sign.cause
+            return Finding(cause, "the log shows it", name, sign.lines)
+    for name, reading in readings.items():
+        for device in reading.devices.values():
+            idle = reading.placement and not reading.placement.get(device.place, Buffers()).model_mib
+            if idle and device.name.startswith("RPC"):
+                return Finding(Cause.WORKER_UNUSED, f"the worker at {device.place} holds no weights", name)
+    return None
+
+
+def _version_skew(readings: Mapping[str, Reading], server: str, lines: tuple[str, ...]) -> Finding:
+    banners = {name: reading.rpc_version for name, reading in readings.items() if reading.rpc_version}
+    message = "likely, not certain: the server lost its first exchange with a worker"
+    if len(banners) == 1:
+        ((worker, version),) = banners.items()
+        return Finding(Cause.RPC_VERSION_MISMATCH, f"{message}, which speaks v{version}", worker, lines)
+    return Finding(Cause.RPC_VERSION_MISMATCH, message, server, lines)

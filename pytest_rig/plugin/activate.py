@@ -1,0 +1,53 @@
+"""What `--rig` switches on."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from pathlib import Path
+
+import pytest
+
+from pytest_rig.config.gates import STANDARD_GATES
+from pytest_rig.plugin.collection import Collection
+from pytest_rig.plugin.recorder import Recorder
+from pytest_rig.plugin.runner import Runner
+from pytest_rig.plugin.settings import Run, Settings, as_usage_error, path_option
+from pytest_rig.record.folder import make_folder
+from pytest_rig.record.resume import Earlier
+
+
+def activate(config: pytest.Config) -> None:
+    """An xdist worker collects and runs, the controller records, and a lone process does all three."""
+    register = config.pluginmanager.register
+    handed = getattr(config, "workerinput", {}).get("rig_run")
+    with as_usage_error():
+        settings = Settings.of(config)
+        earlier = Earlier(settings.resume) if settings.resume else None
+        for marker in settings.gates.keys() - STANDARD_GATES.keys():
+            config.addinivalue_line("markers", f"{marker}: rig gate: {settings.gates[marker].title}")
+        collection = Collection(config, settings)
+        register(collection, "rig-collection")
+        if config.option.collectonly:
+            return
+        run = Run(Path(handed[0]), *handed[1:]) if handed else _new_run(config, settings, earlier)
+
+    recorder = None if handed else Recorder(config, settings, run, collection)
+    if recorder:
+        register(recorder, "rig-recorder")
+    if recorder and config.getoption("dist", "no") != "no" and config.getoption("tx", None):
+        from pytest_rig.plugin.xdist import Controller
+
+        register(Controller(settings, run, recorder), "rig-xdist")
+    else:
+        register(Runner(config, settings, run, collection, earlier, recorder), "rig-runner")
+
+
+def _new_run(config: pytest.Config, settings: Settings, earlier: Earlier | None) -> Run:
+    chosen = path_option(config, config.option.rig_out)
+    if earlier and chosen and chosen.resolve() == earlier.folder:
+        raise pytest.UsageError("--rig-out is the folder of --rig-resume; give the new run a folder of its own")
+    seed = config.option.rig_seed
+    if seed is None:
+        seed = earlier.record.seed if earlier else secrets.randbelow(10**9)
+    return Run(make_folder(settings.root, chosen, list(settings.rigs)), seed, time.monotonic())

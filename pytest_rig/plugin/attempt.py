@@ -1,0 +1,129 @@
+"""One test on one rig, from its first fixture to its entry in the record."""
+
+from __future__ import annotations
+
+import functools
+import time
+from pathlib import Path
+
+import pytest
+
+from pytest_rig.config.protocol import KnownFailure
+from pytest_rig.deploy.rig import Rig, SafetyFloor
+from pytest_rig.deploy.server import Server
+from pytest_rig.deploy.session import RigSession
+from pytest_rig.deploy.site import DeadlineReached
+from pytest_rig.deploy.trial import Trial
+from pytest_rig.experiments.judging import Judge
+from pytest_rig.judge.gates import excuses, listing
+from pytest_rig.judge.memory import memory_result
+from pytest_rig.outcomes import Cause, Finding, InputError, NotApplicable, RigFault, Verdict, worst
+from pytest_rig.plugin.collection import Case
+from pytest_rig.record.evidence import Evidence
+from pytest_rig.record.model import FindingRecord, TestRecord
+from pytest_rig.record.resume import basis
+
+
+class Decided(Exception):
+    """The test's verdict is settled without running it."""
+
+    def __init__(self, verdict: Verdict, reason: str) -> None:
+        super().__init__(reason)
+        self.verdict = verdict
+
+
+def _findings_in(error: BaseException) -> list[Finding]:
+    if isinstance(error, RigFault):
+        return list(error.findings)
+    if isinstance(error, InputError):
+        return [Finding(Cause.RIG_UNFIT, str(error))]
+    message, *lines = (str(error) or type(error).__name__).splitlines()[:20]
+    if isinstance(error, pytest.fail.Exception) and message.startswith("Timeout"):
+        return [Finding(Cause.STALLED, message)]
+    if isinstance(error, AssertionError | pytest.fail.Exception):
+        return [Finding(Cause.ASSERTION, message, None, tuple(lines))]
+    return [Finding(Cause.HARNESS_ERROR, f"{type(error).__name__}: {message}", None, tuple(lines))]
+
+
+class Attempt:
+    def __init__(self, case: Case, session: RigSession, trial: Trial, run_folder: Path) -> None:
+        self.case, self.session, self.trial = case, session, trial
+        self.rig = Rig(session, trial, case.cell)
+        self.judge = Judge(self.rig)
+        self.evidence = Evidence(run_folder, trial, session.site.secrets)
+        self.record = case.blank()
+        self.record.started = time.time()
+        self.findings: list[Finding] = []
+        self._window = session.site.telemetry.open()
+        self.safety_floor = SafetyFloor(session, self._window)
+        self._is_open = True
+
+    @functools.cached_property
+    def server(self) -> Server:
+        return self.rig.serve(self.rig.resolve(self.case.wish.request), fresh=self.case.wish.fresh)
+
+    def close(self, *, had_error: bool) -> list[Finding]:
+        """What happened to the launch unseen by the test, and what the telemetry shows against its bars."""
+        if not self._is_open:
+            return []
+        self._is_open = False
+        site, faults = self.session.site, []
+        try:
+            if self.trial.deployments:
+                site.sample()
+            for deployment in self.trial.deployments:
+                try:
+                    deployment.sync()
+                except RigFault as fault:
+                    faults += fault.findings
+        finally:
+            site.telemetry.close(self._window)
+        if not self.trial.deployments:
+            return faults
+        result = memory_result(site, self._window, self.trial)
+        self.trial.add(result)
+        missed = self.judge.rule(result, {})
+        return faults or [finding for finding in missed if not (had_error and finding.cause is Cause.NOT_MEASURED)]
+
+    def take_in(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        """Folds one phase's outcome into the verdict."""
+        record = self.record
+        if isinstance(error, Decided | NotApplicable | DeadlineReached):
+            verdict = {NotApplicable: Verdict.SKIPPED, DeadlineReached: Verdict.INTERRUPTED}.get(type(error))
+            record.verdict = error.verdict if isinstance(error, Decided) else verdict or Verdict.SKIPPED
+            record.message = str(error) or "ended for --rig-deadline"
+        elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+            record.verdict = Verdict.SKIPPED if isinstance(error, pytest.skip.Exception) else Verdict.KNOWN_FAILURE
+            record.message = str(error.msg)
+        elif error is not None:
+            self.findings = list(RigFault(*self.findings, *_findings_in(error)).findings)
+            self._rule(getattr(report, "wasxfail", None))
+        elif report.when == "call" and report.failed:  # a strict xfail that passed
+            self.findings = [Finding(Cause.ASSERTION, str(report.longrepr))]
+            self._rule(None)
+        elif report.when == "call":
+            record.verdict = Verdict.PASS
+            if entry := listing(self.case.rig.known_failures, record.id):
+                record.notes.append(f"passes now, but is listed as a known failure: {entry.reason}")
+
+    def _rule(self, xfail_reason: str | None) -> None:
+        record, first = self.record, self.findings[0]
+        record.verdict = worst(finding.verdict for finding in self.findings)
+        record.cause, record.process = first.cause, first.process
+        record.findings = [FindingRecord.of(finding) for finding in self.findings]
+        record.message = "\n".join(map(str, self.findings))
+        entry = listing(self.case.rig.known_failures, record.id)
+        if entry is None and xfail_reason is not None:
+            entry = KnownFailure(test=record.id, reason=xfail_reason or "marked xfail")
+        if entry and first.cause and excuses(entry, self.findings):
+            record.verdict = Verdict.KNOWN_FAILURE
+            record.message = f"{entry.reason}\n{record.message}"
+
+    def finish(self) -> TestRecord:
+        record = self.record
+        if not record.carried_from:
+            record.seconds = round(time.time() - (record.started or 0), 3)
+            self.evidence.fill(record, self.judge)
+            if record.verdict is Verdict.PASS and not self.case.rig.server.attached:
+                record.basis = basis(self.case.rig, self.case.item.path.read_bytes(), record.launches)
+        return TestRecord.model_validate(self.session.site.secrets.hide_in(record.model_dump(mode="json")))

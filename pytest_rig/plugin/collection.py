@@ -1,0 +1,161 @@
+"""Makes each rig test one test a rig, and puts them in the order of their gates."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+import pytest_rig
+from pytest_rig.config.fields import suggest
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.deploy.launch import Request, resolve
+from pytest_rig.deploy.telemetry import UNITS
+from pytest_rig.deploy.trial import MEASURES
+from pytest_rig.judge.bars import kind_of
+from pytest_rig.outcomes import InputError
+from pytest_rig.plugin.markers import Wish, wish_of
+from pytest_rig.plugin.settings import Settings, as_usage_error, path_option
+from pytest_rig.record.folder import write_atomically
+from pytest_rig.record.model import TestRecord
+
+PARAMETER = "_rig_case"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A test on one rig."""
+
+    item: pytest.Item
+    rig: RigConfig
+    gates: list[str]
+    wish: Wish
+
+    @property
+    def cell(self) -> str | None:
+        return self.wish.request.cell
+
+    def blank(self) -> TestRecord:
+        about = inspect.getdoc(getattr(self.item, "function", None)) or ""
+        return TestRecord(id=self.item.nodeid, rig=self.rig.name, gates=self.gates, cell=self.cell, description=about)
+
+
+class Collection:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self.selected: dict[pytest.Item, Case] = {}
+        self.unselected: list[Case] = []
+
+    @pytest.fixture(autouse=True, name=PARAMETER)
+    def _begin(self, request: pytest.FixtureRequest) -> None:
+        """Holds the rig's name as a parameter, and runs before a test's other fixtures."""
+        if request.node in self.selected:
+            request.config.pluginmanager.get_plugin("rig-runner").begin(self.selected[request.node])  # type: ignore[union-attr]
+
+    def _gates_of(self, node: pytest.Item) -> list[str]:
+        marked = {mark.name for mark in node.iter_markers()}
+        return [gate for gate in self._settings.gates if gate in marked]
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "_rig_test" not in metafunc.fixturenames and not self._gates_of(metafunc.definition):
+            return
+        rigs = self._settings.rigs
+        if (each := metafunc.definition.get_closest_marker("each")) is None:
+            metafunc.parametrize(PARAMETER, [pytest.param((n, None), id=f"rig={n}") for n in rigs], indirect=True)
+            return
+        argument, cases_of = each.args
+        reason = each.kwargs.get("reason", f"the rig defines no {argument}")
+        rows = []
+        for name, rig in rigs.items():
+            cases = cases_of(rig)
+            cases = cases if isinstance(cases, Mapping) else {str(case): case for case in cases}
+            rows += [pytest.param((name, None), case, id=f"rig={name}-{label}") for label, case in cases.items()]
+            rows += [] if cases else [pytest.param((name, reason), None, id=f"rig={name}")]
+        metafunc.parametrize([PARAMETER, argument], rows, indirect=[PARAMETER])
+
+    def _case(self, item: pytest.Item) -> Case | None:
+        parameter = getattr(getattr(item, "callspec", None), "params", {}).get(PARAMETER)
+        if parameter is None:
+            return None
+        rig, no_cases = self._settings.rigs[parameter[0]], parameter[1]
+        try:
+            wish = Wish(Request(), (), False, no_cases, False) if no_cases else wish_of(item, rig)
+        except InputError as error:
+            raise InputError(f"{error} (for {item.nodeid})") from None
+        return Case(item, rig, self._gates_of(item), wish)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        """Last of all, so that no other plugin's order or selection comes after ours."""
+        with as_usage_error():
+            cases = {item: case for item in items if (case := self._case(item))}
+        yield
+        if (only := self._settings.only_gates) is not None:
+            kept = [item for item in items if item in cases and only & set(cases[item].gates)]
+            self._config.hook.pytest_deselected(items=[item for item in items if item not in set(kept)])
+            items[:] = kept
+        ordered = self._in_order([cases[item] for item in items if item in cases])
+        items[:] = [item for item in items if item not in cases] + [case.item for case in ordered]
+        self.selected = {case.item: case for case in ordered}
+        self.unselected = [case for item, case in cases.items() if item not in self.selected]
+        with as_usage_error():
+            self._refuse_unknown_bars(list(cases.values()))
+            for case in ordered:
+                for request in self.expected(case):
+                    resolve(case.rig, request)
+        if path := path_option(self._config, self._config.option.rig_manifest):
+            write_atomically(path, json.dumps(self.manifest()))
+
+    def _in_order(self, cases: Sequence[Case]) -> list[Case]:
+        """Rig by rig, gate by gate, and within a gate those with one launch together."""
+        rigs, gates = list(self._settings.rigs), list(self._settings.gates)
+        groups: dict[object, int] = {}
+
+        def place(case: Case) -> tuple[int, bool, int, int]:
+            gate = gates.index(case.gates[-1]) if case.gates else len(gates)
+            group = groups.setdefault((case.rig.name, gate, repr(case.wish.boots)), len(groups))
+            return rigs.index(case.rig.name), case.wish.runs_last, gate, group
+
+        return sorted(cases, key=place)
+
+    @staticmethod
+    def expected(case: Case) -> Sequence[Request]:
+        return () if case.wish.lack else case.wish.boots
+
+    def _refuse_unknown_bars(self, cases: Sequence[Case]) -> None:
+        """A metric of the user's own counts as known if its name stands in a test's file or in one beside it."""
+        for rig in self._settings.rigs.values():
+            cells = {case.cell for case in self.selected.values() if case.rig is rig and case.cell in rig.cells}
+            tables = {"bars": rig.bars, "production.bars": rig.production.bars if rig.production else {}}
+            tables |= {f"cells.{cell}.bars": rig.cells[cell].bars for cell in cells if cell}
+            for key, name in ((key, kind_of(name)) for key, bars in tables.items() for name in bars):
+                if name not in (*MEASURES, *UNITS, *rig.logs.events):
+                    pytest_rig.load_all()
+                    files = {path for case in cases for path in case.item.path.parent.glob("*.py")}
+                    mention = re.compile(rf"""["']{re.escape(name)}["'\[]|\b{re.escape(name)}=""")
+                    if name not in MEASURES and not any(mention.search(p.read_text("utf-8", "replace")) for p in files):
+                        known = [*MEASURES, *rig.logs.events]
+                        raise InputError(
+                            f"{rig.where(key)}: nothing measures {name!r}; {suggest(name, known, 'metrics')}"
+                        )
+
+    def manifest(self) -> dict[str, Any]:
+        """For the xdist controller, which sees no markers, and for `pytest-rig plan`."""
+
+        def entry(case: Case) -> dict[str, Any]:
+            launches = [resolve(case.rig, request) for request in self.expected(case)]
+            boots = [{"variant": launch.variant, "cell": launch.cell, "key": launch.key} for launch in launches]
+            return {
+                "test": case.blank().model_dump(mode="json"),
+                "boots": boots,
+                "fresh": case.wish.fresh,
+                "skipped": case.wish.lack,
+            }
+
+        unselected = [case.blank().model_dump(mode="json") for case in self.unselected]
+        return {"selected": [entry(case) for case in self.selected.values()], "unselected": unselected}

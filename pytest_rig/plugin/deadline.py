@@ -1,0 +1,55 @@
+"""`--rig-deadline`: ends the tests early enough that production is back by then."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.deploy.site import DeadlineReached
+
+_AGENT_GRACE = 2.0
+"""The agents act this much later, and only if pytest has not."""
+
+
+class Deadline:
+    def __init__(self, rig: RigConfig, origin: float, seconds: float | None) -> None:
+        self.at: float | None = None
+        if seconds is not None:
+            restore = rig.timeouts.restore if rig.production and rig.production.stop else 0
+            self.at = origin + seconds - min(rig.timeouts.stop + _AGENT_GRACE + restore, seconds / 2)
+
+    @property
+    def for_agents(self) -> float | None:
+        return None if self.at is None else self.at + _AGENT_GRACE
+
+    @property
+    def has_passed(self) -> bool:
+        return self.at is not None and time.monotonic() >= self.at
+
+    @contextlib.contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Interrupts the block, wherever it waits. SIGALRM is left to pytest-timeout."""
+        if self.at is None or self.has_passed or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        armed = True
+
+        def interrupt(*_: object) -> None:
+            if armed:
+                raise DeadlineReached
+
+        signal.signal(signal.SIGUSR2, interrupt)
+        timer = threading.Timer(
+            self.at - time.monotonic(), signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2)
+        )
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            armed = False
+            timer.cancel()

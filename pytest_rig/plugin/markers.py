@@ -1,0 +1,82 @@
+"""What a test's `launch` and `requires` markers ask of a rig."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from pytest_rig.config.fields import suggest
+from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, RigConfig
+from pytest_rig.deploy.launch import Request, resolve
+from pytest_rig.deploy.rig import lack
+from pytest_rig.outcomes import InputError
+
+_NEEDS: dict[str, tuple[Callable[[RigConfig, Request], object], str]] = {
+    "workers": (lambda rig, request: resolve(rig, request).workers, "the rig has no RPC workers"),
+    "gpu": (lambda rig, _: any(p.gpu or p.memory for p in rig.processes), "the rig has no GPU"),
+    "ownership": (lambda rig, _: not rig.server.attached, "needs ownership of the server, which is attached"),
+    "language": (lambda rig, request: resolve(rig, request).speaks, "the model's weights are random"),
+    "production": (lambda rig, _: rig.production, "the rig has no [production]"),
+    "feature": (lambda rig, _: rig.feature, "the rig has no [feature]"),
+}
+_SERVER_FIXTURES = {"llama_server", "rpc_workers"}
+
+
+@dataclass(frozen=True)
+class Wish:
+    request: Request
+    """What `llama_server` is."""
+    boots: tuple[Request, ...]
+    """Every launch that the test is known to use."""
+    fresh: bool
+    lack: str | None
+    """Why the test is skipped on this rig."""
+    runs_last: bool
+
+
+def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
+    options: dict[str, Any] = {}
+    for mark in reversed(list(item.iter_markers("launch"))):
+        if mark.args:
+            raise InputError(f"launch{mark.args}: takes keywords only, such as launch(cell={mark.args[0]!r})")
+        options |= mark.kwargs
+    fresh, variants = bool(options.pop("fresh", False)), list(options.pop("variants", ()))
+    if (cell := options.pop("cell_if_defined", None)) in rig.cells and not rig.server.attached:
+        options.setdefault("cell", cell)
+    request = Request.of(**options)
+    if not variants and _SERVER_FIXTURES & set(getattr(item, "fixturenames", ())):
+        variants = [request.variant]
+    boots = tuple(Request(variant, request.cell, request.overrides) for variant in variants)
+
+    marks = list(item.iter_markers("requires"))
+    needs = [*(need for mark in marks for need in mark.args), *(["ownership"] if fresh else [])]
+    reason = next(filter(None, (lack(rig, each) for each in (request, *boots))), None)
+    reason = reason or next(filter(None, (_unmet(rig, request, need) for need in needs)), None)
+    for key, value in (pair for mark in marks for pair in mark.kwargs.items()):
+        reason = reason or _unmet_keyword(rig, request, key, value)
+    return Wish(request, boots, fresh, reason, "production" in needs)
+
+
+def _unmet(rig: RigConfig, request: Request, need: str) -> str | None:
+    if need in (BASELINE, CANDIDATE, CONTROL):
+        return lack(rig, Request(need))
+    if need not in _NEEDS:
+        raise InputError(f"requires({need!r}): {suggest(str(need), [*_NEEDS, BASELINE, CONTROL], 'needs')}")
+    has, reason = _NEEDS[need]
+    return None if has(rig, request) else reason
+
+
+def _unmet_keyword(rig: RigConfig, request: Request, key: str, value: Any) -> str | None:
+    if key == "variant":
+        return lack(rig, Request(value))
+    if key == "workers":
+        return None if len(resolve(rig, request).workers) >= value else f"needs {value} RPC workers"
+    if key == "setting":
+        found: object = rig
+        for name in value.split("."):
+            found = found and getattr(found, name)
+        return None if found else f"the rig sets no {value}"
+    return _unmet(rig, request, key) if value else None

@@ -1,0 +1,99 @@
+"""The one writer of the record: the only process, or the xdist controller. It knows tests by their reports alone."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import pytest
+
+from pytest_rig.deploy.secrets import Secrets
+from pytest_rig.outcomes import Verdict
+from pytest_rig.plugin.collection import Collection
+from pytest_rig.plugin.settings import Run, Settings
+from pytest_rig.plugin.verdicts import Status, status_of
+from pytest_rig.record.ledger import Ledger
+from pytest_rig.record.model import RigRecord, RunRecord, TestRecord
+from pytest_rig.report import terminal, write_reports
+from pytest_rig.report.notify import notify
+
+_ENDED_EARLY = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config, settings: Settings, run: Run, collection: Collection) -> None:
+        self._config, self._settings, self._collection = config, settings, collection
+        record = RunRecord(
+            seed=run.seed,
+            version=version("pytest-rig"),
+            command=Secrets().masked_argv(["pytest", *config.invocation_params.args]),
+            started=time.time(),
+            strict=config.option.rig_strict,
+            rigs={name: RigRecord() for name in settings.rigs},
+        )
+        self.ledger = Ledger(run.folder, record, settings.gates)
+        self.ledger.save()
+        self._other_failures = 0
+        self._complaints: list[str] = []
+        self._has_ended = False
+
+    def expect(self, manifest: Mapping[str, Any]) -> None:
+        selected = [TestRecord.model_validate(entry["test"]) for entry in manifest["selected"]]
+        self.ledger.expect(selected, [TestRecord.model_validate(test) for test in manifest["unselected"]])
+
+    def pytest_report_header(self) -> str:
+        return f"rig: {', '.join(self._settings.rigs)}; seed {self.ledger.record.seed}"
+
+    def pytest_collection_finish(self) -> None:
+        self.expect(self._collection.manifest())
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if nodeid in self.ledger:
+            self.ledger.amend(nodeid, Verdict.INTERRUPTED, "the run ended during this test", started=time.time())
+            self.ledger.save()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if test := getattr(report, "rig_test", None):
+            self.ledger.put(TestRecord.model_validate(test))
+            self.ledger.learn(test["rig"], vars(report).pop("rig_facts"))
+            self.ledger.save()
+        elif report.failed and report.nodeid not in self.ledger:
+            self._other_failures += 1
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._other_failures += report.failed
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> Status | None:
+        return status_of(report)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        ledger = self.ledger
+        if exitstatus == pytest.ExitCode.USAGE_ERROR and not any(test.started for test in ledger.record.tests):
+            ledger.discard()
+            return
+        stopped_by_maxfail = session.testsfailed and 0 < (self._config.option.maxfail or 0) <= session.testsfailed
+        ledger.close(
+            cut_short=exitstatus in _ENDED_EARLY and not stopped_by_maxfail, other_failures=self._other_failures
+        )
+        self._has_ended = True
+        self._complaints = [*filter(None, [ledger.trouble]), *write_reports(ledger.record, ledger.folder)]
+        for rig in self._settings.rigs.values():
+            self._complaints += notify(rig, ledger.record, ledger.folder)
+        if exitstatus == pytest.ExitCode.OK and (ledger.trouble or not ledger.record.succeeded):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
+        """After everything else that pytest has to say."""
+        yield
+        if self._has_ended:
+            terminalreporter.section("rig verdict")
+            colour = self._config.get_terminal_writer().hasmarkup
+            width = self._config.get_terminal_writer().fullwidth
+            terminalreporter.write(terminal.summary(self.ledger.record, self.ledger.folder, width=width, colour=colour))
+            for complaint in self._complaints:
+                terminalreporter.line(complaint, red=True)

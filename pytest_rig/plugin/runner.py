@@ -1,0 +1,212 @@
+"""Runs rig tests: takes each rig when it is first needed, reaches each test's verdict, and gives the rig back."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import threading
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_rig.deploy.launch import resolve
+from pytest_rig.deploy.preflight import make_builtins
+from pytest_rig.deploy.site import DeadlineReached
+from pytest_rig.deploy.trial import Trial
+from pytest_rig.outcomes import Cause, InputError, NotApplicable, RigFault, Verdict
+from pytest_rig.plugin.allure_api import AllureCalls
+from pytest_rig.plugin.attempt import Attempt, Decided
+from pytest_rig.plugin.collection import Case, Collection
+from pytest_rig.plugin.fixtures import ATTEMPT
+from pytest_rig.plugin.progress import Progress
+from pytest_rig.plugin.settings import Run, Settings, as_usage_error
+from pytest_rig.plugin.tenure import Tenure
+from pytest_rig.plugin.verdicts import restate
+from pytest_rig.record.evidence import file_name, rig_facts
+from pytest_rig.record.folder import write_atomically
+from pytest_rig.record.resume import Earlier
+
+if TYPE_CHECKING:
+    from pytest_rig.plugin.recorder import Recorder
+
+_OURS = (RigFault, InputError, NotApplicable, Decided, DeadlineReached)
+"""Their tracebacks lead through our code, and say nothing that their message does not."""
+
+
+class Runner:
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        run: Run,
+        collection: Collection,
+        earlier: Earlier | None,
+        recorder: Recorder | None,
+    ) -> None:
+        """Without a recorder this is an xdist worker."""
+        self._config, self._settings, self._run = config, settings, run
+        self._collection, self._earlier, self._recorder = collection, earlier, recorder
+        self._tenures: dict[str, Tenure] = {}
+        self._progress = Progress(config)
+        self._allure = AllureCalls(config)
+        self._current: Attempt | None = None
+
+    def pytest_sessionstart(self) -> None:
+        """SIGTERM would skip every teardown; as Ctrl-C it leaves a whole record. The agents cope either way."""
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    signal.signal(number, signal.default_int_handler)
+                    self._config.add_cleanup(lambda number=number: signal.signal(number, signal.SIG_DFL))  # type: ignore[misc]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        """Here, and not in a test, so that the progress of a first build is seen."""
+        if self._recorder is None:
+            self._run.manifest.parent.mkdir(exist_ok=True)
+            write_atomically(self._run.manifest, json.dumps(self._collection.manifest()))
+        cases = self._collection.selected.values()
+        with as_usage_error():
+            make_builtins(resolve(case.rig, request) for case in cases for request in Collection.expected(case))
+
+    def _tenure(self, case: Case) -> Tenure:
+        rig = case.rig
+        if rig.name not in self._tenures or self._tenures[rig.name].is_released:
+            cases = [each for each in self._collection.selected.values() if each.rig is rig]
+            by_node_id = any("::" in argument for argument in self._config.args)
+            partial = {each.cell for each in (cases if by_node_id else self._collection.unselected) if each.rig is rig}
+            self._tenures[rig.name] = Tenure(rig, self._settings, self._run, cases, partial, self._progress.announce)
+        return self._tenures[rig.name]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        if (case := self._collection.selected.get(item)) is None:
+            return (yield)
+        tenure = self._tenure(case)
+        tenure.count += 1
+        folder = tenure.session.site.folder / f"test-{tenure.count:03}-{file_name(item.name.partition('[')[0])}"
+        trial = Trial(item.name, self._run.seed, folder, self._run.origin, self._progress.doing)
+        attempt = self._current = item.stash[ATTEMPT] = Attempt(case, tenure.session, trial, self._run.folder)
+        self._allure.attempt = attempt
+        self._progress.begin(attempt, tenure.deadline.at)
+        try:
+            with tenure.deadline.enforced():
+                return (yield)
+        except BaseException as error:
+            self._conclude(attempt, error)
+            raise
+
+    def begin(self, case: Case) -> None:
+        """Before any of the test's own fixtures, and so before any traffic."""
+        tenure, attempt = self._tenure(case), case.item.stash[ATTEMPT]
+        if case.wish.lack:
+            raise NotApplicable(case.wish.lack)
+        if reason := tenure.blockage(case):
+            raise Decided(Verdict.BLOCKED, reason)
+        if tenure.deadline.has_passed:
+            raise Decided(Verdict.NOT_RUN, "no time was left before --rig-deadline")
+        if self._earlier and (
+            old := self._earlier.carry(case.item.nodeid, case.item.path.read_bytes(), tenure.session)
+        ):
+            attempt.record = old
+            raise Decided(Verdict.PASS, "")
+        tenure.session.take()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if ATTEMPT not in item.stash:
+            return (yield)
+        attempt = item.stash[ATTEMPT]
+        try:
+            with self._tenure(attempt.case).deadline.enforced():
+                yield
+        except BaseException as error:
+            self._conclude(attempt, error)
+            raise
+        return self._conclude(attempt, None)
+
+    def _conclude(self, attempt: Attempt, error: BaseException | None) -> None:
+        """A launch that died explains whatever the test then saw, and fails a test that saw nothing."""
+        if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
+            return
+        found = attempt.close(had_error=error is not None)
+        if error is None and not found:
+            found = self._tenure(attempt.case).idle_bars(attempt)
+        died = any(deployment.fault for deployment in attempt.trial.deployments)
+        own = error.findings if isinstance(error, RigFault) else ()
+        if found and (died or error is None or own):
+            raise RigFault(*dict.fromkeys([*found, *own] if died else [*own, *found])) from None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if ATTEMPT not in item.stash:
+            return report
+        attempt, error = item.stash[ATTEMPT], call.excinfo.value if call.excinfo else None
+        hide = attempt.session.site.secrets.hide
+        attempt.take_in(report, error)
+        self._progress.clear()
+        if error is not None:
+            text = attempt.record.message if isinstance(error, _OURS) else None
+            if text is None and hide(report.longreprtext) != report.longreprtext:
+                text = report.longreprtext
+            restate(
+                report, attempt.record.model_copy(update={"message": hide(attempt.record.message)}), text and hide(text)
+            )
+        if call.when == "teardown":
+            report.rig_test = attempt.finish().model_dump(mode="json")  # type: ignore[attr-defined]
+            report.rig_facts = rig_facts(attempt.session)  # type: ignore[attr-defined]
+            self._current = self._allure.attempt = None
+            del item.stash[ATTEMPT]
+        return report
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            if ATTEMPT in item.stash:
+                attempt = item.stash[ATTEMPT]
+                tenure = self._tenure(attempt.case)
+                tenure.note(attempt)
+                if attempt.record.cause == Cause.STALLED or tenure.deadline.has_passed:
+                    tenure.session.stop_live()  # it may still be at work on a request that nobody waits for
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        """The rig is given back outside any test, so that no time limit on a test can cut a restore short."""
+        outcome = yield
+        case, following = self._collection.selected.get(item), nextitem and self._collection.selected.get(nextitem)
+        if case and not (following and following.rig is case.rig):
+            self._release(case.rig.name)
+        return outcome
+
+    def _release(self, name: str) -> None:
+        tenure = self._tenures.get(name)
+        if tenure is None or tenure.is_released:
+            return
+        tenure.is_released = True
+        try:
+            tenure.session.release()
+        finally:
+            facts = rig_facts(tenure.session)
+            if self._recorder:
+                self._recorder.ledger.learn(name, facts)
+            else:
+                self._config.workeroutput.setdefault("rig_facts", {})[name] = facts  # type: ignore[attr-defined]
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._progress.clear()
+        if (attempt := self._current) and self._recorder:
+            attempt.record.verdict, attempt.record.message = Verdict.INTERRUPTED, "the run was interrupted"
+            self._recorder.ledger.put(attempt.finish())
+        for name in self._tenures:
+            with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C leaves the rest to the agents
+                self._release(name)

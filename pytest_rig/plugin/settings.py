@@ -1,0 +1,96 @@
+"""The command line's options, checked and resolved."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_rig.config.fields import suggest
+from pytest_rig.config.gates import Gate, in_order
+from pytest_rig.config.load import load_config
+from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
+from pytest_rig.config.units import parse_duration
+from pytest_rig.deploy.launch import with_variables
+from pytest_rig.outcomes import InputError
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def path_option(config: pytest.Config, value: str | None) -> Path | None:
+    return config.invocation_params.dir / Path(value).expanduser() if value else None
+
+
+def _config_path(config: pytest.Config) -> Path:
+    if chosen := path_option(config, config.option.rig_config):
+        return chosen
+    # With no ini file, pytest's rootdir may be the folder of the tests, or an ancestor of some other argument.
+    places = (config.rootpath, config.invocation_params.dir, config.rootpath.parent)
+    return next((place for place in places if (place / "rigs.toml").exists()), config.rootpath) / "rigs.toml"
+
+
+def missing_rig(config: pytest.Config) -> pytest.UsageError:
+    with as_usage_error():
+        loaded = load_config(_config_path(config))
+    return pytest.UsageError(f"rig tests need --rig=NAME (or PYTEST_RIG); {loaded.path} has: {', '.join(loaded.rigs)}")
+
+
+def _duration(option: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    rigs: dict[str, RigConfig]
+    gates: dict[str, Gate]
+    only_gates: frozenset[str] | None
+    wait: float
+    deadline: float | None
+    """Seconds from the start of the run."""
+    resume: Path | None
+    root: Path
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Settings:
+        option, loaded = config.option, load_config(_config_path(config))
+        rigs = loaded.select(option.rig, {BASELINE: option.rig_baseline, CANDIDATE: option.rig_candidate})
+        wanted = [name for names in option.rig_gate or () for name in names.split(",")]
+        for name in wanted:
+            if name not in loaded.gates:
+                raise InputError(f"--rig-gate: there is no gate {name!r}; {suggest(name, loaded.gates, 'gates')}")
+        return cls(
+            rigs={rig.name: with_variables(rig) for rig in rigs},
+            gates=loaded.gates,
+            only_gates=frozenset(in_order(loaded.gates, wanted)) if wanted else None,
+            wait=_duration("--rig-wait", option.rig_wait) or 0,
+            deadline=_duration("--rig-deadline", option.rig_deadline),
+            resume=path_option(config, option.rig_resume),
+            root=loaded.path.parent if not option.rig_config else config.rootpath,
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the only process, or the xdist controller, decides for all."""
+
+    folder: Path
+    seed: int
+    origin: float
+    """The start of the run on the monotonic clock, which all processes of a machine share."""
+
+    @property
+    def manifest(self) -> Path:
+        """Where xdist workers tell the controller what they collected."""
+        return self.folder / "logs" / "collected.json"

@@ -1,0 +1,123 @@
+"""What a test gathered -> its entry in the record, with the bulky parts in files beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from pytest_rig.deploy.secrets import Secrets
+from pytest_rig.deploy.session import RigSession
+from pytest_rig.deploy.trial import Result, Trial
+from pytest_rig.experiments.judging import Judge
+from pytest_rig.outcomes import Metric
+from pytest_rig.record.model import (
+    Attachment,
+    BarRecord,
+    FindingRecord,
+    LaunchRecord,
+    MetricRecord,
+    Step,
+    TestRecord,
+)
+
+
+def _metric(metric: Metric) -> MetricRecord:
+    return MetricRecord(value=round(metric.value, 6) if math.isfinite(metric.value) else None, unit=metric.unit)
+
+
+def file_name(title: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "-", title, flags=re.ASCII).strip("-.")[:80] or "untitled"
+
+
+class Evidence:
+    def __init__(self, run_folder: Path, trial: Trial, secrets: Secrets) -> None:
+        self._run_folder, self._trial, self._secrets = run_folder, trial, secrets
+        self._count = 0
+
+    def attach(self, title: str, content: str | bytes, kind: str = "text", suffix: str = "txt") -> list[Attachment]:
+        """Empty if the disk is full."""
+        self._count += 1
+        path = self._trial.folder / f"{self._count:02}-{file_name(title)}.{file_name(suffix)}"
+        data = self._secrets.hide(content).encode(errors="replace") if isinstance(content, str) else content
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            return [Attachment(title=title, path=path.relative_to(self._run_folder).as_posix(), kind=kind)]
+        return []
+
+    def step(self, result: Result, judge: Judge) -> Step:
+        step = Step(title=result.title, judged=id(result) in judge.rulings, notes=list(result.notes))
+        step.metrics = {name: _metric(metric) for name, metric in result.metrics.items()}
+        step.findings = [FindingRecord.of(finding) for finding in judge.findings.get(id(result), result.findings)]
+        step.bars = [
+            BarRecord(metric=r.name, bar=str(r.bar), gating=r.bar.gating, holds=r.holds, **dict(_metric(r.metric)))
+            for r in judge.rulings.get(id(result), ())
+        ]
+        for title, text in result.texts.items():
+            step.attachments += self.attach(title, text)
+        for title, rows in result.tables.items():
+            step.attachments += self.attach(title, json.dumps(list(rows), default=str), "table", "json")
+        return step
+
+    def logs(self) -> Iterable[Attachment]:
+        for deployment, starts in self._trial.deployments.items():
+            for name, process in deployment.processes.items():
+                if process.log is not None and process.log.size:
+                    path = process.log.path.relative_to(self._run_folder).as_posix()
+                    title = f"{name} log ({deployment.launch}, {deployment.folder.name})"
+                    yield Attachment(
+                        title=title, path=path, kind="log", start=starts.get(name, 0), end=process.log.size
+                    )
+
+    def fill(self, test: TestRecord, judge: Judge) -> None:
+        trial = self._trial
+        test.steps = [self.step(result, judge) for result in trial.results]
+        test.metrics = _flatten(trial.results, test.steps)
+        test.attachments += self.logs()
+        launches = {launch.key: launch for launch in trial.launches}.values()
+        test.launches = [LaunchRecord(variant=x.variant, cell=x.cell, key=x.key, shape=x.shape) for x in launches]
+        test.boots = [deployment.number for deployment in trial.deployments]
+        test.pre_existing = judge.pre_existing
+        notes = [*test.notes, *trial.notes, *(note for deployment in trial.deployments for note in deployment.notes)]
+        for step in test.steps:
+            notes += step.notes
+            if step.findings and not step.judged and not test.findings:
+                notes.append(f"{step.title} was not judged, and found: {step.findings[0]}")
+        test.notes = list(dict.fromkeys(notes))
+
+
+def _flatten(results: Sequence[Result], steps: Sequence[Step]) -> dict[str, MetricRecord]:
+    """A name that a test measures again gets its result's label, or a number."""
+    metrics: dict[str, MetricRecord] = {}
+    for result, step in zip(results, steps, strict=True):
+        for name, metric in step.metrics.items():
+            if result.label:
+                name = f"{name[:-1]}, {result.label}]" if name.endswith("]") else f"{name}[{result.label}]"
+            if metrics.get(name, metric) != metric:
+                name = next(free for number in range(2, len(steps) + 2) if (free := f"{name}#{number}") not in metrics)
+            metrics[name] = metric
+    return metrics
+
+
+def rig_facts(session: RigSession) -> Mapping[str, object]:
+    """For `Ledger.learn`; plain JSON, since it may cross from an xdist worker."""
+    site, lease = session.site, session.lease
+    keys = ("hostname", "machine", "python", "cores")
+    hosts = {
+        link.host or "local": {key: link.facts[key] for key in keys}
+        | {"round_trip_ms": round(link.round_trip * 1000, 2), "gpus": site.gpus.get(link.host, [])}
+        for link in site.links.values()
+    }
+    facts = {
+        "hosts": hosts,
+        "launches": session.boots,
+        "notes": lease.notes,
+        "production": lease.production,
+        "twins": session.twins,
+        "problems": [FindingRecord.of(problem).model_dump(mode="json") for problem in lease.problems],
+    }
+    return dict(site.secrets.hide_in(facts))

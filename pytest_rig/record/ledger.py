@@ -1,0 +1,123 @@
+"""The record of a run in progress. Until `close`, what is on disk says `interrupted`, and so does a killed run's."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_rig.config.gates import Gate
+from pytest_rig.outcomes import Verdict, worst
+from pytest_rig.record.folder import RECORD, write_atomically
+from pytest_rig.record.model import FindingRecord, GateRecord, RigRecord, RunRecord, TestRecord
+
+_RAN = (Verdict.PASS, Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.KNOWN_FAILURE)
+
+
+def roll_up(tests: Iterable[TestRecord]) -> Verdict:
+    """Selected tests that never ran keep the others from reading as a pass."""
+    verdicts = {test.verdict for test in tests}
+    if Verdict.NOT_RUN in verdicts and len(verdicts) > 1 and not verdicts & {Verdict.FAIL, Verdict.ERROR}:
+        return Verdict.INTERRUPTED
+    return worst(verdicts)
+
+
+class Ledger:
+    def __init__(self, folder: Path, record: RunRecord, gates: Mapping[str, Gate]) -> None:
+        self.folder, self.record = folder, record
+        self.trouble: str | None = None
+        """Why the last attempt to write failed."""
+        self._gates = gates
+        self._places: dict[str, int] = {}
+        self._texts: list[str] = []
+        """Each test's JSON, so that saving does not serialise the whole run again."""
+        self._unselected: list[TestRecord] = []
+
+    def expect(self, selected: Sequence[TestRecord], unselected: Sequence[TestRecord]) -> None:
+        for test in selected:
+            self.put(test)
+        self._unselected = list(unselected)
+        for name, rig in self.record.rigs.items():
+            rig.not_selected = [test.id for test in unselected if test.rig == name]
+        self.save()
+
+    def __contains__(self, test_id: str) -> bool:
+        return test_id in self._places
+
+    def __getitem__(self, test_id: str) -> TestRecord:
+        return self.record.tests[self._places[test_id]]
+
+    def put(self, test: TestRecord) -> None:
+        place = self._places.setdefault(test.id, len(self._texts))
+        self.record.tests[place : place + 1] = [test]
+        self._texts[place : place + 1] = [test.model_dump_json()]
+
+    def amend(self, test_id: str, verdict: Verdict, message: str, **more: Any) -> None:
+        self.put(self[test_id].model_copy(update={"verdict": verdict, "message": message, **more}))
+
+    def learn(self, rig: str, facts: Mapping[str, Any]) -> None:
+        """What the rig's owner says of it. Trouble in giving the rig back is entered as a test of its own."""
+        facts = dict(facts)
+        problems = [FindingRecord.model_validate(problem) for problem in facts.pop("problems", ())]
+        known = self.record.rigs[rig]
+        self.record.rigs[rig] = RigRecord.model_validate({**dict(known), **facts})
+        self.record.rigs[rig].boots = len(self.record.rigs[rig].launches)
+        if problems:
+            first = problems[0]
+            entry = TestRecord(id=f"giving_back[rig={rig}]", rig=rig, verdict=Verdict.ERROR, findings=problems)
+            self.put(entry.model_copy(update={"cause": first.cause, "message": str(first), "started": time.time()}))
+
+    def _roll_up(self) -> None:
+        for name, rig in self.record.rigs.items():
+            rig.verdict = roll_up(self.record.tests_of(name))
+            for marker, gate in self._gates.items():
+                tests = self.record.tests_of(name, marker)
+                total = len(tests) + sum(test.rig == name and marker in test.gates for test in self._unselected)
+                ran = sum(test.verdict in _RAN for test in tests)
+                rig.gates[marker] = roll_up(tests)
+                rig.gate_details[marker] = GateRecord(title=gate.title, ran=ran, total=total)
+
+    def save(self) -> None:
+        self._roll_up()
+        self.record.seconds = round(time.time() - self.record.started, 3)
+        head = self.record.model_dump_json(exclude={"tests"}, indent=1).removesuffix("\n}")
+        tests = ",\n  ".join(self._texts)
+        try:
+            write_atomically(self.folder / RECORD, f'{head},\n "tests": [\n  {tests}\n ]\n}}\n')
+            self.trouble = None
+        except OSError as error:
+            self.trouble = f"{self.folder / RECORD} could not be written: {error.strerror}"
+
+    def close(self, *, cut_short: bool, other_failures: int = 0) -> None:
+        """`other_failures` counts those of tests that belong to no rig."""
+        self._roll_up()
+        record = self.record
+        verdicts = [rig.verdict for rig in record.rigs.values()]
+        if other_failures:
+            record.notes.append(f"{other_failures} failure(s) outside the rig tests")
+            verdicts.append(Verdict.FAIL)
+        if cut_short or roll_up(record.tests) is Verdict.INTERRUPTED:
+            verdicts.append(Verdict.INTERRUPTED)
+        record.verdict = worst(verdicts)
+        if record.strict and record.succeeded and (undecided := self._undecided()):
+            record.notes.append(f"--rig-strict fails the run: {'; '.join(undecided)}")
+            record.verdict = Verdict.FAIL
+        self.save()
+
+    def _undecided(self) -> list[str]:
+        loose = (Verdict.INCONCLUSIVE, Verdict.SKIPPED)
+        gates = [
+            f"{gate} on {name} is {verdict}"
+            for name, rig in self.record.rigs.items()
+            for gate, verdict in rig.gates.items()
+            if verdict in loose
+        ]
+        return gates or [f"{name} is {rig.verdict}" for name, rig in self.record.rigs.items() if rig.verdict in loose]
+
+    def discard(self) -> None:
+        """For a run that was refused before it began."""
+        (self.folder / RECORD).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()

@@ -1,0 +1,164 @@
+"""run.json. Keys are only ever added, and a reader keeps those that it does not know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pytest_rig.outcomes import Finding, Verdict
+
+FORMAT = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class MetricRecord(_Record):
+    value: float | None
+    """None for a value that JSON cannot hold."""
+    unit: str = ""
+
+
+class BarRecord(MetricRecord):
+    metric: str
+    bar: str
+    gating: bool
+    holds: bool
+
+
+class FindingRecord(_Record):
+    verdict: Verdict
+    cause: str | None = None
+    process: str | None = None
+    message: str = ""
+    lines: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, finding: Finding) -> FindingRecord:
+        facts = {name: getattr(finding, name) for name in cls.model_fields}
+        return cls.model_validate(facts)
+
+    def __str__(self) -> str:
+        head = f"{self.cause or self.verdict}{f' [{self.process}]' if self.process else ''}: {self.message}"
+        return "\n".join([head, *(f"    {line}" for line in self.lines)])
+
+
+class Attachment(_Record):
+    title: str
+    path: str
+    """Relative to the run folder."""
+    kind: str = "text"
+    """text, log, file, or table (a JSON list of rows, which `title` names: turns, memory, sweep...)."""
+    start: int = 0
+    end: int | None = None
+    """For a log: the bytes that were written during the test."""
+
+
+class Step(_Record):
+    """A scenario's or a check's result."""
+
+    title: str
+    judged: bool = False
+    metrics: dict[str, MetricRecord] = Field(default_factory=dict)
+    bars: list[BarRecord] = Field(default_factory=list)
+    findings: list[FindingRecord] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    attachments: list[Attachment] = Field(default_factory=list)
+
+
+class LaunchRecord(_Record):
+    variant: str
+    cell: str | None = None
+    key: str = ""
+    shape: str = ""
+    """Equal for launches that differ at most in their binaries."""
+
+
+class BootRecord(LaunchRecord):
+    seconds: float = 0.0
+    commands: list[dict[str, Any]] = Field(default_factory=list)
+    """process, host, argv and env of each."""
+    files: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """By process: its host, and the sha256 by path of what it loaded."""
+    model: dict[str, Any] = Field(default_factory=dict)
+    build: str | None = None
+    """As the server gives it, with the commit."""
+
+
+class TestRecord(_Record):
+    __test__ = False
+
+    id: str
+    rig: str
+    verdict: Verdict = Verdict.NOT_RUN
+    cause: str | None = None
+    process: str | None = None
+    message: str = ""
+    metrics: dict[str, MetricRecord] = Field(default_factory=dict)
+    description: str = ""
+    gates: list[str] = Field(default_factory=list)
+    cell: str | None = None
+    started: float | None = None
+    """Seconds since the epoch."""
+    seconds: float = 0.0
+    findings: list[FindingRecord] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    steps: list[Step] = Field(default_factory=list)
+    attachments: list[Attachment] = Field(default_factory=list)
+    launches: list[LaunchRecord] = Field(default_factory=list)
+    boots: list[int] = Field(default_factory=list)
+    """Numbers, from 1, in the rig's `launches`."""
+    pre_existing: bool = False
+    carried_from: str | None = None
+    rested_on: list[BootRecord] = Field(default_factory=list)
+    """For a pass that was carried over: the earlier run's boots."""
+    basis: str | None = None
+    """A digest of the test's source, launches and bars, for `--rig-resume`."""
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("::")[2]
+
+
+class GateRecord(_Record):
+    title: str
+    ran: int = 0
+    """Tests that reached a verdict of their own."""
+    total: int = 0
+
+
+class RigRecord(_Record):
+    verdict: Verdict = Verdict.NOT_RUN
+    gates: dict[str, Verdict] = Field(default_factory=dict)
+    boots: int = 0
+    gate_details: dict[str, GateRecord] = Field(default_factory=dict)
+    not_selected: list[str] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    twins: list[list[str]] = Field(default_factory=list)
+    """Pairs of variants with the same binaries, argv and environment: A/A."""
+    hosts: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    launches: list[BootRecord] = Field(default_factory=list)
+    production: dict[str, Any] = Field(default_factory=dict)
+
+
+class RunRecord(_Record):
+    format: int = FORMAT
+    verdict: Verdict = Verdict.INTERRUPTED
+    seed: int = 0
+    version: str = ""
+    command: list[str] = Field(default_factory=list)
+    started: float = 0.0
+    seconds: float = 0.0
+    strict: bool = False
+    notes: list[str] = Field(default_factory=list)
+    rigs: dict[str, RigRecord] = Field(default_factory=dict)
+    tests: list[TestRecord] = Field(default_factory=list)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE)
+
+    def tests_of(self, rig: str, gate: str | None = None) -> list[TestRecord]:
+        return [test for test in self.tests if test.rig == rig and (gate is None or gate in test.gates)]

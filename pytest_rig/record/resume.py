@@ -1,0 +1,73 @@
+"""`--rig-resume`: an earlier pass stands only where nothing that it rested on has changed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from pathlib import Path
+
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.deploy.identity import model_identity
+from pytest_rig.deploy.launch import Request, fingerprint, resolve
+from pytest_rig.deploy.session import RigSession
+from pytest_rig.outcomes import InputError, RigFault, Verdict
+from pytest_rig.record.folder import folder_of, read_record
+from pytest_rig.record.model import BootRecord, LaunchRecord, TestRecord
+
+_NO_BEARING = {"cells", "variants", "description", "extends", "production", "notify", "timeouts", "known_failures"}
+
+
+def basis(rig: RigConfig, source: bytes, launches: Iterable[LaunchRecord]) -> str:
+    """Of the test's file, the rig's sizes, bars and expectations, and the launches that the test used."""
+    used = [
+        [
+            resolve(rig, Request(each.variant, each.cell)).key,
+            rig.variants.get(each.variant),
+            rig.cells.get(each.cell or ""),
+        ]
+        for each in launches
+    ]
+    return fingerprint([source.hex(), rig.model_dump(exclude=_NO_BEARING), used])
+
+
+class Earlier:
+    def __init__(self, run: Path) -> None:
+        self.folder, self.record = folder_of(run).resolve(), read_record(run)
+        self._passes = {test.id: test for test in self.record.tests if test.verdict is Verdict.PASS and test.basis}
+
+    def carry(self, test_id: str, source: bytes, session: RigSession) -> TestRecord | None:
+        """A test that booted nothing, or whose binaries are not known, is always run again."""
+        test = self._passes.get(test_id)
+        if test is None or test.rig not in self.record.rigs:
+            return None
+        boots = test.rested_on or [self.record.rigs[test.rig].launches[number - 1] for number in test.boots]
+        try:
+            if not boots or basis(session.config, source, test.launches) != test.basis:
+                return None
+        except InputError:
+            return None
+        session.inspect()
+        if not all(self._unchanged(boot, session) for boot in boots):
+            return None
+        origin = test.carried_from or str(self.folder)
+        steps = [step.model_copy(update={"attachments": []}) for step in test.steps]
+        notes = list(dict.fromkeys([f"carried over from {origin}", *test.notes]))
+        changes = {"carried_from": origin, "rested_on": boots, "steps": steps, "notes": notes}
+        return test.model_copy(update=changes | {"attachments": [], "boots": []})
+
+    @staticmethod
+    def _unchanged(boot: BootRecord, session: RigSession) -> bool:
+        if not boot.files or not boot.model:
+            return False
+        files: dict[str | None, dict[str, str | None]] = collections.defaultdict(dict)
+        for loaded in boot.files.values():
+            files[loaded["host"]] |= loaded["sha256"]
+        site = session.site
+        try:
+            return model_identity(site, session.config.server.host, boot.model["path"]) == boot.model and all(
+                None not in digests.values()
+                and site.links[host].call("digests", paths=list(digests)) == list(digests.values())
+                for host, digests in files.items()
+            )
+        except (RigFault, KeyError):
+            return False
