@@ -21,6 +21,9 @@ _HOMES = {
     "scenarios.prefill": "prefill",
     "scenarios.recall": "plant recall",
     "experiments.parity": "parity",
+    "experiments.speed": "speed",
+    "experiments.quality": "quality",
+    "experiments.modes": "launch_mode",
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME_OF)

@@ -13,11 +13,21 @@ from pytest_rig.outcomes import InputError, RigFault
 
 _COMMANDS = {
     "init": "init",
+    "import": "importing",
     "setup": "setup",
     "plan": "plan",
+    "check": "check",
+    "up": "up",
     "status": "status",
     "recover": "recover",
+    "sanity": "sanity",
     "explain": "explain",
+    "report": "report",
+    "history": "history",
+    "compare": "compare",
+    "bisect": "bisect",
+    "prune": "prune",
+    "schema": "schema",
 }
 """The module of each, in the order of `--help`."""
 

@@ -117,9 +117,8 @@ def _show(plan: dict[str, Any]) -> None:
     if plan["boots"] is not None:
         print(f"\n## {len(plan['boots'])} boots, besides those of tests that choose their launches as they go")
         for number, boot in enumerate(plan["boots"], 1):
-            print(
-                f"# {number:>2}. {_label(boot)}: {', '.join(t.rpartition('::')[2].partition('[')[0] for t in boot['tests'])}"
-            )
+            names = dict.fromkeys(test.rpartition("::")[2].partition("[")[0] for test in boot["tests"])
+            print(f"# {number:>2}. {_label(boot)}: {', '.join(names)}")
 
 
 def run(args: argparse.Namespace) -> int:

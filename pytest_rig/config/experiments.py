@@ -7,3 +7,11 @@ from pytest_rig.config.fields import Limit, Table
 
 class Perf(Table):
     margin: Limit = 0.05
+
+
+class Quality(Table):
+    text: str | None = None
+
+
+class Mode(Table):
+    description: str = ""

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from pytest_rig.config.bars import Bar
-from pytest_rig.config.experiments import Perf
+from pytest_rig.config.experiments import Mode, Perf, Quality
 from pytest_rig.config.fields import Arguments, Duration, Environment, Limit, Name, Size, Table, Texts, suggest
 from pytest_rig.config.layers import Cell, Layer, Sizes, Variant
 from pytest_rig.config.protocol import Build, Feature, KnownFailure, KvPair, Logs, State
@@ -153,6 +153,8 @@ class RigConfig(Layer):
     feature: Feature | None = None
     state: State = Field(default_factory=State)
     perf: Perf = Field(default_factory=Perf)
+    quality: Quality = Field(default_factory=Quality)
+    modes: dict[Name, Mode] = Field(default_factory=dict)
 
     @property
     def processes(self) -> tuple[ServerProcess | WorkerProcess, ...]:

@@ -96,8 +96,10 @@ def _compare(reference: Greedy, candidate: Greedy, reference_launch: Launch, lau
         if all(f"{rate}_rate" in side.metrics for side in (reference, candidate)):
             result.measure(f"{rate}_ratio", candidate[f"{rate}_rate"] / reference[f"{rate}_rate"])
     if result.differences:
-        texts = ([f"{case}: {replies[0].text}" for case, replies in s.answers.items()] for s in (reference, candidate))
-        result.texts["diff"] = "\n".join(difflib.unified_diff(*texts, "reference", "candidate", lineterm=""))
+        old, new = (
+            [f"{case}: {replies[0].text}" for case, replies in s.answers.items()] for s in (reference, candidate)
+        )
+        result.texts["diff"] = "\n".join(difflib.unified_diff(old, new, "reference", "candidate", lineterm=""))
     _set_bars(result, variant_of(launch), repeats=not candidate.unrepeatable)
     return result
 

@@ -67,7 +67,7 @@ class Attempt:
         if not self._is_open:
             return []
         self._is_open = False
-        site, faults = self.session.site, []
+        site, faults = self.session.site, list[Finding]()
         try:
             if self.trial.deployments:
                 site.sample()

@@ -20,7 +20,8 @@ def _rig_test(request: pytest.FixtureRequest) -> Attempt:
     """Marks a test as ours, even in a project that has its own fixture called `rig`."""
     if ATTEMPT not in request.node.stash:
         pytest.fail("a rig fixture must be named in the test's arguments, and the run needs --rig", pytrace=False)
-    return request.node.stash[ATTEMPT]
+    attempt: Attempt = request.node.stash[ATTEMPT]
+    return attempt
 
 
 @pytest.fixture

@@ -55,11 +55,13 @@ class Runner:
 
     def pytest_sessionstart(self) -> None:
         """SIGTERM would skip every teardown; as Ctrl-C it leaves a whole record. The agents cope either way."""
+        undo = contextlib.ExitStack()
+        self._config.add_cleanup(undo.close)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is signal.SIG_DFL:
                     signal.signal(number, signal.default_int_handler)
-                    self._config.add_cleanup(lambda number=number: signal.signal(number, signal.SIG_DFL))  # type: ignore[misc]
+                    undo.callback(signal.signal, number, signal.SIG_DFL)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:

@@ -87,4 +87,6 @@ class Casting:
         return Marker(f"the password for {self._place()}", value)
 
     def number(self) -> Marker:
-        return Marker(f"the code for {self._place()}", self._unused("3456789", *["123456789"] * 3))
+        """Its subject is unlike a word's, so that a small model does not mix the two up."""
+        subject = f"the number of my {self._place().removeprefix('the ').replace('door', 'locker')}"
+        return Marker(subject, self._unused("3456789", *["123456789"] * 3))

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup smoke test lint
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[local,dev]'
+	touch $@
+
+setup: $(VENV)/.installed
+	$(BIN)/pytest-rig setup
+
+smoke: setup
+	$(BIN)/pytest rigtests -m smoke --rig=local
+
+test: setup
+	$(BIN)/pytest tests -n 2 --dist worksteal
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict pytest_rig
+	$(BIN)/lint-imports

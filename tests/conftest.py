@@ -1,0 +1,47 @@
+import pytest
+from hypothesis import settings
+from support import Bench, Project, eventually, processes_of
+
+from pytest_rig import provision
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama_bin():
+    return provision.builtin_bin()
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch, llama_bin):
+    """Locks and journals of the test's own, and the proof that it left no process behind."""
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setenv("PYTEST_RIG_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.delenv("PYTEST_RIG", raising=False)
+    yield tmp_path
+    try:
+        eventually(lambda: not processes_of(tmp_path))
+    except AssertionError:
+        pytest.fail(f"left behind: {processes_of(tmp_path)}")
+
+
+@pytest.fixture
+def bench(sandbox):
+    made = []
+
+    def make(changes="", **options):
+        made.append(Bench(sandbox, changes, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.session.release()
+
+
+@pytest.fixture
+def project(sandbox):
+    project = Project(sandbox / "project")
+    yield project
+    project.close()
