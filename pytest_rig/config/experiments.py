@@ -2,16 +2,119 @@
 
 from __future__ import annotations
 
-from pytest_rig.config.fields import Limit, Table
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pytest_rig.config.fields import Count, Duration, Limit, Name, Regex, Table
+from pytest_rig.config.layers import Switch
+from pytest_rig.outcomes import Cause
+
+SpeedMetric = Literal["prefill", "decode", "ttft"]
+Depth = Annotated[int, Field(ge=0, strict=True)]
+
+REFUSALS = (Cause.UNSUPPORTED, Cause.BAD_ARGUMENT, Cause.BAD_MODEL, Cause.OUT_OF_MEMORY)
+"""The causes with which a server can decline a launch."""
 
 
-class Perf(Table):
-    margin: Limit = 0.05
+class Workload(Table):
+    """What each boot is timed on. Lengths are in tokens."""
+
+    source: Literal["server", "llama-bench"] = "server"
+    metrics: tuple[SpeedMetric, ...] = Field(default=("prefill", "decode", "ttft"), min_length=1)
+    prefill: tuple[Count, ...] = Field(default=(512, 2048, 4096), min_length=1)
+    generated: Annotated[int, Field(ge=8, strict=True)] = 64
+    depths: tuple[Depth, ...] = Field(default=(0,), min_length=1)
+    concurrency: tuple[Count, ...] = Field(default=(1,), min_length=1)
+    repeats: Count = 3
+    """Within a boot. Their median is the boot's one sample."""
+    margin: Annotated[Limit, Field(gt=0, lt=1)] = 0.05
+    pairs: Annotated[int, Field(ge=2, strict=True)] = 16
+    budget: Duration = 1800.0
+
+    @model_validator(mode="after")
+    def _source_can_measure_it(self) -> Self:
+        if self.source == "llama-bench" and (set(self.concurrency) != {1} or set(self.metrics) == {"ttft"}):
+            raise ValueError('llama-bench measures neither `concurrency` nor ttft; use source = "server"')
+        return self
+
+
+def _table_of_names(value: object) -> object:
+    return {str(name): {} for name in value} if isinstance(value, list | tuple) else value
+
+
+class Perf(Workload):
+    cells: Annotated[
+        dict[Name, Workload],
+        BeforeValidator(_table_of_names, json_schema_input_type=list[str] | dict[str, Workload]),
+    ] = Field(default_factory=dict)
+    """Where gate_perf runs, each with what it changes about the workload. By default, on the rig's own launch."""
+    candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
+    in_cells: bool = True
+    """Whether cell A's prefill bar and promotion are judged by the interval, or their ratios only recorded."""
+
+    @property
+    def gated_cells(self) -> dict[str, str | None]:
+        """By the name that each has in a test's id."""
+        return {name: name for name in self.cells} or {"default": None}
+
+    def changes(self, cell: str | None) -> dict[str, Any]:
+        """From the default workload to this cell's."""
+        tables = [self, *([self.cells[cell]] if cell is not None and cell in self.cells else [])]
+        return {
+            key: getattr(table, key) for table in tables for key in table.model_fields_set & {*Workload.model_fields}
+        }
+
+    @model_validator(mode="after")
+    def _cells_can_be_measured(self) -> Self:
+        for cell in self.cells:
+            Workload.model_construct(**self.changes(cell))._source_can_measure_it()  # type: ignore[operator]
+        return self
 
 
 class Quality(Table):
     text: str | None = None
+    """A file on this machine; by default, a short text of our own."""
+    context: Annotated[int, Field(ge=16, strict=True)] = 256
+    chunks: Count = 16
+    """At most this many contexts of the text are read. The second half of each is scored."""
+    cell: Name | None = None
+    candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
 
 
-class Mode(Table):
+class Effective(Table):
+    """What a server really runs with, by its log and its own word."""
+
+    split: Literal["none", "layer", "row", "tensor"] | None = None
+    """`none`: at most one device holds weights."""
+    devices: Depth | None = None
+    flash_attn: bool | None = None
+    type_k: str | None = None
+    type_v: str | None = None
+    context: Count | None = None
+    slots: Count | None = None
+    offloaded: Depth | None = None
+
+
+class Mode(Switch):
+    """A launch, and what must come of it."""
+
     description: str = ""
+    cell: Name | None = None
+    boots: Effective = Field(default_factory=Effective)
+    refused: Regex | None = None
+    """The launch must be declined, with a log line that matches."""
+    cause: Cause | None = None
+    warns: tuple[Regex, ...] = ()
+    never_warns: tuple[Regex, ...] = ()
+    same_perplexity_as: Name | None = None
+
+    @model_validator(mode="after")
+    def _boots_or_is_refused(self) -> Self:
+        if self.refused and (stray := {"boots", "same_perplexity_as"} & self.model_fields_set):
+            raise ValueError(f"a launch that is `refused` does not run; remove `{min(stray)}`")
+        if self.cause and not self.refused:
+            raise ValueError("`cause` belongs to a refusal; add `refused`, with the text that the log must show")
+        if self.cause and self.cause not in REFUSALS:
+            raise ValueError(f"{self.cause} is no refusal; use {', '.join(REFUSALS)}, or list a known failure")
+        return self

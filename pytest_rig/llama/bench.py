@@ -1,0 +1,92 @@
+"""llama-bench: a server's flags in its spelling, and its results."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pytest_rig.llama.flags import Flag, Flags, stock_flags
+from pytest_rig.llama.programs import Usage
+
+PROGRAM = ("llama-bench",)
+
+# To llama-bench a comma means a sweep, so lists are joined otherwise.
+_SEPARATORS = {"--tensor-split": "/", "--device": "/", "--override-tensor": ";"}
+# A server's switch is an option with a value here: its spelling, and the state of the switch that makes it 1.
+_SWITCHES = {
+    "--kv-offload": ("--no-kv-offload", False),
+    "--op-offload": ("--no-op-offload", False),
+    "--host": ("--no-host", False),
+    "--mmap": ("--mmap", True),
+    "--repack": ("--repack", True),
+}
+_SAME = (
+    *("--model", "--rpc", "--numa", "--prio", "--poll", "--threads", "--cpu-mask", "--cpu-strict", "--batch-size"),
+    *("--ubatch-size", "--cache-type-k", "--cache-type-v", "--n-cpu-moe", "--split-mode", "--main-gpu"),
+    *("--load-mode", "--lazy-mode"),
+)
+_EVERY_LAYER = "999"
+
+
+@dataclass(frozen=True)
+class Timing:
+    prompt: int
+    generated: int
+    depth: int
+    rates: list[float]
+    """Tokens a second, one for each repetition."""
+
+
+def translate(flags: Flags, usage: Usage) -> tuple[list[str], Flags]:
+    """The words for llama-bench, and the flags that it has no use for. A repeated option would be a sweep too."""
+    words: list[str] = []
+    left_out: list[Flag] = []
+    for name in dict.fromkeys(flag.name for flag in flags):
+        option = _option(flags, name, usage)
+        if option and _knows(usage, option[0]):
+            words += option
+        else:
+            left_out += flags.all(name)
+    return words, Flags(tuple(left_out))
+
+
+def _knows(usage: Usage, spelling: str) -> bool:
+    return usage.knows(spelling) or f" {spelling} <" in usage.text  # -ot's entry has no comma
+
+
+def _option(flags: Flags, name: str, usage: Usage) -> list[str]:
+    last = flags.all(name)[-1]
+    if name in _SEPARATORS:
+        values = [flag.value for flag in flags.all(name)] if flags.adds_up(name) else [last.value]
+        return [name, ",".join(values).replace(",", _SEPARATORS[name])]
+    if name in _SWITCHES and not last.value:
+        spelling, means_one = _SWITCHES[name]
+        return [spelling, str(int(flags.switch(last.spelling) is means_one))]
+    if name == flags.name_of("-ngl"):
+        return ["-ngl", _EVERY_LAYER if last.value in ("all", "auto", "-1") else last.value]
+    if name == "--flash-attn":
+        if "--flash-attn <0|1>" in usage.text:
+            return [name, "0" if last.value in ("off", "0", "false", "disabled") else "1"]
+        return [name, last.value or "on"]
+    if name in _SAME:
+        return [name, last.value]
+    return list(last.words) if last.spelling not in stock_flags() else []
+
+
+def request(prompts: Sequence[int], generated: int, depths: Sequence[int], repeats: int) -> list[str]:
+    """Verbose, since only then does the log show where the model lies."""
+    lists = {"-p": prompts or [0], "-n": [generated], "-r": [repeats], **({"-d": depths} if any(depths) else {})}
+    words = [word for flag, values in lists.items() for word in (flag, ",".join(map(str, values)))]
+    return [*words, "-o", "jsonl", "-v", "--progress"]
+
+
+def timings_in(lines: Iterable[str]) -> list[Timing]:
+    found = []
+    for line in lines:
+        if (start := line.find('{"build_commit"')) >= 0:
+            with contextlib.suppress(ValueError, KeyError):
+                row = json.loads(line[start:])
+                found.append(Timing(row["n_prompt"], row["n_gen"], row.get("n_depth", 0), row["samples_ts"]))
+    return found

@@ -1,0 +1,13 @@
+"""Speed: the candidate is not slower than the baseline."""
+
+import pytest
+
+from pytest_rig import speed
+
+pytestmark = [pytest.mark.gate_perf, pytest.mark.requires("baseline", "ownership")]
+
+
+@pytest.mark.each("cell", lambda rig: rig.perf.gated_cells)
+def test_no_slower_than_the_baseline(rig, judge, cell):
+    """Prefill, decode and TTFT are each faster, or equivalent within the margin."""
+    judge(speed(rig, cell=cell))
