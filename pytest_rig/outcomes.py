@@ -61,7 +61,6 @@ class Cause(StrEnum):
     NOT_COLD = "not-cold"
     NOT_MEASURED = "not-measured"
     COLLAPSE = "collapse"
-    STATE_DIFFERS = "state-differs"
     PRODUCTION_UNHEALTHY = "production-unhealthy"
     HARNESS_ERROR = "harness-error"
 

@@ -16,6 +16,7 @@ STANDARD_GATES = {
     "gate_b": Gate("Build"),
     "gate_t": Gate("KV types", ("gate_b",)),
     "gate_r": Gate("RPC composition", ("gate_t",)),
+    "gate_scenarios": Gate("Each scenario once", ("gate_r",)),
     "gate_g": Gate("Recurrent state", ("gate_r",)),
     "cell_a": Gate("Feature off against on", ("gate_g",)),
     "cell_b": Gate("Two slots at once", ("gate_g",)),

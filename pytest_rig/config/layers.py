@@ -55,14 +55,14 @@ class Sizes(Table):
 
     conversations: Count = 2
     turns: Count = 10
-    new_tokens: Count = 256
-    generated: Count = 64
+    new_tokens: Count = 64
+    generated: Count = 32
     depth: Count = 1024
     prompt: Count = 512
     prompts: Count = 4
     loops: Count = 3
     lengths: tuple[Count, ...] = Field(default=(1, 2, 31, 32, 33, 128, 512, 2048), min_length=1)
-    sequences: Count = 24
+    sequences: Count = 200
 
 
 class Overrides(Layer):

@@ -51,12 +51,13 @@ class Feature(Table):
     """A log line that appears only when the feature is active."""
     processes: tuple[Name, ...] | None = Field(default=None, min_length=1)
     """Where it is active, if not everywhere: a restricted shape."""
-    same_without_rpc: bool = False
 
 
 class State(Table):
     protected_paths: Texts = ()
     """Git pathspecs that the candidate's diff must not touch."""
+    base: str | None = None
+    """The revision from which that diff is taken; by default the baseline's `commit`."""
 
 
 class LogPattern(Table):

@@ -151,6 +151,8 @@ class RigConfig(Layer):
     build: Build = Field(default_factory=Build)
     kv_types: tuple[KvPair, ...] = ()
     feature: Feature | None = None
+    same_without_rpc: bool = False
+    """Gate R also holds the output against that of the server alone, which must then fit."""
     state: State = Field(default_factory=State)
     perf: Perf = Field(default_factory=Perf)
     quality: Quality = Field(default_factory=Quality)

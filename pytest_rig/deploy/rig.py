@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from pytest_rig.config.layers import Sizes
 from pytest_rig.config.rig import RigConfig, ServerProcess
 from pytest_rig.config.units import MIB
 from pytest_rig.deploy.deployment import Deployment
@@ -51,6 +52,10 @@ class Rig:
     def config(self) -> RigConfig:
         return self.session.config
 
+    @property
+    def sizes(self) -> Sizes:
+        return self.config.sizes_of(self.cell)
+
     def has_variant(self, name: str) -> bool:
         return has_variant(self.config, name)
 
@@ -81,10 +86,10 @@ class Rig:
                 self.session.stop_live(self.trial)
 
     @contextlib.contextmanager
-    def workers_only(self, launch: Launch) -> Iterator[Deployment]:
+    def workers_only(self, launch: Launch, *, loads_model: bool = True) -> Iterator[Deployment]:
         """For llama.cpp's other tools, which take the server's place."""
         self.trial.launches.append(launch)
-        deployment = self.session.start_workers(launch, self.trial)
+        deployment = self.session.start_workers(launch, self.trial, loads_model=loads_model)
         try:
             yield deployment
         finally:

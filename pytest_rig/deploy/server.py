@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_rig.config.layers import Sizes
@@ -12,11 +14,34 @@ from pytest_rig.deploy.deployment import GREEDY, Deployment
 from pytest_rig.deploy.launch import Launch
 from pytest_rig.deploy.log import Log
 from pytest_rig.deploy.trial import Trial
+from pytest_rig.hosts.link import Link
+from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.placement import Placement
 from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import NotApplicable
 
 Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """A slot's state, in a file on the server's host. It outlives the server, and goes when the run ends."""
+
+    link: Link
+    name: str
+    tokens: int
+
+    def digest(self) -> str:
+        return str(self.link.call("digests", paths=[f"{self.link.facts['scratch']}/{self.name}"])[0])
+
+    def read(self) -> bytes:
+        data = bytearray()
+        while piece := self.link.call("read_scratch", name=self.name, offset=len(data), size=1 << 22):
+            data += base64.b64decode(piece)
+        return bytes(data)
+
+    def remove(self) -> None:
+        self.link.call("write_scratch", name=self.name, text=None)
 
 
 class _View:
@@ -75,6 +100,12 @@ class Server(_View):
     @property
     def workers(self) -> list[Worker]:
         return [Worker(name, self.deployment) for name in self.deployment.endpoints]
+
+    @property
+    def flags(self) -> Flags:
+        """As the process got them, with the workers' endpoints filled in."""
+        self.require_ownership()
+        return Flags.parse(next(each for each in self.deployment.commands if each.process == SERVER).argv[1:])
 
     @property
     def placement(self) -> Placement:
@@ -136,10 +167,7 @@ class Server(_View):
         self.require_ownership()
         return self.call(f"/slots/{slot}?action={action}", {"filename": file} if file else {})
 
-    def take_saved(self, file: str) -> Iterator[bytes]:
-        """A saved state, piece by piece. It is removed from the host once read."""
-        link, offset = self.deployment.processes[SERVER].link, 0
-        while piece := base64.b64decode(link.call("read_scratch", name=file, offset=offset, size=1 << 22)):
-            offset += len(piece)
-            yield piece
-        link.call("write_scratch", name=file, text=None)
+    def save_state(self, slot: int) -> SavedState:
+        name = f"{uuid.uuid4().hex}.state"
+        tokens = self.slot_action(slot, "save", name)["n_saved"]
+        return SavedState(self.deployment.processes[SERVER].link, name, tokens)

@@ -120,7 +120,7 @@ class RigSession:
                 deployment.erase_slots()
         return deployment
 
-    def start_workers(self, launch: Launch, trial: Trial) -> Deployment:
+    def start_workers(self, launch: Launch, trial: Trial, *, loads_model: bool = True) -> Deployment:
         """A launch up to the point where its model would load: for the server, or for a tool in its place."""
         self.take()
         if launch.key in self._unbootable:
@@ -138,7 +138,7 @@ class RigSession:
         self._lend(deployment, trial)
         with self._booting(deployment):
             free = deployment.start_workers()
-            if self.config.predict and not launch.server.attached:
+            if loads_model and self.config.predict and not launch.server.attached:
                 deployment.refuse_if_too_large(self._predict(deployment), free)
         return deployment
 

@@ -13,7 +13,7 @@ from pytest_rig.deploy.trial import Result
 from pytest_rig.judge.bars import Ruling, covers, kind_of, rule, unmeasured
 from pytest_rig.outcomes import Cause, Finding, InputError, NotApplicable, RigFault
 
-_CORRECTNESS = (Cause.KV_LOST, Cause.LEAK, Cause.DEGENERATE_OUTPUT, Cause.STATE_DIFFERS, Cause.PARITY_BROKEN)
+_CORRECTNESS = (Cause.KV_LOST, Cause.LEAK, Cause.DEGENERATE_OUTPUT, Cause.PARITY_BROKEN)
 
 
 class Judge:

@@ -107,10 +107,9 @@ def _compare(reference: Greedy, candidate: Greedy, reference_launch: Launch, lau
 def _set_bars(result: Parity, variant: Variant, repeats: bool) -> None:
     def shown(case: str, why: str) -> Finding:
         differs = result.differences[case]
-        lines = tuple(
-            f"{side}: {text!r}" for side, text in zip(("reference", "candidate"), differs.excerpts, strict=True)
+        return Finding(
+            Cause.PARITY_BROKEN, f"{why}{case}: {differs}", "server", differs.shown("reference", "candidate")
         )
-        return Finding(Cause.PARITY_BROKEN, f"{why}{case}: {differs}", "server", lines)
 
     gaps = {case: differs.gap for case, differs in result.differences.items()}
     result.measure("logprob_gap", max((gap for gap in gaps.values() if gap is not None), default=0.0))

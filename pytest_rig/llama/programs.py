@@ -38,9 +38,18 @@ class Usage:
 
 
 def commit_in(version: str) -> str | None:
-    """From the output of `--version`."""
-    match = re.search(r"^version: .*?(?:commit |\()([0-9a-f]{7,40})\)", version, re.M)
+    """From the output of `--version`, or a running server's `build_info`."""
+    match = re.search(r"(?:^version: .*?(?:commit |\()|^b\d+-)([0-9a-f]{7,40})\b", version, re.M)
     return match[1] if match else None
+
+
+def same_commit(one: str, other: str) -> bool:
+    """Either may be abbreviated."""
+    return one.lower().startswith(other.lower()) or other.lower().startswith(one.lower())
+
+
+TESTS_PASSED = r"(\d+)/\d+ tests passed|, 0 tests failed out of (\d+)|100% tests passed out of (\d+)|\b(\d+) passed"
+"""As test-backend-ops, ctest and pytest count them."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ def _unmet_keyword(rig: RigConfig, request: Request, key: str, value: Any) -> st
         return lack(rig, Request(value))
     if key == "workers":
         return None if len(resolve(rig, request).workers) >= value else f"needs {value} RPC workers"
+    if key == "flag":
+        return None if value in resolve(rig, request).server.flags else f"the launch has no {value}"
     if key == "setting":
         found: object = rig
         for name in value.split("."):

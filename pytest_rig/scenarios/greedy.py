@@ -25,6 +25,9 @@ class Difference:
     """Nats by which a side preferred its token to the other's; the larger. None: not even among its likeliest."""
     excerpts: tuple[str, str]
 
+    def shown(self, *sides: str) -> tuple[str, ...]:
+        return tuple(f"{side}: {text!r}" for side, text in zip(sides, self.excerpts, strict=True))
+
     def __str__(self) -> str:
         gap = "beyond the likeliest tokens" if self.gap is None else f"{self.gap:.3f} nats"
         return f"first at token {self.index} ({self.tokens[0]} against {self.tokens[1]}), logprob gap {gap}"

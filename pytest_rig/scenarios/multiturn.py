@@ -14,7 +14,7 @@ from pytest_rig.deploy.server import Server
 from pytest_rig.deploy.site import side_by_side
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.llama.reply import Reply
-from pytest_rig.outcomes import Cause, Finding, RigFault
+from pytest_rig.outcomes import Cause, RigFault
 from pytest_rig.scenarios.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow
 from pytest_rig.scenarios.prose import Casting, Marker, filler
 from pytest_rig.scenarios.recall import PROBE_TOKENS, add_transcripts, probe_markers
@@ -186,8 +186,8 @@ def _measure(result: Multiturn, chats: list[Conversation], answers: list[list[Re
         result.measure("slot_spread", 1 - min(rates) / max(rates) if max(rates) else None)
         result.bars["overlap"] = at_least(0.5)
         if chats[0].server.slots < len(chats):
-            message = f"{len(chats)} conversations cannot run at once on {chats[0].server.slots} slot(s); raise -np"
-            result.findings.append(Finding(Cause.NO_OVERLAP, message, "server"))
+            problem = f"{len(chats)} conversations cannot run at once on {chats[0].server.slots} slot(s)"
+            result.find(Cause.NO_OVERLAP, f"{problem}; raise -np, or lower sizes.conversations")
         if busy is None:
             result.notes.append("busy slots are unknown: the server has no /metrics")
         else:

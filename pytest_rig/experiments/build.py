@@ -1,0 +1,158 @@
+"""Gate B: the binaries that run are the ones that were meant, on every rank."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from pytest_rig.config.bars import at_least
+from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, SERVER
+from pytest_rig.config.variables import expand
+from pytest_rig.deploy.commands import Command, at_home, environment
+from pytest_rig.deploy.identity import Identity, identify
+from pytest_rig.deploy.launch import ProcessPlan
+from pytest_rig.deploy.rig import Rig
+from pytest_rig.deploy.server import Server
+from pytest_rig.deploy.trial import Measure, Result, measures
+from pytest_rig.experiments.parity import variant_of
+from pytest_rig.llama import programs
+from pytest_rig.outcomes import Cause, Finding
+
+measures(tests_passed=Measure(), ranks_identified=Measure())
+
+
+@dataclass(frozen=True)
+class _Rank:
+    plan: ProcessPlan
+    identity: Identity
+    commit: str | None
+    hardware: tuple[str, ...]
+
+
+def _ranks(server: Server) -> dict[str, _Rank]:
+    site, ranks = server.deployment.site, {}
+    for plan in server.launch.owned:
+        identity = identify(server.deployment, plan.name)
+        if plan.name == SERVER:
+            version = server.deployment.build or ""
+        elif site.find_program(plan, programs.SERVER):  # a worker has no --version; the server beside it has
+            version = site.ask(plan, site.binding(plan, programs.SERVER), ["--version"]).output
+        else:
+            version = ""
+        hardware = (identity.machine, *sorted({gpu["name"] for gpu in site.gpus_of(plan.config)}))
+        ranks[plan.name] = _Rank(plan, identity, programs.commit_in(version), hardware)
+    return ranks
+
+
+def _skew(ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
+    """Like hardware must run the same files; unlike hardware, or none to compare, the same commit."""
+    blamed = set()
+    for (one_name, one), (name, other) in itertools.combinations(ranks.items(), 2):
+        ours, theirs = one.identity.code, other.identity.code
+        shared = ours.keys() & theirs.keys() - ({"executable"} if one_name == SERVER else set())
+        unlike = sorted(file for file in shared if ours[file] != theirs[file] and one.hardware == other.hardware)
+        if name in blamed or one_name in blamed:
+            continue
+        if unlike:
+            lines = tuple(f"{file}: {str(ours[file])[:12]} against {str(theirs[file])[:12]}" for file in unlike)
+            message = f"{name} runs another build than {one_name}, on like hardware; copy one build to both"
+            yield Finding(Cause.BUILD_SKEW, message, name, lines)
+            blamed.add(name)
+        elif one.commit and other.commit and not programs.same_commit(one.commit, other.commit):
+            yield Finding(Cause.BUILD_SKEW, f"{name} is of commit {other.commit}, {one_name} of {one.commit}", name)
+            blamed.add(name)
+
+
+def _as_declared(server: Server, ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
+    launch = server.launch
+    declared = expand(launch.rig, f"variants.{launch.variant}.commit", variant_of(launch).commit or "")
+    for name, rank in ranks.items():
+        if gone := [path for path, digest in rank.identity.files.items() if digest is None]:
+            yield Finding(Cause.WRONG_BUILD, f"{gone[0]} was replaced while {name} was running it", name)
+        is_other = not programs.same_commit(rank.commit, declared) if rank.commit else name == SERVER
+        if declared and is_other:
+            message = f"{launch.variant} declares commit {declared}, but {name} is of {rank.commit or 'an unknown one'}"
+            yield Finding(Cause.WRONG_BUILD, message, name)
+
+
+def _requirements(server: Server, ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
+    build = server.launch.rig.build
+    for name, rank in ranks.items():
+        link, paths = server.deployment.processes[name].link, [p for p, digest in rank.identity.files.items() if digest]
+        present = link.call("symbols", paths=paths, names=build.symbols) if build.symbols else []
+        if absent := [symbol for symbol in build.symbols if symbol not in present]:
+            message = f"nothing that {name} has loaded defines {', '.join(absent)}; is one of its libraries older?"
+            yield Finding(Cause.WRONG_BUILD, message, name, tuple(paths))
+        for variable, equals, value in (entry.partition("=") for entry in (*build.env, *rank.plan.env)):
+            found = rank.identity.env.get(variable)
+            if found is None or (equals and found != value):
+                message = f"{name} runs without {variable}{equals}{value}; see its `env`, and any wrapper script"
+                yield Finding(Cause.CONFIG_DRIFT, message, name)
+
+
+def _relations(rig: Rig, builds: Mapping[str, Mapping[str, _Rank]]) -> Iterator[Finding]:
+    code = {variant: {name: rank.identity.code for name, rank in ranks.items()} for variant, ranks in builds.items()}
+    if BASELINE in code and not rig.config.build.same_binaries:
+        same = [name for name in code[CANDIDATE] if code[CANDIDATE][name] == code[BASELINE][name]]
+        if len(same) == len(code[CANDIDATE]):
+            fix = "if that is meant, say so with build.same_binaries = true"
+            yield Finding(Cause.WRONG_BUILD, f"the candidate's binaries are the baseline's; {fix}", SERVER)
+    if code.get(CONTROL, code[CANDIDATE]) != code[CANDIDATE]:
+        yield Finding(
+            Cause.WRONG_BUILD, "the control does not run the candidate's binaries; leave its `bin` out", SERVER
+        )
+
+
+def build_identity(rig: Rig) -> Result:
+    """Boots every variant, and identifies what each process has really loaded."""
+    result, builds = Result("Identity of the builds"), {}
+    for variant in sorted(
+        filter(rig.has_variant, {CANDIDATE, *rig.config.variants}), key=lambda v: (v == CANDIDATE, v)
+    ):
+        server = rig.serve(rig.plan(variant))
+        server.require_ownership()
+        ranks = builds[variant] = _ranks(server)
+        result.findings += [*_skew(ranks), *_as_declared(server, ranks)]
+        result.findings += _requirements(server, ranks) if variant == CANDIDATE else ()
+        result.measure("ranks_identified", len(ranks), of=variant)
+        result.notes += [
+            f"{view.name} is attached, so its build is unknown" for view in server.workers if view.attached
+        ]
+    result.findings += _relations(rig, builds)
+    result.tables["builds"] = [
+        {"variant": variant, "process": name, "commit": rank.commit, "file": file, "sha256": digest}
+        for variant, ranks in builds.items()
+        for name, rank in ranks.items()
+        for file, digest in rank.identity.code.items()
+    ]
+    rig.trial.add(result)
+    return result
+
+
+def own_tests(rig: Rig, name: str) -> Result:
+    """Runs one of the rig's `build.commands` under the floor. Success with no test run is no pass."""
+    spec, launch, site = rig.config.build.commands[name], rig.plan(CANDIDATE), rig.session.site
+    key, plan = f"build.commands.{name}", next(plan for plan in launch.owned if plan.name == spec.process)
+    with rig.workers_only(launch, loads_model=False):
+        binding = site.binding(plan)
+        words = (expand(rig.config, key, word).replace("{bin}", plan.bin) for word in spec.run)
+        env = environment(plan, binding) | {n: expand(rig.config, key, value) for n, value in spec.env.items()}
+        command = Command(name, plan.host, [at_home(word, binding.home) for word in words], env)
+        rig.trial.say(f"running {name}")
+        process = site.run(command, spec.timeout)
+
+    result = Result(f"Command {name}", texts={"output": process.output}, bars={"tests_passed": at_least(1)})
+    counts = (
+        next(filter(None, m.groups()), "") for m in re.finditer(spec.count or programs.TESTS_PASSED, process.output)
+    )
+    result.measure("tests_passed", sum(int(count) for count in counts if count.isdigit()))
+    lines = tuple(process.output.splitlines()[-4:])
+    result.on_miss["tests_passed"] = Finding(
+        Cause.BAR_MISSED, f"{name} does not show that it ran a test", plan.name, lines
+    )
+    if process.exit_code:
+        result.find(Cause.ASSERTION, f"{name} {process.ending}", plan.name, lines)
+    rig.trial.add(result)
+    return result

@@ -1,0 +1,50 @@
+"""A slot that is saved, erased and restored goes on exactly as it would have."""
+
+from __future__ import annotations
+
+from pytest_rig.config.bars import at_most
+from pytest_rig.deploy.server import Server
+from pytest_rig.deploy.trial import Measure, Result, measures
+from pytest_rig.outcomes import Cause, Finding
+from pytest_rig.scenarios import prose
+from pytest_rig.scenarios.conversation import refuse_overflow
+from pytest_rig.scenarios.greedy import TOP, difference, logprob_drift
+from pytest_rig.scenarios.scenario import scenario
+
+measures(restored_tokens=Measure("tokens"), restore_drift=Measure("nats", Cause.KV_LOST))
+
+_MORE = 8
+
+
+@scenario
+def state_round_trip(server: Server, tokens: int | None = None) -> Result:
+    tokens, generated = tokens or server.sizes.prompt, server.sizes.generated
+    refuse_overflow(server, 1, tokens + _MORE + generated)
+    prompt = prose.prompt(server, server.trial.random("round trip"), tokens + _MORE)
+    server.complete(prompt[:tokens], 1, id_slot=0, cache_prompt=False)
+    saved = server.save_state(0)
+    direct = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
+    server.slot_action(0, "erase")
+    restored = server.slot_action(0, "restore", saved.name)["n_restored"]
+    saved.remove()
+    resumed = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
+
+    result = Result("Save, erase and restore", texts={"direct": direct.text, "after the restore": resumed.text})
+    result.measure("restored_tokens", restored)
+    if direct.cached != tokens:
+        result.find(Cause.CACHE_NOT_REUSED, f"{direct.cached} of {tokens} tokens were reused even without a restore")
+    elif restored != tokens or resumed.cached != tokens:
+        result.find(Cause.KV_LOST, f"of {tokens} tokens, {restored} were restored and {resumed.cached} then reused")
+    elif not direct.text:
+        result.find(Cause.DEGENERATE_OUTPUT, "the continuation is empty, which matches nothing")
+    elif differs := difference(direct, resumed):
+        result.find(
+            Cause.KV_LOST,
+            f"the restored slot goes on differently: {differs}",
+            lines=differs.shown("direct", "restored"),
+        )
+    else:
+        result.measure("restore_drift", logprob_drift(direct, resumed))
+        result.bars["restore_drift"] = at_most(0.01)
+        result.on_miss["restore_drift"] = Finding(Cause.KV_LOST, "the same tokens, but from another state", "server")
+    return result

@@ -1,0 +1,92 @@
+"""Stands in for NVML where there is no card. The JSON file named by FAKE_NVML says what the cards are doing."""
+
+import json
+import os
+import time
+from types import SimpleNamespace
+
+NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_TIMEOUT, NVML_ERROR_GPU_IS_LOST = 3, 10, 15
+NVML_TEMPERATURE_GPU, nvmlEventTypeXidCriticalError = 0, 8
+_reported = set()
+
+
+class NVMLError(Exception):
+    def __init__(self, value):
+        super().__init__({3: "Not Supported", 10: "Timeout", 15: "GPU is lost"}[value])
+        self.value = value
+
+
+def _cards():
+    with open(os.environ["FAKE_NVML"]) as file:
+        return json.load(file)
+
+
+def _reading(key):
+    def read(handle, *_):
+        card = _cards()[handle]
+        time.sleep(card.get("slow", 0))
+        if key not in card:
+            raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
+        return card[key]
+
+    return read
+
+
+def nvmlInit():
+    _cards()
+
+
+def nvmlDeviceGetMemoryInfo(handle):
+    while _cards()[handle].get("state") == "hangs":
+        time.sleep(0.05)
+    card = _cards()[handle]
+    if card.get("state"):
+        raise NVMLError(NVML_ERROR_GPU_IS_LOST if card["state"] == "lost" else NVML_ERROR_NOT_SUPPORTED)
+    return SimpleNamespace(free=card["free_mib"] << 20, total=16384 << 20)
+
+
+def nvmlEventSetWait_v2(events, timeout):
+    for xid in set(_cards()[events[0]].get("xids", ())) - _reported:
+        _reported.add(xid)
+        return SimpleNamespace(eventData=xid)
+    raise NVMLError(NVML_ERROR_TIMEOUT)
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    return [card["uuid"] for card in _cards()].index(uuid)
+
+
+def nvmlDeviceGetCount():
+    return len(_cards())
+
+
+def nvmlDeviceGetName(handle):
+    return _cards()[handle]["name"]
+
+
+def nvmlDeviceGetUUID(handle):
+    return _cards()[handle]["uuid"]
+
+
+def nvmlDeviceGetPciInfo(handle):
+    return SimpleNamespace(busId=f"00000000:0{handle + 1}:00.0")
+
+
+def nvmlSystemGetDriverVersion():
+    return "580.0"
+
+
+def nvmlDeviceRegisterEvents(handle, kinds, events):
+    events.append(handle)
+
+
+def nvmlDeviceGetUtilizationRates(handle):
+    return SimpleNamespace(gpu=_reading("utilisation")(handle))
+
+
+nvmlDeviceGetHandleByIndex, nvmlEventSetCreate = int, list
+nvmlDeviceGetPowerUsage = _reading("milliwatts")
+nvmlDeviceGetTotalEnergyConsumption = _reading("millijoules")
+nvmlDeviceGetTemperature = _reading("temperature")
+nvmlDeviceGetCurrentClocksThrottleReasons = _reading("throttle")
+nvmlDeviceGetComputeRunningProcesses = _reading("clients")
