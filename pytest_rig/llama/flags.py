@@ -22,6 +22,8 @@ _ADD_UP = (
 class StockFlag:
     spellings: tuple[str, ...]
     takes_value: bool
+    variable: str | None = None
+    """The environment variable that sets it too."""
 
     @property
     def name(self) -> str:
@@ -46,8 +48,11 @@ def _normal(word: str) -> str:
 def stock_flags(worker: bool = False) -> dict[str, StockFlag]:
     """By every spelling."""
     lines = _WORKER_TABLE if worker else Path(__file__).with_name("flags.txt").read_text().splitlines()
-    rows = (line for line in lines if not line.startswith("#"))
-    flags = (StockFlag(tuple(row.removesuffix("=").split()), row.endswith("=")) for row in rows)
+    rows = (line.split() for line in lines if not line.startswith("#"))
+    flags = (
+        StockFlag(tuple(word for word in row if word[0] == "-"), "=" in row, row[-1] if row[-1][0].isalpha() else None)
+        for row in rows
+    )
     return {spelling: flag for flag in flags for spelling in flag.spellings}
 
 

@@ -1,0 +1,84 @@
+"""Hold a launch under the floor and the lock, for work by hand.
+
+Production is stopped as for a run. Ctrl-C, SIGTERM or a fault ends the launch and gives the rig back.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import signal
+import sys
+import time
+from pathlib import Path
+
+from pytest_rig.cli.rig_options import add_rig_options, duration, rigs_of
+from pytest_rig.config.rig import CANDIDATE
+from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.launch import Request, resolve
+from pytest_rig.deploy.session import RigSession
+from pytest_rig.deploy.trial import Trial
+from pytest_rig.outcomes import Finding, InputError, RigFault
+from pytest_rig.report.digest import printable
+
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_rig_options(parser, binaries=True)
+    parser.add_argument("--variant", default=CANDIDATE, help="default: candidate")
+    parser.add_argument("--cell")
+    parser.add_argument("--wait", type=duration, default=0, metavar="DURATION", help="queue this long for a busy rig")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the logs; default: a new folder in rig-runs/up/")
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal must not keep the rig from being given back
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def _hold(deployment: Deployment) -> None:
+    """Ends only by an interrupt or a fault."""
+    for name, process in deployment.processes.items():
+        _say(f"{name}: pid {process.pid}" + (f", {deployment.endpoints[name]}" if name in deployment.endpoints else ""))
+    for note in (*deployment.notes, f"logs: {deployment.folder}", "ready; Ctrl-C gives the rig back"):
+        _say(note)
+    print(deployment.client.url, flush=True)
+    while True:
+        deployment.check()
+        time.sleep(0.1)
+
+
+def run(args: argparse.Namespace) -> int:
+    rig, *others = rigs_of(args)
+    if others:
+        raise InputError("`up` holds one rig; name only one in --rig")
+    if rig.server.attached:
+        raise InputError(f"{rig.where('server.url')}: the server is attached, so there is nothing to start")
+    request = Request(args.variant, args.cell)
+    launch = resolve(rig, request)
+    folder = args.out or rig.file.parent / "rig-runs" / "up" / f"{time.strftime('%Y%m%d-%H%M%S')}-{rig.name}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be made: {error.strerror}; name another folder with --out") from None
+    session = RigSession(rig, folder, [request], wait=args.wait, say=_say)
+    faults: list[Finding] = []
+    for number in _ENDINGS:
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup means what it says
+            signal.signal(number, signal.default_int_handler)
+    try:
+        deployment = session.deploy(launch, Trial("up", 0, folder, session.site.origin, _say))
+        for note in session.lease.notes:
+            _say(note)
+        _hold(deployment)
+    except RigFault as fault:
+        faults += fault.findings
+        _say(session.site.secrets.hide(str(fault)))
+    except KeyboardInterrupt:
+        _say("giving the rig back")
+    finally:
+        session.release()
+    for problem in session.lease.problems:
+        _say(session.site.secrets.hide(str(problem)))
+    return int(bool(faults or session.lease.problems))

@@ -1,0 +1,166 @@
+"""`pytest-rig check`, on real workers."""
+
+import contextlib
+import http.server
+import json
+import os
+import socket
+import subprocess
+import threading
+
+import pytest
+from support import eventually, free_port, toml, wrapper_bin
+
+from pytest_rig.cli import main
+
+
+@pytest.fixture
+def check(sandbox, capsys):
+    def run(changes="", *options):
+        (sandbox / "rigs.toml").write_text(toml(changes))
+        code = main(["check", "--rig=t", f"--config={sandbox / 'rigs.toml'}", "--json", *options])
+        rows = json.loads(capsys.readouterr().out)["t"]
+        assert code == int(any(row["state"] == "PROBLEM" for row in rows))
+        assert all(row["fix"] for row in rows if row["state"] == "PROBLEM")
+        return rows
+
+    return run
+
+
+def row(rows, subject):
+    (found,) = (row for row in rows if subject in row["subject"])
+    return found
+
+
+def causes(rows):
+    return sorted(row["cause"] for row in rows if row["cause"])
+
+
+@contextlib.contextmanager
+def service(status, body=b"{}"):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_sound_rig_shows_links_locks_and_predicted_memory(check):
+    rows = check("predict = true", "--variant=candidate")
+    assert {row["state"] for row in rows} == {"ok"}
+    for link in ("host here", "link to w1", "link to w2"):
+        assert "round trip" in row(rows, link)["detail"]
+    assert row(rows, "lock rig-t")["detail"] == "free"
+    assert "host: takes" in row(rows, "memory of candidate")["detail"]
+
+
+def test_every_problem_comes_in_one_table_with_its_fix(sandbox, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        changes = f"""
+            model = "[red]missing.gguf"
+            args = "--no-such-flag 1"
+            server = {{ port = {taken.getsockname()[1]} }}
+            cells.c.args = "-c ${{NEVER_SET_ANYWHERE}}"
+        """
+        (sandbox / "rigs.toml").write_text(toml(changes))
+        assert main(["check", "--rig=t", f"--config={sandbox / 'rigs.toml'}"]) == 1
+    out = capsys.readouterr().out
+    for text in ("[red]missing.gguf does not exist", "no flag --no-such-flag", "port-in-use", "NEVER_SET_ANYWHERE"):
+        assert text in out
+    assert out.count("PROBLEM") == out.count("fix: ") == 4
+    assert "4 problem(s) would stop a run, but not everything could be checked" in out
+
+
+def test_missing_binaries_do_not_hide_the_other_checks(check):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        rows = check(f'variants.candidate.bin = "nowhere"\nserver.port = {taken.getsockname()[1]}')
+    assert set(causes(rows)) == {"wrong-build", "port-in-use"}
+
+
+def test_a_launch_that_is_too_large_is_refused_without_loading(check):
+    rows = check('predict = true\nargs = "-c 33554432 -np 256 -ctk f32 -ctv f32"', "--variant=candidate")
+    assert causes(rows) == ["floor-breached"]
+    assert "predicted to take" in row(rows, "memory of")["detail"]
+
+
+def test_a_floor_above_the_free_memory_is_a_problem(check):
+    assert set(causes(check('floor = "100 TiB"'))) == {"floor-breached"}
+
+
+def test_memory_that_was_not_predicted_says_so(check):
+    memory = row(check("", "--variant=candidate"), "memory of")
+    assert (memory["state"], "predict = false" in memory["detail"]) == ("not checked", True)
+
+
+def test_a_worker_that_cannot_start_is_a_problem(check, sandbox, llama_bin):
+    folder = wrapper_bin(sandbox / "bin", llama_bin, worker="exit 3")
+    assert causes(check(f'variants.candidate.bin = "{folder}"', "--variant=candidate")) == ["worker-died"]
+
+
+def test_a_missing_gpu_is_a_problem(check):
+    rows = check('server.gpu = "GPU-no-such-card"')
+    assert causes(rows) == ["floor-unmeasurable"]
+    assert row(rows, "locks")["state"] == "not checked"
+
+
+def test_a_held_rig_is_named_and_left_alone(check, bench):
+    server = bench().serve()
+    rows = check()
+    assert causes(rows) == ["rig-busy"]
+    assert f"pid {os.getpid()}" in row(rows, "lock rig-t")["detail"]
+    assert row(rows, "memory")["detail"] == "the rig cannot be locked"
+    assert len(server.complete("one two", n_predict=2).tokens) > 0
+
+
+def test_production_is_never_stopped(check, sandbox):
+    with service(200) as url:
+        rows = check(f'production = {{ health = "{url}/health", stop = "touch stopped", start = "touch started" }}')
+    assert not causes(rows)
+    assert row(rows, "memory")["state"] == "not checked"
+    assert "only a run stops it" in row(rows, "memory")["detail"]
+    assert not list(sandbox.glob("st*ed"))
+
+
+def test_production_that_is_down_warns_and_one_that_hangs_in_loading_stops_a_run(check):
+    rows = check(f'production.health = "http://127.0.0.1:{free_port()}/health"', "--variant=candidate")
+    assert (row(rows, "production")["state"], causes(rows)) == ("warning", [])
+    with service(503, b"Loading model") as url:
+        rows = check(f'production.health = "{url}/health"\ntimeouts.restore = "200 ms"')
+    assert causes(rows) == ["production-unhealthy"]
+
+
+def test_an_attached_worker_must_answer_and_outlives_the_check_while_busy(check, llama_bin):
+    port = free_port()
+    rig = f"""
+        predict = true
+        args = "-ts 1"
+        workers = [{{ name = "far", endpoint = "127.0.0.1:{port}" }}]
+    """
+    assert "cannot reach" in row(check(rig), "link to far")["detail"]
+    argv = [llama_bin / "ggml-rpc-server", "-p", str(port), "-t", "1"]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as worker:
+        try:
+            with socket.socket() as client:
+                eventually(lambda: client.connect_ex(("127.0.0.1", port)) == 0)
+                rows = check(rig, "--variant=candidate")
+            tool = [llama_bin / "llama-server", "--rpc", f"127.0.0.1:{port}", "--list-devices"]
+            assert "RPC0" in subprocess.run(tool, capture_output=True, text=True, timeout=60).stdout
+        finally:
+            worker.kill()
+    assert not causes(rows)
+    assert "round trip" in row(rows, "link to far")["detail"]
+    assert row(rows, "memory of")["state"] == "not checked"
+
+
+def test_an_attached_server_must_be_healthy(check):
+    with service(200) as url:
+        assert not causes(check(f'workers = []\nserver = {{ url = "{url}" }}'))
+    assert causes(check(f'workers = []\nserver = {{ url = "{url}" }}')) == ["rig-unfit"]
