@@ -1,22 +1,25 @@
-"""Record -> terminal, Markdown, JUnit and Allure. Reports read the run folder and nothing else."""
+"""Record -> terminal, Markdown, JUnit, charts and Allure. Reports read the run folder and nothing else."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.allure import write_allure_results
+from pytest_rig.report.files import Chart, with_salvage
 from pytest_rig.report.junit import junit
 from pytest_rig.report.markdown import summary
 
 
-def write_reports(record: RunRecord, folder: Path) -> list[str]:
-    """Returns what could not be written."""
+def write_reports(record: RunRecord, folder: Path, charts: Sequence[Chart] = ()) -> list[str]:
+    """Cheap enough for the end of every run. Returns what could not be written."""
     try:
-        write_atomically(folder / "summary.md", summary(record))
+        text = summary(record, folder)
+        write_atomically(folder / "summary.md", text)
         write_atomically(folder / "junit.xml", junit(record))
-        write_allure_results(record, folder)
+        write_allure_results(with_salvage(record, folder), folder, text, charts)
     except OSError as error:
         return [f"the reports in {folder} could not be written: {error.strerror}"]
     return []

@@ -2,32 +2,221 @@
 
 from __future__ import annotations
 
+import csv
+import html
+import io
+import json
+import mimetypes
+import shutil
 import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from allure_commons import model2
-from allure_commons.logger import AllureFileLogger
+from pytest_rig.outcomes import Cause, Verdict, worst
+from pytest_rig.record.model import Attachment, BarRecord, RunRecord, Step, TestRecord
+from pytest_rig.report import digest, figures, files, provenance
+from pytest_rig.report.digest import printable
+from pytest_rig.report.files import Chart
 
-from pytest_rig.outcomes import Verdict
-from pytest_rig.record.model import RunRecord
+Json = dict[str, Any]
 
+RESULTS = "allure-results"
 _STATUS = {Verdict.PASS: "passed", Verdict.FAIL: "failed", Verdict.ERROR: "broken", Verdict.INTERRUPTED: "broken"}
+_ALL_TEXT = 32 << 20
+"""Shared out among the attachments: the page is one file, and must still open."""
+_LEAST_TEXT, _MOST_TEXT = 16 << 10, 512 << 10
+_LARGEST_FILE = 4 << 20
+_SPARE = (Verdict.INTERRUPTED, Verdict.INCONCLUSIVE, Verdict.KNOWN_FAILURE, Verdict.BLOCKED, Verdict.NOT_RUN)
 
 
-def write_allure_results(record: RunRecord, folder: Path) -> None:
-    logger = AllureFileLogger(folder / "allure-results", clean=True)
-    for test in record.tests:
-        start = round((test.started or record.started) * 1000)
-        result = model2.TestResult(
-            uuid=str(uuid.uuid4()),
-            historyId=str(uuid.uuid5(uuid.NAMESPACE_URL, test.id)),
-            name=test.name,
-            fullName=test.id,
-            status=_STATUS.get(test.verdict, "skipped"),
-            statusDetails=model2.StatusDetails(message=test.message),
-            start=start,
-            stop=start + round(test.seconds * 1000),
-            parameters=[model2.Parameter("rig", test.rig)],
-            labels=[model2.Label("parentSuite", test.rig), model2.Label("suite", (test.gates or ["other"])[-1])],
-        )
-        logger.report_result(result)
+def _status(verdict: Verdict) -> str:
+    return _STATUS.get(verdict, "skipped")
+
+
+def categories(record: RunRecord) -> list[Json]:
+    """One for each cause, and for each verdict that has none. Both generations of Allure read this form."""
+    causes = [cause for cause in Cause if any(test.cause == cause for test in record.tests)]
+    rules: dict[str, str] = {cause: rf"(fail|error)( \([^)]*\))?: {cause}\b" for cause in causes}
+    rules |= {verdict: rf"{verdict}\b" for verdict in _SPARE}
+    return [{"name": name, "messageRegex": rf"^{start}[\s\S]*"} for name, start in rules.items()]
+
+
+def _environment(record: RunRecord) -> Iterator[tuple[str, str]]:
+    for name in record.rigs:
+        prefix = f"{name}: " if len(record.rigs) > 1 else ""
+        yield from ((prefix + key, text) for key, text in digest.scope(record, name) + provenance.of_rig(record, name))
+    yield from provenance.of_run(record)
+
+
+def _properties(facts: Iterable[tuple[str, str]]) -> str:
+    """Java's format, in which a name can stand only once."""
+
+    def quoted(text: str) -> str:
+        units = memoryview(printable(text).encode("utf-16")[2:]).cast("H")
+        return "".join(chr(unit) if unit < 128 and chr(unit).isalnum() else f"\\u{unit:04x}" for unit in units)
+
+    merged: dict[str, str] = {}
+    for name, text in facts:
+        merged[name] = f"{merged[name]}; {text}" if name in merged else text
+    return "".join(f"{quoted(name)}={quoted(text)}\n" for name, text in merged.items())
+
+
+def _csv(rows: Sequence[files.Row]) -> str:
+    def inert(value: object) -> str:
+        """A spreadsheet would run text that starts like a formula."""
+        text = printable(figures.cell(value))
+        return f"'{text}" if isinstance(value, str) and text.startswith(("=", "+", "-", "@")) else text
+
+    page, columns = io.StringIO(), figures.columns_of(rows)
+    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    csv.writer(page, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
+    return page.getvalue()
+
+
+def _html(text: str) -> str:
+    return html.escape(printable(text))
+
+
+class _Results:
+    def __init__(self, record: RunRecord, folder: Path, charts: Sequence[Chart]) -> None:
+        self._record, self._folder, self._charts = record, folder, charts
+        self._out = folder / RESULTS
+        self._count = 0
+        pieces = sum(len(files.attachments_of(test)) for test in record.tests)
+        self._room = min(max(_ALL_TEXT // max(pieces, 1), _LEAST_TEXT), _MOST_TEXT)
+        self._gates = {(rig, row.marker): row for rig in record.rigs for row in digest.gate_rows(record, rig)}
+
+    def write(self, summary: str) -> None:
+        record = self._record
+        if self._out.is_symlink():
+            self._out.unlink()
+        shutil.rmtree(self._out, ignore_errors=True)
+        self._out.mkdir()
+        clock = record.started  # the tree is in the order of time, which tests that did not run now have none of
+        for test in filter(None, [*record.tests, digest.run_entry(record)]):
+            start = max(clock + 0.001, test.started or 0)
+            clock = start + (0 if test.carried_from else test.seconds)
+            result = self._test(test, round(start * 1000), round(clock * 1000))
+            self._json(f"{result['uuid']}-result.json", result)
+        errors = [
+            {"message": printable(f"{alarm.title}: {alarm.message}"), "trace": printable(alarm.remedy)}
+            for alarm in digest.alarms(record)
+        ]
+        shared = [self._attach("summary.md", summary), *self._pictures(None)]
+        self._json("run-globals.json", {"attachments": shared, "errors": errors})
+        self._json("categories.json", categories(record))
+        (self._out / "environment.properties").write_text(_properties(_environment(record)), encoding="ascii")
+
+    def _json(self, name: str, data: object) -> None:
+        (self._out / name).write_text(json.dumps(data), encoding="ascii")
+
+    def _attach(self, title: str, content: str | bytes, suffix: str = ".txt") -> Json:
+        self._count += 1
+        source = f"{self._id(self._count)}-attachment{suffix}"
+        (self._out / source).write_bytes(printable(content).encode() if isinstance(content, str) else content)
+        kind = mimetypes.guess_type(source)[0] or "application/octet-stream"
+        return {"name": printable(title), "source": source, "type": kind}
+
+    def _id(self, of: object) -> str:
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, ascii((self._record.started, of))))
+
+    def _pictures(self, test_id: str | None) -> list[Json]:
+        own = (chart for chart in self._charts if chart.test == test_id)
+        return [self._attach(chart.title, chart.path.read_bytes(), ".png") for chart in own]
+
+    def _evidence(self, attachment: Attachment) -> Json:
+        title, path = attachment.title, files.inside(self._folder, attachment.path)
+        if path is None:
+            return self._attach(f"{title} (missing)", f"{attachment.path} is not in the run folder")
+        if attachment.kind == "table" and (rows := files.rows_of(self._folder, attachment)):
+            return self._attach(title, _csv(rows), ".csv")
+        if attachment.kind == "file" and path.suffix != ".txt":
+            if path.stat().st_size <= _LARGEST_FILE:
+                return self._attach(title, path.read_bytes(), path.suffix)
+            return self._attach(title, f"too large for this page; see {attachment.path}")
+        text = files.excerpt(path, attachment.start, attachment.end, self._room, attachment.path)
+        return self._attach(title, text) if text else self._attach(f"{title}: empty", "nothing was written")
+
+    def _test(self, test: TestRecord, start: int, stop: int) -> Json:
+        record, standing = self._record, digest.standing(test)
+        identity = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(test.id)))
+        name = digest.name_of(test)
+        if standing != Verdict.PASS:
+            name += f" · {standing}" + (f": {test.cause}" if test.cause else "")
+        result = {
+            "uuid": self._id(test.id),
+            "historyId": identity,
+            "testCaseId": identity,
+            "name": printable(name),
+            "fullName": printable(test.id),
+            "status": _status(test.verdict),
+            "stage": "finished",
+            "start": start,
+            "stop": stop,
+            "descriptionHtml": self._description(test),
+            "parameters": [{"name": "rig", "value": printable(test.rig)}],
+            "labels": [{"name": name, "value": printable(value)} for name, value in self._labels(test)],
+            "steps": [*self._boots(test), *map(self._step, test.steps)],
+            "attachments": [*self._pictures(test.id), *map(self._evidence, test.attachments)],
+        }
+        if test.verdict is not Verdict.PASS:
+            again = f"\n\nreplay: {digest.replay(record, test)}" if test.cause else ""
+            message = f"{standing}: {digest.reason(test)}"
+            result["statusDetails"] = {"message": printable(message), "trace": printable(test.message + again)}
+        return result
+
+    def _labels(self, test: TestRecord) -> Iterator[tuple[str, str]]:
+        rig = self._record.rigs.get(test.rig)
+        yield "parentSuite", f"{test.rig} · {rig.verdict}{' · A/A' * bool(rig.twins)}" if rig else test.rig
+        if digest.is_giving_back(test):
+            yield from (("suite", "THE RIG WAS NOT GIVEN BACK"), ("severity", "blocker"))
+        elif row := self._gates.get((test.rig, (test.gates or [digest.NO_GATE])[-1])):
+            yield "suite", f"{f'{row.marker}: ' if test.gates else ''}{row.title} · {row.standing}"
+        yield from (("tag", tag) for tag in dict.fromkeys([test.verdict, test.cause, *test.gates]) if tag)
+
+    def _description(self, test: TestRecord) -> str:
+        parts = [f"<p>{_html(test.description)}</p>"] * bool(test.description)
+        if shown := figures.headlines(self._folder, [test], 8):
+            parts.append(f"<p><b>{_html('; '.join(shown))}</b></p>")
+        rig, variants = self._record.rigs.get(test.rig), {launch.variant for launch in test.launches}
+        pairs = zip(rig.twins, digest.twins(self._record, test.rig), strict=True) if rig else ()
+        if notes := [*(line for pair, line in pairs if variants.issuperset(pair)), *test.notes]:
+            parts.append(f"<ul>{''.join(f'<li>{_html(note)}</li>' for note in notes)}</ul>")
+        return "".join(parts)
+
+    def _boots(self, test: TestRecord) -> Iterator[Json]:
+        """A boot is no verdict, and one that never became ready is not shown as passed."""
+        for title, boot in provenance.boots_of(self._record, test):
+            ready = f"ready in {boot.seconds:.1f} s" if boot.files or boot.build else "no server became ready"
+            yield {
+                "name": printable(f"{title}, {ready}"),
+                "status": "passed" if boot.files or boot.build else "skipped",
+                "attachments": [self._attach("launch commands", provenance.commands(boot))],
+            }
+
+    def _step(self, step: Step) -> Json:
+        is_open = not step.judged and bool(step.metrics)
+        verdict = worst(finding.verdict for finding in step.findings) if step.findings else Verdict.PASS
+        metrics = [{"metric": name, "value": figures.figure(metric)} for name, metric in step.metrics.items()]
+        attachments = [self._attach("all metrics", _csv(metrics), ".csv")] if metrics else []
+        result = {
+            "name": printable(step.title + " (not judged)" * is_open),
+            "status": "skipped" if is_open and not step.findings else _status(verdict),
+            "steps": [_bar(bar) for bar in step.bars],
+            "attachments": attachments + [self._evidence(attachment) for attachment in step.attachments],
+        }
+        if step.findings:
+            text = printable("\n".join(map(str, step.findings)))
+            result["statusDetails"] = {"message": digest.first_line(text), "trace": text}
+        return result
+
+
+def _bar(bar: BarRecord) -> Json:
+    status = ("passed" if bar.holds else "failed") if bar.gating else "skipped"
+    text = f"{bar.metric} is {figures.figure(bar)}; the bar is {figures.limit(bar)}"
+    return {"name": printable(text if status == "passed" else f"{text}: {figures.ruling(bar)}"), "status": status}
+
+
+def write_allure_results(record: RunRecord, folder: Path, summary: str, charts: Sequence[Chart] = ()) -> None:
+    _Results(record, folder, charts).write(summary)

@@ -25,9 +25,8 @@ def notify(rig: RigConfig, record: RunRecord, folder: Path) -> list[str]:
         "PYTEST_RIG_RUN": str(folder),
     }
     try:
-        done = subprocess.run(
-            rig.notify, shell=True, input=summary(record).encode(), env=env, cwd=rig.file.parent, timeout=_PATIENCE
-        )
+        text = summary(record, folder).encode()
+        done = subprocess.run(rig.notify, shell=True, input=text, env=env, cwd=rig.file.parent, timeout=_PATIENCE)
     except subprocess.TimeoutExpired:
         return [f"{rig.where('notify')}: did not end in {_PATIENCE} s"]
     return [f"{rig.where('notify')}: exited with status {done.returncode}"] if done.returncode else []

@@ -1,0 +1,129 @@
+"""Numbers as a reader wants them, and the few that head a report."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pytest_rig.judge.bars import kind_of
+from pytest_rig.record.model import BarRecord, MetricRecord, TestRecord
+from pytest_rig.report.digest import clipped
+from pytest_rig.report.files import Row, tables_of
+
+_HEADLINES = {
+    "differences": "differences",
+    "compared_tokens": "compared",
+    "kld": "KLD",
+    "recall": "recall",
+    "decode_per_slot": "decode per slot",
+    "decode_rate": "decode",
+    "prefill_rate": "prefill",
+    "depth": "depth",
+    "overlap": "overlap",
+    "leaks": "leaks",
+    "ttft": "first token",
+}
+"""The kinds of metric that head a report, most telling first."""
+_OF_ANOTHER_VARIANT = re.compile(r"\[.*\b(reference|baseline|control)\b")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def number(value: float, digits: int = 3) -> str:
+    return f"{value:,.0f}" if 10**digits - 0.5 <= abs(value) < 1e15 else f"{value:.{digits}g}"
+
+
+def _amount(value: float, unit: str, digits: int = 3) -> str:
+    return f"{number(100 * value, digits)}%" if unit == "share" else number(value, digits)
+
+
+def _unit(unit: str) -> str:
+    return {"": "", "share": "", "ratio": "x", "%": "%"}.get(unit, f" {unit}")
+
+
+def figure(metric: MetricRecord) -> str:
+    """A miss gets more digits, so that rounding cannot make it look as if it met its bar."""
+    if metric.value is None:
+        return "not a number"
+    digits = 6 if isinstance(metric, BarRecord) and not metric.holds else 3
+    unit = "token" if (metric.value, metric.unit) == (1, "tokens") else metric.unit
+    return _amount(metric.value, unit, digits) + _unit(unit)
+
+
+def limit(bar: BarRecord) -> str:
+    """In the unit in which the value is shown."""
+    return _NUMBER.sub(lambda match: _amount(float(match[0]), bar.unit, 6), bar.bar)
+
+
+def ruling(bar: BarRecord) -> str:
+    if bar.gating:
+        return "holds" if bar.holds else "MISSED"
+    return "recorded" if bar.holds else "missed, not gating"
+
+
+def cell(value: object) -> str:
+    """Of a table that a scenario recorded."""
+    if isinstance(value, float):
+        return number(value, 4) if math.isfinite(value) else str(value)
+    return "" if value is None else clipped(str(value), 300)
+
+
+def columns_of(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def interval(row: Row) -> str:
+    """Of a row of `ratios`."""
+    if not is_number(row.get("ratio")):
+        return "no ratio"
+    ends = row.get("low"), row.get("high")
+    return f"{row['ratio']:.3f}x ({'{:.3f} to {:.3f}'.format(*ends) if all(map(is_number, ends)) else 'no interval'})"
+
+
+def ratios_of(folder: Path, tests: Iterable[TestRecord]) -> list[Row]:
+    return [row for test in tests for _, rows in tables_of(folder, test, "ratios") for row in rows]
+
+
+def _span(metrics: Sequence[MetricRecord]) -> str:
+    values = [metric.value for metric in metrics if metric.value is not None]
+    if len(values) < len(metrics):
+        return "not a number"
+    unit = metrics[0].unit
+    return " to ".join(dict.fromkeys(_amount(end, unit) for end in (min(values), max(values)))) + _unit(unit)
+
+
+def headlines(folder: Path, tests: Sequence[TestRecord], most: int) -> list[str]:
+    """Missed bars, then A/B ratios, or else the range of each telling metric. The baseline's speed heads nothing."""
+    bars = [bar for test in tests for step in test.steps for bar in step.bars]
+    missed = {kind_of(bar.metric): bar for bar in reversed(bars) if not bar.holds}
+    shown = [f"{bar.metric} {figure(bar)} (misses: {limit(bar)})" for bar in reversed(missed.values())]
+    kinds = collections.defaultdict(list)
+    for test in tests:
+        ratios = ratios_of(folder, [test])
+        several = len({str(row.get("variant")) for row in ratios}) > 1
+        for row in ratios:
+            of = f" of {row.get('variant')}" if several else ""
+            shown.append(f"{row.get('metric')}{of} {interval(row)} {row.get('verdict')}")
+        for name, metric in test.metrics.items() if not ratios else ():
+            if not _OF_ANOTHER_VARIANT.search(name):
+                kinds[kind_of(name.partition("#")[0])].append(metric)
+    barred = {kind_of(bar.metric): kind_of(bar.metric) for bar in bars}
+    wanted = _HEADLINES if shown or kinds.keys() & _HEADLINES else barred | {"model_mib": "model per device"}
+    shown += [f"{words} {_span(kinds[kind])}" for kind, words in wanted.items() if kind in kinds and kind not in missed]
+    return shown[:most]
+
+
+def least_free(tests: Iterable[TestRecord]) -> str:
+    """The least free memory that each device had."""
+    devices = collections.defaultdict(list)
+    for test in (test for test in tests if not test.carried_from):
+        for name, metric in test.metrics.items():
+            if (match := re.fullmatch(r"least_free_mib\[(.*)\]", name)) and metric.value is not None:
+                devices[match[1]].append(metric.value)
+    return ", ".join(f"{device} {min(values):,.0f} MiB" for device, values in devices.items())
