@@ -4,7 +4,7 @@ import pytest
 
 from pytest_rig import speed
 
-pytestmark = [pytest.mark.gate_perf, pytest.mark.requires("baseline", "ownership")]
+pytestmark = [pytest.mark.gate_perf, pytest.mark.launch(variants=["baseline", "candidate"], fresh=True)]
 
 
 @pytest.mark.each("cell", lambda rig: rig.perf.gated_cells)

@@ -1,0 +1,96 @@
+"""The reference's logits, kept on the server's host under a digest of all that they depend on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import posixpath
+import re
+import secrets
+
+from pytest_rig.deploy.commands import NO_GPU, Command, environment
+from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.identity import identify, model_identity
+from pytest_rig.deploy.launch import fingerprint
+from pytest_rig.deploy.site import unfit
+from pytest_rig.llama import perplexity
+from pytest_rig.llama.perplexity import Scores
+from pytest_rig.llama.programs import is_own_library
+from pytest_rig.outcomes import Cause
+from pytest_rig.provision import cache_dir
+
+KEPT = 4
+"""A base takes two bytes a word of the vocabulary for each scored token, so only the last used ones stay."""
+
+# The scores are written last, and so vouch for the base. They hold its size, which shows a later loss.
+_LOOK = 'mkdir -p "$1" && cd "$1" || exit; touch -c "$2.kld"; cat "$2.json" 2>/dev/null; true'
+_KEEP = f"""cd "$1" && mv "$2.$3.partial" "$2.kld" && printf %s "$4" > "$2.json" || exit
+ls -t | grep '^[0-9a-f]*[.]kld$' | tail -n +{KEPT + 1} | while read -r old; do rm -f "$old" "${{old%.kld}}.json"; done
+find . -name '*.partial' -mtime +1 -exec rm -f {{}} +"""
+
+
+class BaseFile:
+    def __init__(self, deployment: Deployment, work: object) -> None:
+        """`deployment` is the reference's, with its workers up. `work` stands for the text and how it is read."""
+        self._site, self._launch = deployment.site, deployment.launch
+        self._host = host = self._launch.server.host
+        self._folder = self._site.path(host, "~/.cache/pytest-rig/quality" if host else str(cache_dir() / "quality"))
+        self._maker = secrets.token_hex(4)
+        self._key = fingerprint([work, self._origin(deployment) or self._maker])
+        self.path = posixpath.join(self._folder, f"{self._key}.kld")
+        self.draft = posixpath.join(self._folder, f"{self._key}.{self._maker}.partial")
+
+    def _origin(self, deployment: Deployment) -> object:
+        """None where some of the code is unknown; such a base is never used again."""
+        site, launch = self._site, self._launch
+        workers = [identify(deployment, worker.name).files for worker in launch.workers if not worker.attached]
+        code = [self._tool_files(), *(list(files.values()) for files in workers)]
+        if len(workers) < len(launch.workers) or not all(digests and all(digests) for digests in code):
+            return None
+        model = model_identity(site, self._host, launch.model)
+        # Flags may name further files, such as an adapter.
+        words = [word for flag in launch.server.flags for word in re.split("[,:]", flag.value) if word]
+        paths = [posixpath.join(launch.rig.file.parent, site.path(self._host, word)) for word in words]
+        named = site.links[self._host].call("inspect", paths=paths)
+        gpus = [[gpu["uuid"] for gpu in site.gpus_of(process.config)] for process in launch.owned]
+        return [launch.shape, model, named, gpus, [sorted(map(str, digests)) for digests in code]]
+
+    def _tool_files(self) -> list[str | None]:
+        """Digests of what the tool really loads, by the dynamic linker's account: a wrapper hides nothing from it."""
+        server = self._launch.server
+        binding = self._site.binding(server, perplexity.PROGRAM)
+        env = environment(server, binding) | NO_GPU | {"LD_DEBUG": "libs"}
+        said = self._site.run(Command(server.name, self._host, [binding.program, "--help"], env), 60).output
+        programs = re.findall(r"initialize program: (/.+)", said)
+        libraries = [p for p in re.findall(r"calling init: (.+)", said) if is_own_library(posixpath.basename(p))]
+        paths = sorted({binding.program, *programs, *libraries})
+        return list(self._site.links[self._host].call("digests", paths=paths)) if programs else []
+
+    def _shell(self, script: str, *words: str) -> str:
+        env = self._site.links[self._host].facts["env"]
+        done = self._site.run(Command("sh", self._host, ["/bin/sh", "-c", script, "sh", self._folder, *words], env), 60)
+        if done.exit_code:
+            message = f"the base file cannot be kept in {self._folder}{f' on {self._host}' if self._host else ''}"
+            raise unfit(Cause.RIG_UNFIT, message, lines=done.output.splitlines()[-3:])
+        return done.output
+
+    def _size(self, path: str) -> int | None:
+        (facts,) = self._site.links[self._host].call("inspect", paths=[path])
+        return facts and facts["size"]  # type: ignore[no-any-return]
+
+    def scores(self) -> Scores | None:
+        """The reference's own, if its base is there and whole."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            kept = json.loads(self._shell(_LOOK, self._key))
+            if kept["size"] == self._size(self.path):
+                return Scores(**kept["scores"])
+        return None
+
+    def keep(self, scores: Scores) -> None:
+        """Makes the draft the base."""
+        facts = {"size": self._size(self.draft), "scores": dataclasses.asdict(scores)}
+        self._shell(_KEEP, self._key, self._maker, json.dumps(facts))
+
+    def discard(self) -> None:
+        self._shell('cd "$1" && rm -f "$2.json" "$2.kld" "$2.$3.partial"', self._key, self._maker)
