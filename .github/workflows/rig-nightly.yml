@@ -1,0 +1,153 @@
+# Builds a baseline and a candidate of llama.cpp every night, and runs the gates on each rig's own runner.
+#
+# Repository variables:
+#   PYTEST_RIG_SOURCE   where pip finds pytest-rig: git+URL@REF, or a folder on the runner (required)
+#   RIGS                the rigs of the nightly run, as JSON: ["2xrtx", "sparks"]. Without it, nothing is scheduled
+#   RIG_GATES           default: gate_perf. A gate brings in those that it needs
+#   RIG_BASELINE_REF    default: master
+#   RIG_CANDIDATE_REF   default: the commit that this workflow runs from
+#   RIG_BASELINE_GIT, RIG_CANDIDATE_GIT   default: this repository
+#
+# A rig's runner has the label rig-NAME. Its own .env file may set:
+#   RIG_BUILD           options for `pytest-rig setup`; default: --cmake=-DGGML_CUDA=ON
+#   RIG_HOME            for runs, binaries and history; default: ~/.local/state/pytest-rig
+#   RIG_PYTHON          3.11 or newer; default: python3
+name: Rig nightly
+
+# Never add pull_request or pull_request_target: they would run a stranger's code on your machines.
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+    inputs:
+      rig:
+        description: One rig (empty for all in RIGS)
+        type: string
+      gates:
+        description: Gates, separated by commas
+        type: string
+      baseline:
+        description: The baseline's branch, tag or commit
+        type: string
+      candidate:
+        description: The candidate's branch, tag or commit
+        type: string
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  rig:
+    if: inputs.rig || vars.RIGS || github.event_name == 'workflow_dispatch'
+    strategy:
+      fail-fast: false
+      matrix:
+        rig: ${{ fromJSON(inputs.rig && format('[{0}]', toJSON(inputs.rig)) || vars.RIGS) }}
+    runs-on: [self-hosted, "rig-${{ matrix.rig }}"]
+    concurrency:
+      group: rig-${{ matrix.rig }}
+      cancel-in-progress: false
+    # More than all the steps' limits together, so that the last steps always get their turn.
+    timeout-minutes: 420
+    # Inputs reach the scripts through these, and so stay text.
+    env:
+      RIG: ${{ matrix.rig }}
+      GATES: ${{ inputs.gates || vars.RIG_GATES || 'gate_perf' }}
+      BASELINE_REF: ${{ inputs.baseline || vars.RIG_BASELINE_REF || 'master' }}
+      CANDIDATE_REF: ${{ inputs.candidate || vars.RIG_CANDIDATE_REF || github.sha }}
+      BASELINE_GIT: ${{ vars.RIG_BASELINE_GIT || format('{0}/{1}', github.server_url, github.repository) }}
+      CANDIDATE_GIT: ${{ vars.RIG_CANDIDATE_GIT || format('{0}/{1}', github.server_url, github.repository) }}
+      PYTEST_RIG_SOURCE: ${{ vars.PYTEST_RIG_SOURCE }}
+
+    steps:
+      - name: Choose folders outside the checkout
+        id: folders
+        timeout-minutes: 1
+        run: |
+          store="${RIG_HOME:-$HOME/.local/state/pytest-rig}/$GITHUB_REPOSITORY/$RIG"
+          mkdir -p "$store/runs"
+          printf '%s\n' "STORE=$store" "RUN=$store/runs/$GITHUB_RUN_ID-$GITHUB_RUN_ATTEMPT" >> "$GITHUB_ENV"
+          printf '%s\n' "$store/node_modules/.bin" "$store/venv/bin" >> "$GITHUB_PATH"
+
+      - uses: actions/checkout@v5
+        timeout-minutes: 10
+        with:
+          persist-credentials: false
+
+      - uses: actions/setup-node@v5
+        timeout-minutes: 5
+        with:
+          node-version: 22
+          package-manager-cache: false
+
+      - name: Install pytest-rig and Allure
+        id: install
+        timeout-minutes: 15
+        run: |
+          : "${PYTEST_RIG_SOURCE:?set this repository variable to git+URL@REF, or to a folder on the runner}"
+          "${RIG_PYTHON:-python3}" -m venv "$STORE/venv"
+          "$STORE/venv/bin/pip" wheel --quiet --no-deps --wheel-dir "$RUNNER_TEMP/wheel" "$PYTEST_RIG_SOURCE"
+          wheel=("$RUNNER_TEMP"/wheel/*.whl)
+          "$STORE/venv/bin/pip" install --quiet --force-reinstall --no-deps "${wheel[0]}"
+          "$STORE/venv/bin/pip" install --quiet "${wheel[0]}[local]"
+          npm install --prefix "$STORE" --no-audit --no-fund allure@3
+
+      - name: Build the baseline and the candidate
+        id: build
+        timeout-minutes: 90
+        run: |
+          read -ra options <<< "${RIG_BUILD:---cmake=-DGGML_CUDA=ON}"
+          pytest-rig setup --no-models "${options[@]}" --git="$BASELINE_GIT" --ref="$BASELINE_REF" --out="$STORE/baseline"
+          pytest-rig setup --no-models "${options[@]}" --git="$CANDIDATE_GIT" --ref="$CANDIDATE_REF" --out="$STORE/candidate"
+
+      - name: Run the gates
+        id: gates
+        timeout-minutes: 250
+        # With exec, the signal that cancels a job reaches pytest.
+        run: |
+          exec pytest rigtests --rig="$RIG" --rig-gate="$GATES" --rig-strict --rig-out="$RUN" \
+            --rig-baseline="$STORE/baseline" --rig-candidate="$STORE/candidate" \
+            --rig-wait=30min --rig-deadline=240min
+
+      - name: Give the rig back
+        id: recover
+        if: always()
+        timeout-minutes: 25
+        run: pytest-rig recover --rig="$RIG" --wait=12min
+
+      - name: Build the Allure report
+        id: report
+        if: always() && steps.gates.outcome != 'skipped'
+        timeout-minutes: 5
+        run: pytest-rig report "$RUN" --history="$STORE/allure-history.jsonl"
+
+      - name: Write the job summary
+        id: summary
+        if: always()
+        timeout-minutes: 1
+        run: |
+          if [ -f "$RUN/summary.md" ]; then
+            head --bytes=1000000 "$RUN/summary.md"
+          else
+            echo "No gate ran. The log of the step that failed says why."
+          fi >> "$GITHUB_STEP_SUMMARY"
+
+      - name: Upload the run folder
+        if: always() && steps.gates.outcome != 'skipped'
+        timeout-minutes: 10
+        uses: actions/upload-artifact@v4
+        with:
+          name: rig-${{ matrix.rig }}-${{ github.run_attempt }}
+          path: ${{ env.RUN }}
+          # The default folder lies below ~/.local.
+          include-hidden-files: true
+
+      - name: Prune old runs
+        id: prune
+        if: always() && steps.install.outcome == 'success'
+        timeout-minutes: 5
+        run: pytest-rig prune "$STORE/runs" --keep=14 --keep-records
