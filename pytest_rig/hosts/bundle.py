@@ -9,13 +9,19 @@ from pathlib import Path
 
 from pytest_rig import agent
 
-# Valid in every Python 3, so that an old one can say what is wrong. No quotes that a login shell might eat.
 BOOTSTRAP = (
-    "import sys,json;"
     'sys.version_info<(3,9) and sys.exit("Python 3.9 or newer is needed, not "+sys.version.split()[0]);'
-    "b=json.loads(sys.stdin.buffer.readline());"
+    "import json;b=json.loads(sys.stdin.buffer.readline());"
     'exec(b["sources"]["rig_agent.loader"]);start(**b)'
 )
+
+
+def python_argv(python: str, code: str) -> list[str]:
+    """Isolated as by -I, but in words that an old Python knows too, so that it can say what is wrong.
+
+    `code` must pass through any login shell: one line, with no single quote, backslash or exclamation mark.
+    """
+    return [python, "-E", "-S", "-c", f'import sys;sys.path.remove("");{code}']
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -17,11 +18,13 @@ from typing import Any
 
 from pytest_rig.agent.wire import GREETING, Json, in_background
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.hosts.bundle import BOOTSTRAP, bundle
-from pytest_rig.hosts.ssh import Ssh, detached
+from pytest_rig.hosts.bundle import BOOTSTRAP, bundle, python_argv
+from pytest_rig.hosts.ssh import Ssh, detached, kill
 from pytest_rig.outcomes import Cause, Finding, RigFault
 
 _START_TIMEOUT = 30.0
+# A job that a shell profile left in the background shares the agent's stdout, and may write at any time.
+_MESSAGE = re.compile(rb'\{"(?:id|event)": .*\n')
 
 
 class Link:
@@ -32,21 +35,24 @@ class Link:
 
     def __init__(self, rig: RigConfig, host: str | None, on_event: Callable[[Link, Json], None]) -> None:
         self.host, self.name = host, host or "this machine"
-        self.ssh = Ssh(host, rig.ssh_args) if host else None
+        self.ssh = Ssh(host, rig.ssh_args, rig.python, rig.timeouts.link) if host else None
         self.lost: Finding | None = None
         self.round_trip = 0.0
-        self._on_event, self._patience, self._python = on_event, rig.timeouts.link, rig.python
+        self._on_event, self._patience = on_event, rig.timeouts.link
         self._pending: dict[int, Future[Any]] = {}
         self._ids = itertools.count()
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._complaints: collections.deque[str] = collections.deque(maxlen=20)
-        self._losing = threading.Lock()
+        self._losing = threading.RLock()
         self._greeted = self._closing = False
         self._heard, self._offset = time.monotonic(), 0.0
 
-        command = [rig.python if host else sys.executable, "-I", "-S", "-c", BOOTSTRAP]
+        if self.ssh:
+            argv = self.ssh.argv(BOOTSTRAP, "-o", "ClearAllForwardings=yes")
+        else:
+            argv = python_argv(sys.executable, BOOTSTRAP)
         try:
-            self._process = detached(self.ssh.argv(command, "-o", "ClearAllForwardings=yes") if self.ssh else command)
+            self._process = detached(argv)
         except OSError as error:
             raise RigFault.of(Cause.HOST_LOST, f"{self.name}: cannot run {error.filename}: {error.strerror}") from None
         settings = {"link": rig.timeouts.link, "sensor": rig.timeouts.sensor}
@@ -103,22 +109,26 @@ class Link:
         assert self._process.stdout
         try:
             with self._process.stdout as pipe:
-                self._greeted = any(line.strip() == GREETING.encode() for line in pipe)
-                for line in pipe:
+                greeted = any(line.strip() == GREETING.encode() for line in pipe)
+                self._heard, self._greeted = time.monotonic(), greeted
+                for message in filter(None, map(_MESSAGE.search, pipe)):
                     self._heard = time.monotonic()
-                    if line.startswith(b"{") and line.endswith(b"}\n"):
-                        self._dispatch(json.loads(line))
+                    self._dispatch(json.loads(message[0]))
         except Exception as error:
             self._lose(f"its messages could not be handled: {error!r}")
         code = self._process.wait()
         self._listener.join(1)
-        complaint = self._complaints[-1] if self._complaints else ""
+        self._lose(self._why_it_ended(code))
+
+    def _why_it_ended(self, code: int) -> str:
         if self._greeted:
-            self._lose(f"{'the connection' if self.ssh else 'the agent'} ended with status {code}")
-        elif code == 127:
-            self._lose(f"it has no {self._python}; install Python 3.9 or newer, or name it in the rig's `python`")
-        else:
-            self._lose(complaint or f"the agent did not start (status {code})")
+            return f"{'the connection' if self.ssh else 'the agent'} ended with status {code}"
+        complaint = (self._complaints[-1] if self._complaints else "").rstrip(".")
+        if self.ssh and code in (126, 127):
+            return f"it has no {self.ssh.python}; install Python 3.9 or newer, or name it in the rig's `python`"
+        if self.ssh and code == 255:
+            return f"{complaint or 'ssh failed'}; `ssh {self.host} true` must work without a question"
+        return complaint or f"the agent did not start (status {code})"
 
     def _dispatch(self, message: Json) -> None:
         if "id" in message:
@@ -146,14 +156,15 @@ class Link:
                 self._lose(f"nothing was heard from it for {patience:g} s")
 
     def _lose(self, reason: str) -> None:
+        """The event goes out before any request fails, so that nobody puts that failure down to something else."""
         with self._losing:
             if self.lost:
                 return
             self.lost = Finding(Cause.HOST_LOST, f"{self.name}: {reason}")
+            if not self._closing:
+                self._on_event(self, {"event": "lost", "t": time.monotonic()})
         self._outgoing.put(None)
         if self.ssh:
-            self._process.kill()
-        if not self._closing:
-            self._on_event(self, {"event": "lost", "t": time.monotonic()})
+            kill(self._process)
         while self._pending:
             self._pending.popitem()[1].set_exception(RigFault(self.lost))
