@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import os
+import signal
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import execnet
 import pytest
 from xdist.workermanage import WorkerController
 
@@ -15,22 +21,44 @@ from pytest_rig.deploy.site import Site
 from pytest_rig.outcomes import Cause, Finding, RigFault, Verdict
 from pytest_rig.plugin.recorder import Recorder
 from pytest_rig.plugin.settings import Run, Settings
-from pytest_rig.record.model import FindingRecord
+from pytest_rig.record.model import FindingRecord, TestRecord
+
+_AHEAD = 2
+"""A worker runs a test only once it knows the next, or that there is none."""
+
+
+@contextlib.contextmanager
+def _on_interrupt(handler: Callable[..., None]) -> Iterator[None]:
+    """A signal that is ignored, as SIGHUP is under nohup, stays so."""
+    with contextlib.ExitStack() as undo:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                undo.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def _notes_path(run: Run, worker: str) -> Path:
+    return run.manifest.with_name(f"{worker}.jsonl")
 
 
 class RigScheduling:
-    """xdist's scheduler protocol. A batch is all of a rig's tests, or a file of tests that need no rig."""
+    """xdist's scheduler protocol. A batch is all of a rig's tests, or a file of tests that need no rig.
+
+    A worker owns its batch but is sent it test by test, since what it was sent cannot be taken back.
+    """
 
     def __init__(self, workers: int, rig_of: Callable[[str], str | None]) -> None:
+        self.halted = False
         self._workers, self._rig_of = workers, rig_of
-        self._pending: dict[WorkerController, list[int]] = {}
+        self._sent: dict[WorkerController, list[int]] = {}
+        self._unsent: dict[WorkerController, collections.deque[int]] = collections.defaultdict(collections.deque)
         self._collected: set[WorkerController] = set()
-        self._collection: Sequence[str] | None = None
+        self._collection: Sequence[str] = ()
         self._batches: list[list[int]] | None = None
 
     @property
     def nodes(self) -> list[WorkerController]:
-        return list(self._pending)
+        return list(self._sent)
 
     @property
     def collection_is_completed(self) -> bool:
@@ -38,49 +66,54 @@ class RigScheduling:
 
     @property
     def tests_finished(self) -> bool:
-        """A worker holds its last test back until it is told to shut down."""
-        return self._batches == [] and all(len(pending) < 2 for pending in self._pending.values())
+        """That is, none is left to send."""
+        return self.halted or (self._batches == [] and not any(self._unsent.values()))
 
     @property
     def has_pending(self) -> bool:
-        return bool(self._batches) or any(self._pending.values())
+        return bool(self._batches) or any(self._sent.values())
 
     def add_node(self, node: WorkerController) -> None:
-        self._pending[node] = []
+        self._sent[node] = []
 
     def add_node_collection(
         self, node: WorkerController, collection: Sequence[str], group_names: object = None
     ) -> None:
-        if self._collection is not None and list(collection) != list(self._collection):
+        if self._collected and list(collection) != list(self._collection):
             raise pytest.UsageError(f"xdist worker {node.gateway.id} collected other tests than the first worker")
         self._collection = collection
         self._collected.add(node)
 
+    def _batched(self, indices: Sequence[int]) -> list[list[int]]:
+        """The rigs come first: they take longest."""
+        batches: dict[tuple[str | None, str], list[int]] = {}
+        for index in indices:
+            rig = self._rig_of(test := self._collection[index])
+            batches.setdefault((rig, "" if rig else test.partition("::")[0]), []).append(index)
+        return [batch for _, batch in sorted(batches.items(), key=lambda item: item[0][0] is None)]
+
     def schedule(self) -> None:
         if self._batches is None:
-            batches: dict[tuple[str | None, str], list[int]] = {}
-            for index, test in enumerate(self._collection or ()):
-                rig = self._rig_of(test)
-                batches.setdefault((rig, "" if rig else test.partition("::")[0]), []).append(index)
-            self._batches = [batch for _, batch in sorted(batches.items(), key=lambda item: item[0][0] is None)]
-        for node in self.nodes:  # every worker gets a batch before any gets its second
-            self._top_up(node, once=True)
-        for node in self.nodes:
-            self._top_up(node)
+            self._batches = self._batched(range(len(self._collection)))
+        for ahead in (1, _AHEAD):  # every worker gets a batch before any gets its second
+            for node in self.nodes:
+                self._top_up(node, ahead)
 
-    def _top_up(self, node: WorkerController, *, once: bool = False) -> None:
-        pending = self._pending[node]
-        while self._batches is not None and node in self._collected and not node.shutting_down and len(pending) < 2:
-            if not self._batches:
+    def _top_up(self, node: WorkerController, ahead: int = _AHEAD) -> None:
+        if self._batches is None or node not in self._collected:
+            return
+        sent, unsent = self._sent[node], self._unsent[node]
+        while len(sent) < ahead and not node.shutting_down:
+            if self.halted or not (unsent or self._batches):
                 node.shutdown()
                 return
-            pending += (batch := self._batches.pop(0))
-            node.send_runtest_some(batch)
-            if once:
-                return
+            unsent += () if unsent else self._batches.pop(0)
+            sent.append(unsent.popleft())
+            with contextlib.suppress(OSError):  # it has just died, and that news is on its way
+                node.send_runtest_some(sent[-1:])
 
     def mark_test_complete(self, node: WorkerController, item_index: int, duration: float = 0) -> None:
-        self._pending[node].remove(item_index)
+        self._sent[node].remove(item_index)
         self._top_up(node)
 
     def mark_test_pending(self, item: str) -> None:
@@ -90,26 +123,89 @@ class RigScheduling:
         raise NotImplementedError("tests are never stolen from the worker that owns their rig")
 
     def remove_node(self, node: WorkerController) -> str | None:
-        pending = self._pending.pop(node)
-        if not pending:
+        """Returns the test that crashed it. The rest of that rig is dropped; what else it held goes to another."""
+        pending = [*self._sent.pop(node), *self._unsent.pop(node, ())]
+        if not pending or self.halted:
             return None
-        assert self._collection is not None
         assert self._batches is not None
         crashed = self._collection[pending[0]]
-        again: dict[str | None, list[int]] = {}
-        for index in pending[1:]:
-            if (rig := self._rig_of(self._collection[index])) is None or rig != self._rig_of(crashed):
-                again.setdefault(rig, []).append(index)
-        self._batches += again.values()
+        rig = self._rig_of(crashed)
+        self._batches += self._batched([n for n in pending[1:] if not rig or self._rig_of(self._collection[n]) != rig])
         return crashed
+
+
+class Worker:
+    """Stands in for the ledger in an xdist worker. What no report carries goes to a file, where a crash spares it."""
+
+    def __init__(self, config: pytest.Config, run: Run) -> None:
+        self._output: dict[str, Any] = config.workeroutput  # type: ignore[attr-defined]
+        self._path = _notes_path(run, config.workerinput["workerid"])  # type: ignore[attr-defined]
+        self._config = config
+        self._interruptible = True
+
+    def learn(self, rig: str, facts: Mapping[str, Any]) -> None:
+        self._note({"rig": rig, "facts": facts})
+
+    def put(self, test: TestRecord) -> None:
+        self._note({"test": test.model_dump(mode="json")})
+
+    def _note(self, note: Mapping[str, Any]) -> None:
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                print(json.dumps(note), file=file)
+        except OSError:
+            self._output.setdefault("rig_notes", []).append(note)
+
+    def _interrupt(self, *_: object) -> None:
+        """One Ctrl-C comes twice, from the terminal and from the controller, and must not cut the restore short."""
+        if self._interruptible:
+            self._interruptible = False
+            raise KeyboardInterrupt
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        undo = contextlib.ExitStack()
+        self._config.add_cleanup(undo.close)
+        undo.enter_context(_on_interrupt(self._interrupt))
+        try:
+            return (yield)
+        finally:
+            self._interruptible = False
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """Called for `pytest.exit` too."""
+        self._output["rig_interrupted"] = str(excinfo.value) or "interrupted"
+
+    def pytest_sessionfinish(self) -> None:
+        """xdist would take an interrupted worker for a crashed one, blame its test and start another."""
+        if reason := self._output.get("rig_interrupted"):
+            self._output.update(exitstatus=int(pytest.ExitCode.TESTS_FAILED), shouldstop=reason)
 
 
 class Controller:
     def __init__(self, settings: Settings, run: Run, recorder: Recorder) -> None:
         self._settings, self._run, self._recorder = settings, run, recorder
         self._ledger = recorder.ledger
+        self._scheduling: RigScheduling | None = None
+        self._pids: dict[str, int] = {}
+        """Of the workers that are up."""
         self._orphaned: set[str] = set()
-        self._knows_tests = False
+        self._knows_tests = self._interrupted = False
+
+    def pytest_xdist_setupnodes(self, specs: Sequence[execnet.XSpec]) -> None:
+        if not all(spec.popen and not spec.via for spec in specs):
+            raise pytest.UsageError("--rig needs its xdist workers on this machine; use -n, and `host` in rigs.toml")
+        self._scheduling = RigScheduling(len(specs), self._rig_of)
+
+    def _rig_of(self, test: str) -> str | None:
+        return self._ledger[test].rig if test in self._ledger else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_xdist_make_scheduler(self) -> RigScheduling | None:
+        return self._scheduling
+
+    def pytest_xdist_newgateway(self, gateway: execnet.Gateway) -> None:
+        self._pids[gateway.id] = gateway.remote_exec("import os; channel.send(os.getpid())").receive()
 
     def pytest_configure_node(self, node: WorkerController) -> None:
         node.workerinput["rig_run"] = (str(self._run.folder), self._run.seed, self._run.origin)
@@ -119,25 +215,63 @@ class Controller:
             self._knows_tests = True
             self._recorder.expect(json.loads(self._run.manifest.read_text(encoding="utf-8")))
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config) -> RigScheduling:
-        workers = sum(int(spec.partition("*")[0]) if "*" in spec else 1 for spec in config.getoption("tx"))
-        return RigScheduling(workers, lambda test: self._ledger[test].rig if test in self._ledger else None)
+    # Ending early
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        with _on_interrupt(self._interrupt):
+            outcome = yield
+        if self._interrupted:
+            raise KeyboardInterrupt
+        return outcome
+
+    def _interrupt(self, *_: object) -> None:
+        """xdist gives its workers ten seconds to end, which is too few to restore production. So we go on listening."""
+        assert self._scheduling
+        if self._interrupted or not self._scheduling.collection_is_completed:
+            self._signal_workers(signal.SIGKILL if self._interrupted else signal.SIGINT)  # their agents finish the job
+            raise KeyboardInterrupt
+        self._interrupted = True
+        self._halt()
+
+    def _halt(self) -> None:
+        assert self._scheduling
+        if not self._scheduling.halted:
+            self._scheduling.halted = True
+            self._signal_workers(signal.SIGINT)
+
+    def _signal_workers(self, number: int) -> None:
+        for pid in self._pids.values():  # our own children, which execnet reaps only at the very end
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def pytest_testnodedown(self, node: WorkerController) -> None:
         output: dict[str, Any] = getattr(node, "workeroutput", {})
-        for rig, facts in output.get("rig_facts", {}).items():
-            self._ledger.learn(rig, facts)
+        self._hear_out(node.gateway.id, output.get("rig_notes", ()))
+        if "rig_interrupted" in output:
+            self._halt()
+
+    def _hear_out(self, worker: str, unwritten: Sequence[Mapping[str, Any]] = ()) -> None:
+        self._pids.pop(worker, None)
+        path, notes = _notes_path(self._run, worker), []
+        with contextlib.suppress(OSError):
+            for line in path.read_bytes().splitlines():
+                with contextlib.suppress(ValueError):
+                    notes.append(json.loads(line))
+            path.unlink()
+        for note in (*notes, *unwritten):
+            if "test" in note:
+                self._ledger.put(TestRecord.model_validate(note["test"]))
+            else:
+                self._ledger.learn(note["rig"], note["facts"])
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        if crashitem not in self._ledger:
+        if (rig := self._rig_of(crashitem)) is None:
             return
-        rig = self._ledger[crashitem].rig
         self._orphaned.add(rig)
         finding = Finding(Cause.HARNESS_ERROR, "the xdist worker crashed during this test")
-        self._ledger.amend(
-            crashitem, Verdict.ERROR, str(finding), cause=finding.cause, findings=[FindingRecord.of(finding)]
-        )
+        findings = [FindingRecord.of(finding), *self._ledger[crashitem].findings]
+        self._ledger.amend(crashitem, Verdict.ERROR, str(finding), cause=finding.cause, findings=findings)
         report.rig_verdict = Verdict.ERROR.value  # type: ignore[attr-defined]
         for test in self._ledger.record.tests_of(rig):
             if test.verdict is Verdict.NOT_RUN:
@@ -146,16 +280,25 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
+        for worker in list(self._pids):
+            self._hear_out(worker)
+        with contextlib.suppress(OSError):
+            self._run.manifest.unlink()
+            self._run.manifest.parent.rmdir()
+        with contextlib.suppress(KeyboardInterrupt):
+            for name in sorted(self._orphaned):
+                self._follow_up(name)
+
+    def _follow_up(self, name: str) -> None:
         """A dead worker's agents clean up by themselves; getting their locks shows that they have."""
-        for name in self._orphaned:
-            rig = self._settings.rigs[name]
-            site = Site(rig, self._run.folder / "logs" / name, self._run.origin)
-            lease = Lease(site)
-            try:
-                raise_problems(connect(site))
-                lease.lock(rig.timeouts.link + rig.timeouts.drain + rig.timeouts.restore)
-                lease.release()
-            except RigFault as fault:
-                self._ledger.learn(name, {"problems": [FindingRecord.of(finding) for finding in fault.findings]})
-            finally:
-                site.close()
+        rig = self._settings.rigs[name]
+        site = Site(rig, self._run.folder / "logs" / name, self._run.origin)
+        lease = Lease(site)
+        try:
+            raise_problems(connect(site))
+            lease.lock(rig.timeouts.link + rig.timeouts.drain + rig.timeouts.restore)
+            lease.release()
+        except RigFault as fault:
+            self._ledger.learn(name, {"problems": [FindingRecord.of(finding) for finding in fault.findings]})
+        finally:
+            site.close()
