@@ -36,7 +36,7 @@ class Pace:
     def note(self, phase: str, now: float) -> None:
         match = _COUNT.search(phase)
         kind, done = (_COUNT.sub(r"of \2", phase), int(match[1])) if match else ("", 0)
-        if not match or kind != self._kind or done < self._first[1]:
+        if not match or kind != self._kind or done < self._done:
             self._kind, self._first, self.ends_at = kind, (now, done), None
         elif done > self._done:
             since, first = self._first

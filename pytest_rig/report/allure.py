@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import csv
 import html
 import io
@@ -23,10 +24,13 @@ Json = dict[str, Any]
 
 RESULTS = "allure-results"
 _STATUS = {Verdict.PASS: "passed", Verdict.FAIL: "failed", Verdict.ERROR: "broken", Verdict.INTERRUPTED: "broken"}
+_STATUS[Verdict.INCONCLUSIVE] = "unknown"  # a colour of its own: it ran, which a skip did not
 _ALL_TEXT = 32 << 20
 """Shared out among the attachments: the page is one file, and must still open."""
 _LEAST_TEXT, _MOST_TEXT = 16 << 10, 512 << 10
+_LONGEST_MESSAGE = 8000
 _LARGEST_FILE = 4 << 20
+_OF_MEMORY = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY)
 _SPARE = (Verdict.INTERRUPTED, Verdict.INCONCLUSIVE, Verdict.KNOWN_FAILURE, Verdict.BLOCKED, Verdict.NOT_RUN)
 
 
@@ -139,11 +143,12 @@ class _Results:
         return self._attach(title, text) if text else self._attach(f"{title}: empty", "nothing was written")
 
     def _test(self, test: TestRecord, start: int, stop: int) -> Json:
-        record, standing = self._record, digest.standing(test)
+        standing = digest.standing(test)
         identity = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(test.id)))
         name = digest.name_of(test)
         if standing != Verdict.PASS:
             name += f" · {standing}" + (f": {test.cause}" if test.cause else "")
+        labels = [(name, printable(value)) for name, value in self._labels(test)]
         result = {
             "uuid": self._id(test.id),
             "historyId": identity,
@@ -156,14 +161,14 @@ class _Results:
             "stop": stop,
             "descriptionHtml": self._description(test),
             "parameters": [{"name": "rig", "value": printable(test.rig)}],
-            "labels": [{"name": name, "value": printable(value)} for name, value in self._labels(test)],
-            "steps": [*self._boots(test), *map(self._step, test.steps)],
+            "labels": [{"name": name, "value": value} for name, value in labels],
+            "titlePath": [value for name, value in labels if name in ("parentSuite", "suite")],
+            "steps": [*self._boots(test, start), *(self._step(step, start) for step in test.steps)],
             "attachments": [*self._pictures(test.id), *map(self._evidence, test.attachments)],
         }
         if test.verdict is not Verdict.PASS:
-            again = f"\n\nreplay: {digest.replay(record, test)}" if test.cause else ""
-            message = f"{standing}: {digest.reason(test)}"
-            result["statusDetails"] = {"message": printable(message), "trace": printable(test.message + again)}
+            lines = digest.clipped(test.message.partition("\n")[2], _LONGEST_MESSAGE)
+            result["statusDetails"] = {"message": printable(f"{standing}: {digest.reason(test)}\n{lines}".rstrip())}
         return result
 
     def _labels(self, test: TestRecord) -> Iterator[tuple[str, str]]:
@@ -177,25 +182,32 @@ class _Results:
 
     def _description(self, test: TestRecord) -> str:
         parts = [f"<p>{_html(test.description)}</p>"] * bool(test.description)
+        if test.cause:
+            parts.append(f"<p><code>{_html(digest.replay(self._record, test))}</code></p>")
         if shown := figures.headlines(self._folder, [test], 8):
-            parts.append(f"<p><b>{_html('; '.join(shown))}</b></p>")
+            parts.append(f"<p>{_html(' · '.join(shown))}</p>")
         rig, variants = self._record.rigs.get(test.rig), {launch.variant for launch in test.launches}
         pairs = zip(rig.twins, digest.twins(self._record, test.rig), strict=True) if rig else ()
         if notes := [*(line for pair, line in pairs if variants.issuperset(pair)), *test.notes]:
             parts.append(f"<ul>{''.join(f'<li>{_html(note)}</li>' for note in notes)}</ul>")
+        for chart in self._charts:  # here they are seen without a click
+            if chart.test == test.id and (chart.title != "free memory" or test.cause in _OF_MEMORY):
+                data = base64.b64encode(chart.path.read_bytes()).decode()
+                parts.append(f'<img alt="{_html(chart.title)}" src="data:image/png;base64,{data}" width="100%">')
         return "".join(parts)
 
-    def _boots(self, test: TestRecord) -> Iterator[Json]:
+    def _boots(self, test: TestRecord, start: int) -> Iterator[Json]:
         """A boot is no verdict, and one that never became ready is not shown as passed."""
         for title, boot in provenance.boots_of(self._record, test):
-            ready = f"ready in {boot.seconds:.1f} s" if boot.files or boot.build else "no server became ready"
+            is_ready = bool(boot.files or boot.build)
             yield {
-                "name": printable(f"{title}, {ready}"),
-                "status": "passed" if boot.files or boot.build else "skipped",
+                "name": printable(title if is_ready else f"{title} (no server became ready)"),
+                "status": "passed" if is_ready else "skipped",
+                **_lasting(start, boot.seconds),
                 "attachments": [self._attach("launch commands", provenance.commands(boot))],
             }
 
-    def _step(self, step: Step) -> Json:
+    def _step(self, step: Step, start: int) -> Json:
         is_open = not step.judged and bool(step.metrics)
         verdict = worst(finding.verdict for finding in step.findings) if step.findings else Verdict.PASS
         metrics = [{"metric": name, "value": figures.figure(metric)} for name, metric in step.metrics.items()]
@@ -203,13 +215,18 @@ class _Results:
         result = {
             "name": printable(step.title + " (not judged)" * is_open),
             "status": "skipped" if is_open and not step.findings else _status(verdict),
-            "steps": [_bar(bar) for bar in step.bars],
+            **_lasting(start, getattr(step, "seconds", 0)),
+            "steps": [_bar(bar) | _lasting(start, 0) for bar in step.bars],
             "attachments": attachments + [self._evidence(attachment) for attachment in step.attachments],
         }
         if step.findings:
-            text = printable("\n".join(map(str, step.findings)))
-            result["statusDetails"] = {"message": digest.first_line(text), "trace": text}
+            text = "\n".join(map(str, step.findings))
+            result["statusDetails"] = {"message": printable(digest.clipped(text, _LONGEST_MESSAGE))}
         return result
+
+
+def _lasting(start: int, seconds: float) -> Json:
+    return {"start": start, "stop": start + round(seconds * 1000)}
 
 
 def _bar(bar: BarRecord) -> Json:

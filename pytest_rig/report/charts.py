@@ -133,7 +133,7 @@ def ratios(rows: Sequence[Row]) -> Figure:
         axes.fill_betweenx([place - 0.5, place + 0.5], 1 - margin, 1 + margin, color=_GREY, alpha=0.18, linewidth=0)
         axes.plot([low, high], [place, place], color=colour, linewidth=2, marker="|", markersize=8)
         axes.plot(ratio, place, color=colour, marker="o", markersize=6)
-        words = f"{_label(row.get('verdict'))}, {_label(row.get('pairs'))} pairs\n{figures.interval(row)}"
+        words = f"{_label(row.get('verdict'))}; pairs: {_label(row.get('pairs'))}\n{figures.interval(row)}"
         axes.text(1.02, place, words, color=colour, va="center", transform=axes.get_yaxis_transform())
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [f"{_label(row['metric'])}\n{_label(row['variant'])}" for row in rows])

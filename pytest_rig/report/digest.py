@@ -196,9 +196,8 @@ def run_problem(record: RunRecord) -> str | None:
 
 def run_entry(record: RunRecord) -> TestRecord | None:
     """The run's own problem as a test, for the formats that have nothing but tests."""
-    if why := run_problem(record):
-        verdict = record.verdict if record.verdict in BAD else Verdict.ERROR
-        return TestRecord(id="the_run", rig="the run", verdict=verdict, message=why)
+    if record.verdict in BAD and (why := run_problem(record)):
+        return TestRecord(id="the_run", rig="the run", verdict=record.verdict, message=why)
     return None
 
 

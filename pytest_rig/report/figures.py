@@ -51,7 +51,10 @@ def figure(metric: MetricRecord) -> str:
     """A miss gets more digits, so that rounding cannot make it look as if it met its bar."""
     if metric.value is None:
         return "not a number"
-    digits = 6 if isinstance(metric, BarRecord) and not metric.holds else 3
+    digits = 3
+    if isinstance(metric, BarRecord) and not metric.holds:
+        limits = [float(match[0]) for match in _NUMBER.finditer(metric.bar)]
+        digits = 3 if all(abs(metric.value - each) > abs(each) / 100 for each in limits) else 7
     unit = "token" if (metric.value, metric.unit) == (1, "tokens") else metric.unit
     return _amount(metric.value, unit, digits) + _unit(unit)
 
@@ -102,7 +105,7 @@ def headlines(folder: Path, tests: Sequence[TestRecord], most: int) -> list[str]
     """Missed bars, then A/B ratios, or else the range of each telling metric. The baseline's speed heads nothing."""
     bars = [bar for test in tests for step in test.steps for bar in step.bars]
     missed = {kind_of(bar.metric): bar for bar in reversed(bars) if not bar.holds}
-    shown = [f"{bar.metric} {figure(bar)} (misses: {limit(bar)})" for bar in reversed(missed.values())]
+    shown = [f"{bar.metric} {figure(bar)} (missed the bar: {limit(bar)})" for bar in reversed(missed.values())]
     kinds = collections.defaultdict(list)
     for test in tests:
         ratios = ratios_of(folder, [test])

@@ -60,18 +60,18 @@ def _run(argv: list[str], cwd: Path) -> str:
 
 
 def _title(record: RunRecord) -> str:
-    verdict = f"{', '.join(record.rigs)}: {record.verdict}"
+    verdict = f"pytest-rig on {', '.join(record.rigs)}: {record.verdict}"
     return digest.printable(" · ".join([*(alarm.title for alarm in digest.alarms(record)), verdict]))
 
 
 def _settings(record: RunRecord) -> dict[str, Any]:
-    options = {"singleFile": True, "reportLanguage": "en", "groupBy": ["parentSuite", "suite"]}
+    options = {"singleFile": True, "reportLanguage": "en"}
     return {
         "name": _title(record),
         "output": "page",
         "historyPath": "history.jsonl",
         "categories": {"rules": [rule | {"groupByMessage": False, "expand": True} for rule in categories(record)]},
-        "hideLabels": ["parentSuite", "suite"],
+        "hideLabels": ["parentSuite", "suite", "tag"],
         "plugins": {"awesome": {"options": options}, "agent": {"enabled": False}},
     }
 

@@ -79,7 +79,7 @@ def _gpu(gpu: Mapping[str, Any]) -> str:
 
 def boots_of(record: RunRecord, test: TestRecord) -> list[tuple[str, BootRecord]]:
     """Each with a title."""
-    launches = record.rigs[test.rig].launches
+    launches = record.rigs[test.rig].launches if test.rig in record.rigs else []
     own = [(f"boot {number}", launches[number - 1]) for number in test.boots if 0 < number <= len(launches)]
     boots = own or [("a boot of the earlier run", boot) for boot in test.rested_on]
     return [(f"{title}: {launch_name(boot)}", boot) for title, boot in boots]

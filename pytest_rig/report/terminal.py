@@ -39,7 +39,7 @@ def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = 
         console.print(_text(label, style or "bold") + _text(words), soft_wrap=True)
 
     for name, rig in record.rigs.items():
-        tests = digest.tally(record.tests_of(name))
+        tests = digest.tally(record.tests_of(name), len(rig.not_selected))
         say(f"rig {name}: {rig.verdict}", f" ({tests}; {digest.plural(rig.boots, 'boot')})", _style(rig.verdict))
         if (gates := _gates(record, name, folder)).rows:
             console.print(gates)
@@ -84,14 +84,10 @@ def _remarks(record: RunRecord, rig: str) -> Table:
     table = Table(box=None, padding=(0, 0, 0, 2), show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    unselected = len(record.rigs[rig].not_selected)
-    absent = [
-        ", ".join(digest.absent_gates(record, rig)),
-        unselected and f"{digest.plural(unselected, 'test')} not selected",
-    ]
+    absent = ", ".join(digest.absent_gates(record, rig))
     untried = [f"{why} ({digest.some_of(names)})" for why, names in digest.untried(record, rig).items()]
     notes = digest.twins(record, rig) + digest.caveats(record, rig)
-    for label, lines in (("not run", [*map(str, filter(None, absent)), *untried]), ("note", notes)):
+    for label, lines in (("not run", [*filter(None, [absent]), *untried]), ("note", notes)):
         more = [f"and {len(lines) - _MOST_NOTES} more in summary.md"] * (len(lines) > _MOST_NOTES)
         for line in lines[:_MOST_NOTES] + more:
             table.add_row(_text(label, "yellow"), _text(line))
