@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from PIL import Image
-from support import eventually
+from support import REPOSITORY, eventually
 
 from pytest_rig import cli
 from pytest_rig.config.gates import STANDARD_GATES
 from pytest_rig.outcomes import Verdict
 from pytest_rig.record.folder import read_record
 from pytest_rig.record.ledger import Ledger
-from pytest_rig.record.model import Attachment, BarRecord, RigRecord, RunRecord, Step, TestRecord
+from pytest_rig.record.model import Attachment, BarRecord, BootRecord, RigRecord, RunRecord, Step, TestRecord
 from pytest_rig.report import charts, digest, figures, markdown, page, terminal, write_reports
 from pytest_rig.report.files import excerpt
 
@@ -207,6 +207,12 @@ def test_the_summary_has_figures_intervals_tables_and_provenance(tmp_path):
     assert "/home/me" not in reports.markdown
     assert "private" not in reports.markdown
     assert "A='b c' /home/me/llama-server -c 8" in attached(tmp_path, reports.allure[1]["steps"][0], "launch commands")
+
+
+def test_a_loss_heads_the_figures_however_many_ratios_there_are(tmp_path):
+    rows = [RATIO | {"metric": f"m{n}", "verdict": "equivalent"} for n in range(9)] + [RATIO]
+    test = entry("test_a", steps=[Step(title="s", attachments=[table(tmp_path, "ratios", rows)])])
+    assert figures.headlines(tmp_path, [test], 1) == ["decode_rate 0.900x (0.850 to 0.950) slower"]
 
 
 def test_a_miss_is_never_rounded_into_a_pass():
@@ -414,3 +420,13 @@ def test_a_killed_run_gets_its_reports_with_what_its_last_test_left(project):
     assert len(attached(folder, killed, "turns").splitlines()) == 1 + 2 * 3
     drawn = {path.name for path in (folder / "charts").iterdir()}
     assert drawn >= {"t-memory.png", "002-test_killed-conversations.png", "002-test_killed-speed-against-depth.png"}
+
+
+@pytest.mark.parametrize(
+    ("heading", "kind"),
+    [("The run", RunRecord), ("A rig", RigRecord), ("A boot", BootRecord), ("A test", TestRecord), ("A step", Step)],
+)
+def test_the_manual_has_every_key_of_the_record(heading, kind):
+    section = (REPOSITORY / "docs/record.md").read_text().partition(f"### {heading}\n")[2].partition("\n#")[0]
+    documented = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|([^|]*)", section, re.M)))
+    assert sorted(documented) == sorted(kind.model_fields)

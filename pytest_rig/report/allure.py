@@ -28,6 +28,7 @@ _STATUS[Verdict.INCONCLUSIVE] = "unknown"  # a colour of its own: it ran, which 
 _ALL_TEXT = 32 << 20
 """Shared out among the attachments: the page is one file, and must still open."""
 _LEAST_TEXT, _MOST_TEXT = 16 << 10, 512 << 10
+_MOST_BOOTS = 3
 _LONGEST_MESSAGE = 8000
 _LARGEST_FILE = 4 << 20
 _OF_MEMORY = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY)
@@ -73,7 +74,7 @@ def _csv(rows: Sequence[files.Row]) -> str:
         return f"'{text}" if isinstance(value, str) and text.startswith(("=", "+", "-", "@")) else text
 
     page, columns = io.StringIO(), figures.columns_of(rows)
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+    lines: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(page, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
     return page.getvalue()
 
@@ -148,6 +149,11 @@ class _Results:
         name = digest.name_of(test)
         if standing != Verdict.PASS:
             name += f" · {standing}" + (f": {test.cause}" if test.cause else "")
+        boots = list(self._boots(test, start))
+        if len(boots) > _MOST_BOOTS:  # as in an A/B, whose result they would push off the screen
+            status = "passed" if all(boot["status"] == "passed" for boot in boots) else "skipped"
+            seconds = sum(boot["stop"] - start for boot in boots) / 1000
+            boots = [{"name": f"{len(boots)} boots", "status": status, "steps": boots, **_lasting(start, seconds)}]
         labels = [(name, printable(value)) for name, value in self._labels(test)]
         result = {
             "uuid": self._id(test.id),
@@ -163,7 +169,7 @@ class _Results:
             "parameters": [{"name": "rig", "value": printable(test.rig)}],
             "labels": [{"name": name, "value": value} for name, value in labels],
             "titlePath": [value for name, value in labels if name in ("parentSuite", "suite")],
-            "steps": [*self._boots(test, start), *(self._step(step, start) for step in test.steps)],
+            "steps": [*boots, *(self._step(step, start) for step in test.steps)],
             "attachments": [*self._pictures(test.id), *map(self._evidence, test.attachments)],
         }
         if test.verdict is not Verdict.PASS:
@@ -215,7 +221,7 @@ class _Results:
         result = {
             "name": printable(step.title + " (not judged)" * is_open),
             "status": "skipped" if is_open and not step.findings else _status(verdict),
-            **_lasting(start, getattr(step, "seconds", 0)),
+            **_lasting(start, step.seconds),
             "steps": [_bar(bar) | _lasting(start, 0) for bar in step.bars],
             "attachments": attachments + [self._evidence(attachment) for attachment in step.attachments],
         }

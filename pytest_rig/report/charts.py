@@ -8,10 +8,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from pytest_rig.config.units import MIB
@@ -20,10 +22,11 @@ from pytest_rig.record.evidence import file_name
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest, figures, files
 from pytest_rig.report.files import Chart, Row
+from pytest_rig.report.trend import draw_trend
 
 CHARTS = "charts"
 _BLUE, _ORANGE, _RED, _GREEN, _GREY = "#0072b2", "#e69f00", "#d1342f", "#009e73", "#6b7280"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
     "font.size": 9,
@@ -34,7 +37,7 @@ _STYLE = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "axes.prop_cycle": matplotlib.cycler(color=[_BLUE, _ORANGE, "#cc79a7", "#56b4e9", _GREEN, _GREY]),
+    "axes.prop_cycle": cycler(color=[_BLUE, _ORANGE, "#cc79a7", "#56b4e9", _GREEN, _GREY]),
     "grid.color": "#e5e7eb",
     "legend.frameon": False,
     "lines.markersize": 4,
@@ -202,8 +205,6 @@ def _memory_of_rig(folder: Path, rig: str) -> list[Row]:
 
 def draw_charts(record: RunRecord, folder: Path) -> tuple[list[Chart], list[str]]:
     """Returns the charts, and why any could not be drawn."""
-    from pytest_rig.report.trend import draw_trend
-
     out, charts, complaints = folder / CHARTS, list[Chart](), list[str]()
     if out.is_symlink():
         out.unlink()

@@ -93,7 +93,7 @@ class GateRow:
 
     @property
     def causes(self) -> list[str]:
-        return list(dict.fromkeys(test.cause for test in self.tests if test.cause))
+        return list(dict.fromkeys(test.cause for test in self.tests if test.cause and test.verdict in BAD))
 
     @property
     def extent(self) -> str:

@@ -17,6 +17,7 @@ _HEADLINES = {
     "differences": "differences",
     "compared_tokens": "compared",
     "kld": "KLD",
+    "perplexity": "perplexity",
     "recall": "recall",
     "decode_per_slot": "decode per slot",
     "decode_rate": "decode",
@@ -28,6 +29,7 @@ _HEADLINES = {
 }
 """The kinds of metric that head a report, most telling first."""
 _OF_ANOTHER_VARIANT = re.compile(r"\[.*\b(reference|baseline|control)\b")
+_WORST_FIRST = {"slower": 0, "inconclusive": 1}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
@@ -102,24 +104,38 @@ def _span(metrics: Sequence[MetricRecord]) -> str:
 
 
 def headlines(folder: Path, tests: Sequence[TestRecord], most: int) -> list[str]:
-    """Missed bars, then A/B ratios, or else the range of each telling metric. The baseline's speed heads nothing."""
+    """Missed bars, then A/B ratios from the worst down, then the range of each telling metric."""
     bars = [bar for test in tests for step in test.steps for bar in step.bars]
-    missed = {kind_of(bar.metric): bar for bar in reversed(bars) if not bar.holds}
-    shown = [f"{bar.metric} {figure(bar)} (missed the bar: {limit(bar)})" for bar in reversed(missed.values())]
-    kinds = collections.defaultdict(list)
-    for test in tests:
-        ratios = ratios_of(folder, [test])
-        several = len({str(row.get("variant")) for row in ratios}) > 1
-        for row in ratios:
-            of = f" of {row.get('variant')}" if several else ""
-            shown.append(f"{row.get('metric')}{of} {interval(row)} {row.get('verdict')}")
-        for name, metric in test.metrics.items() if not ratios else ():
-            if not _OF_ANOTHER_VARIANT.search(name):
-                kinds[kind_of(name.partition("#")[0])].append(metric)
-    barred = {kind_of(bar.metric): kind_of(bar.metric) for bar in bars}
+    missed: dict[str, BarRecord] = {}
+    for bar in sorted((bar for bar in bars if not bar.holds), key=lambda bar: not bar.gating):
+        missed.setdefault(kind_of(bar.metric), bar)
+    shown = [f"{bar.metric} {figure(bar)} (missed the bar: {limit(bar)})" for bar in missed.values()]
+
+    ratios = {test.id: ratios_of(folder, [test]) for test in tests}
+    rows = sorted(
+        (row for own in ratios.values() for row in own), key=lambda row: _WORST_FIRST.get(str(row.get("verdict")), 2)
+    )
+    several = len({str(row.get("variant")) for row in rows}) > 1
+    for row in rows:
+        of = f" of {row.get('variant')}" if several else ""
+        shown.append(f"{row.get('metric')}{of} {interval(row)} {row.get('verdict')}")
+
+    kinds = _by_kind(test for test in tests if not ratios[test.id])
+    barred = {kind: kind for kind in (kind_of(bar.metric) for bar in bars) if kind != "context_shifts"}
     wanted = _HEADLINES if shown or kinds.keys() & _HEADLINES else barred | {"model_mib": "model per device"}
     shown += [f"{words} {_span(kinds[kind])}" for kind, words in wanted.items() if kind in kinds and kind not in missed]
     return shown[:most]
+
+
+def _by_kind(tests: Iterable[TestRecord]) -> dict[str, list[MetricRecord]]:
+    """The baseline's figures head nothing, and neither does the speed at which a parity check happened to run."""
+    kinds = collections.defaultdict(list)
+    for test in tests:
+        for name, metric in test.metrics.items():
+            is_aside = "differences" in test.metrics and metric.unit in ("t/s", "s")
+            if not is_aside and not _OF_ANOTHER_VARIANT.search(name):
+                kinds[kind_of(name.partition("#")[0])].append(metric)
+    return kinds
 
 
 def least_free(tests: Iterable[TestRecord]) -> str:

@@ -16,7 +16,7 @@ LONGEST = 60_000
 """GitHub takes 65,536 characters in a comment."""
 _MOST_ROWS = 40
 _MOST_FINDINGS = 10
-_SHOWN_OTHERWISE = ("turns", "memory", "trace before the breach", "ratios")
+_SHOWN_OTHERWISE = ("turns", "memory", "trace before the breach", "ratios", "variants")
 _LIVE = re.compile(r"[\\`*_\[\]<>|&~@$#]|://|www\.|:[\w+-]+:|^([-+=]+|\d+[.)])$", re.I)
 """What Markdown or a forge would act on. A backslash stops neither a mention nor a link; a code span stops all."""
 
@@ -122,16 +122,16 @@ def _rig(record: RunRecord, name: str, folder: Path, detail: int) -> Iterator[st
     if free := figures.least_free(tests):
         yield f"Least free memory: {escaped(free)}."
     yield from _section("Findings", *_findings(tests, 1500 if detail else 300))
-    yield from _section("Speed against the baseline", _ratios(folder, tests))
+    yield from _section("Speed against the baseline", _ratios(folder, tests), *_tables(folder, tests, "variants"))
     yield from _section("Notes", _bullets(digest.caveats(record, name)))
     yield from _section("Not run", _bullets(_not_run(record, name)))
     if detail:
         yield from _folded("Every test", [_tests(folder, tests), *_tables(folder, tests)])
     if detail > 1:
         yield from _folded("Every bar", [_bars(tests)])
-        launches = {boot.key: boot for boot in rig.launches if boot.commands}.values()
-        texts = (f"## {provenance.launch_name(boot)}\n{provenance.commands(boot, exact=False)}" for boot in launches)
-        yield from _folded("Launch commands, without folders", [fenced(text, "sh") for text in texts])
+        launches = {provenance.launch_name(boot): boot for boot in reversed(rig.launches) if boot.commands}
+        texts = [f"## {title}\n{provenance.commands(boot, exact=False)}" for title, boot in sorted(launches.items())]
+        yield from _folded("The first launch of each variant and cell", [fenced(text, "sh") for text in texts])
 
 
 def _findings(tests: Sequence[TestRecord], room: int) -> Iterator[str]:
@@ -152,6 +152,9 @@ def _ratios(folder: Path, tests: Sequence[TestRecord]) -> str:
         [
             name_of(test),
             *(figures.cell(row.get(key)) for key in ("metric", "variant")),
+            " to ".join(figures.cell(row.get(key)) for key in ("reference", "value")) + f" {row.get('unit', '')}"
+            if "value" in row
+            else "",
             figures.interval(row),
             figures.cell(row.get("verdict")),
             f"±{100 * row['margin']:.3g}%" if figures.is_number(row.get("margin")) else "",
@@ -160,7 +163,7 @@ def _ratios(folder: Path, tests: Sequence[TestRecord]) -> str:
         for test in tests
         for row in figures.ratios_of(folder, [test])
     )
-    header = ["test", "metric", "variant", "ratio (interval)", "verdict", "margin", "pairs"]
+    header = ["test", "metric", "variant", "medians", "ratio (interval)", "verdict", "margin", "pairs"]
     return table(header, ([escaped(cell) for cell in row] for row in rows))
 
 
@@ -186,10 +189,10 @@ def _tests(folder: Path, tests: Sequence[TestRecord]) -> str:
     return table(["test", "verdict", "time", "figures"], rows)
 
 
-def _tables(folder: Path, tests: Sequence[TestRecord]) -> Iterator[str]:
+def _tables(folder: Path, tests: Sequence[TestRecord], only: str | None = None) -> Iterator[str]:
     for test in tests:
-        for title, rows in tables_of(folder, test):
-            if title not in _SHOWN_OTHERWISE and (columns := figures.columns_of(rows)):
+        for title, rows in tables_of(folder, test, only):
+            if (only or title not in _SHOWN_OTHERWISE) and (columns := figures.columns_of(rows)):
                 cut = f", the first {_MOST_ROWS} of {len(rows)} rows" if len(rows) > _MOST_ROWS else ""
                 yield f"{code(name_of(test))}: {escaped(title)}{cut}"
                 cells = ([escaped(figures.cell(row.get(key))) for key in columns] for row in rows[:_MOST_ROWS])

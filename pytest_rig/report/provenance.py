@@ -6,7 +6,7 @@ import collections
 import posixpath
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pytest_rig.config.units import show_size
@@ -43,7 +43,7 @@ def of_rig(record: RunRecord, name: str) -> Facts:
     return list(dict.fromkeys(facts))
 
 
-def _builds(boots: list[BootRecord]) -> Iterator[tuple[str, str]]:
+def _builds(boots: list[BootRecord]) -> Facts:
     """A launcher's hash stays the same when a library beside it changes, so the libraries are hashed too."""
     found: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for boot in boots:
@@ -56,8 +56,10 @@ def _builds(boots: list[BootRecord]) -> Iterator[tuple[str, str]]:
                 text = f"{posixpath.basename(path)} sha256 {(digest or 'unknown')[:_SHORT]}"
                 libraries = fingerprint(sorted(str(digest) for _, digest in rest))[:8]
                 parts[f"{text} (libraries {libraries})" if rest else text] = None
+    alike = collections.defaultdict(list)
     for variant, parts in found.items():
-        yield variant, "; ".join(parts) or "never became ready, so its build is not known"
+        alike["; ".join(parts) or "no server became ready, so the build is not known"].append(variant)
+    return [(", ".join(variants), text) for text, variants in alike.items()]
 
 
 def _model(model: Mapping[str, Any]) -> str:
@@ -67,7 +69,7 @@ def _model(model: Mapping[str, Any]) -> str:
 
 def _host(about: Mapping[str, Any], is_remote: bool) -> str:
     parts = [about.get("cpu"), about.get("machine"), about.get("cores") and plural(about["cores"], "core")]
-    parts += [about.get("system"), not about.get("gpus") and "no GPU in use"]
+    parts += [about.get("system"), not about.get("gpus") and "no GPU"]
     parts += [f"round trip {about.get('round_trip_ms')} ms"] * is_remote
     return ", ".join(map(str, filter(None, parts)))
 

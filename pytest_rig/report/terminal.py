@@ -55,6 +55,8 @@ def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = 
     elif (why := digest.run_problem(record)) and not record.notes:
         say("why: ", why, "bold red")
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    if record.verdict is Verdict.INTERRUPTED and any(test.basis for test in record.tests):
+        say("resume: ", f"add {shlex.quote(f'--rig-resume={shown}')} to the same command")
     say("report: ", str(shown / "summary.md"))
     say("charts: ", shlex.join(["pytest-rig", "report", str(shown), "--open"]))
     say(f"verdict: {record.verdict}", "", f"bold {_style(record.verdict)}")
@@ -72,8 +74,9 @@ def _gates(record: RunRecord, rig: str, folder: Path) -> Table:
     table.add_column("causes and figures", overflow="fold")
     for row in digest.gate_rows(record, rig):
         passed = sum(test.verdict is Verdict.PASS for test in row.tests)
-        is_plain = len(row.tests) == row.total and all(digest.standing(test) == row.verdict for test in row.tests)
-        facts = ([] if is_plain else [row.extent]) + row.causes + headlines(folder, row.tests, 3)
+        odd = [test for test in row.tests if digest.standing(test) not in (row.verdict, Verdict.PASS)]
+        unselected = row.total - len(row.tests)
+        facts = [digest.tally(odd, unselected)] * bool(odd or unselected) + row.causes + headlines(folder, row.tests, 3)
         about = _text(row.title, "dim") + _text(f": {'; '.join(facts)}" if facts else "")
         verdict = _text(row.standing, _style(row.verdict, row.is_clean_pass))
         table.add_row(_text(row.marker), verdict, _text(f"{passed} of {row.total}"), about)
