@@ -94,7 +94,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _launches(rig: RigConfig, variant: str | None, cell: str | None) -> tuple[list[Launch], list[Row]]:
     """Those that resolve, and what is wrong with the others."""
     variants = [name for name in dict.fromkeys([CANDIDATE, *rig.variants, *rig.server.bin]) if has_variant(rig, name)]
-    launches, rows = {}, {}
+    launches: dict[str, Launch] = {}
+    rows: dict[str, Row] = {}
     for each in [cell] if cell else [None, *rig.cells]:
         for request in (Request(name, each) for name in ([variant] if variant else variants or [CANDIDATE])):
             if rig.server.attached and not (variant or cell) and lack(rig, request):

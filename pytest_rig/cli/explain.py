@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         for pair in reading.f16_fallbacks
     ]
     notes += [f"{name}: went on without pipeline parallelism" for name, r in readings.items() if r.lost_pipeline]
+    notes += [f"{name}: is empty" for name, reading in readings.items() if not reading.tail]
     if args.json:
         answer = {
             "placement": {place: dataclasses.asdict(buffers) for place, buffers in placement.items()},

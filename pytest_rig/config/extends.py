@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_rig.config.fields import suggest
+from pytest_rig.config.fields import split_arguments, suggest
 from pytest_rig.config.layers import FlagEdits
 
 Raw = dict[str, Any]
@@ -40,16 +40,35 @@ def _merge_layer(parent: Any, child: Any) -> Any:
     """Flags are not merged here: they stack up, to be overridden flag by flag when a launch is resolved."""
     if not (isinstance(parent, dict) and isinstance(child, dict)):
         return child
+    if not all(isinstance(table.get("inherited", ()), tuple) for table in (parent, child)):
+        return parent | child  # someone wrote our own key, which validation refuses
     edits = {key: parent[key] for key in FlagEdits.model_fields if key in parent}
     merged = {key: value for key, value in parent.items() if key not in edits}
     for key, value in child.items():
         old = merged.get(key)
         if key in ("variants", "cells", "bars") and isinstance(old, dict) and isinstance(value, dict):
             value = old | {n: t if key == "bars" else _merge_layer(old.get(n), t) for n, t in value.items()}
-        elif not (key == "server" and isinstance(value, dict) and "url" in value):
+        elif key != "sweep" and not (key == "server" and _is_attached(old) != _is_attached(value, old)):
             value = _merge(old, value)
         merged[key] = value
-    return merged | {"inherited": [*parent.get("inherited", ()), edits, *child.get("inherited", ())]}
+    earlier = (_unless_set_again(each, child) for each in (*parent.get("inherited", ()), edits))
+    return merged | {"inherited": (*earlier, *child.get("inherited", ()))}
+
+
+def _is_attached(server: Any, inherited: Any = None) -> bool:
+    """A child that gives only an `api_key` is of its parent's kind."""
+    if isinstance(server, dict) and server.keys() <= {"api_key"}:
+        server = inherited
+    return isinstance(server, dict) and "url" in server
+
+
+def _unless_set_again(edits: Raw, child: Raw) -> Raw:
+    """Variables do not stack, so a parent's `unset` would otherwise take away what its child sets."""
+    again = {name for key in ("env", "worker_env") if isinstance(child.get(key), dict) for name in child[key]}
+    try:
+        return edits | {"unset": [name for name in split_arguments(edits.get("unset", ())) if name not in again]}
+    except ValueError:
+        return edits
 
 
 def _merge(parent: Any, child: Any) -> Any:

@@ -13,12 +13,19 @@ from pydantic_core import PydanticCustomError
 
 from pytest_rig.config.units import parse_duration, parse_limit, parse_size
 
+_ELSEWHERE = {
+    "bin": "it belongs to a variant, as in [rigs.NAME.variants.candidate]",
+    **dict.fromkeys(("gpu", "host", "port", "ceiling"), "it belongs to the rig's `server` or to one of its `workers`"),
+}
+"""Keys that people put beside `model`."""
+
 
 def suggest(word: str, choices: Iterable[str], plural: str) -> str:
     """The second half of a message about an unknown name."""
     choices = list(choices)
-    if close := difflib.get_close_matches(word, choices, n=1):
-        return f"did you mean {close[0]!r}?"
+    for spelling in (word, word.lower()):
+        if close := difflib.get_close_matches(spelling, choices, n=1):
+            return f"did you mean {close[0]!r}?"
     return f"the {plural} are: {', '.join(choices)}" if choices else f"there are no {plural}"
 
 
@@ -29,9 +36,11 @@ class Table(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
-            if key not in cls.model_fields:
+            # `inherited` comes from `extends` as a tuple, which no TOML value is.
+            if key not in cls.model_fields or (key == "inherited" and not isinstance(data[key], tuple)):
                 keys = [name for name, field in cls.model_fields.items() if not field.exclude]
-                context = {"key": key, "fix": suggest(key, keys, "keys here")}
+                fix = _ELSEWHERE[key] if key in _ELSEWHERE and "model" in keys else suggest(key, keys, "keys here")
+                context = {"key": key, "fix": fix}
                 raise PydanticCustomError("unknown_key", "unknown key; {fix}", context)
         return data
 
@@ -46,7 +55,7 @@ def split_arguments(value: object) -> tuple[str, ...]:
         raise ValueError("expected a string or a list of strings")
     if stray := re.search(r"(?:^|\s)([\u2013\u2014\u2018\u201c]\S*)", value):
         raise ValueError(f"{stray[1]} starts with a typographic dash or quote; use plain - and '")
-    lexer = shlex.shlex(re.sub(r"\\\r?\n", " ", value), posix=True)
+    lexer = shlex.shlex(re.sub(r"\\[ \t]*\r?\n", " ", value), posix=True)
     lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
     lexer.whitespace += "\u00a0"
     try:
@@ -67,7 +76,7 @@ def _regex(pattern: str) -> str:
     try:
         if re.compile(pattern).search(""):
             raise ValueError("this pattern matches every line; make it name some text")
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     return pattern
 
@@ -88,8 +97,10 @@ def _accepts(*types: str) -> WithJsonSchema:
     return WithJsonSchema({"type": list(types)})
 
 
-Size = Annotated[int, BeforeValidator(parse_size), _accepts("string", "integer")]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _accepts("string")]
+_WITH_UNIT = {"type": "string", "pattern": r"[0-9]\s*[A-Za-z]+\s*$|^0$"}
+
+Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"anyOf": [_WITH_UNIT, {"const": 0}]})]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), WithJsonSchema(_WITH_UNIT)]
 Limit = Annotated[float, BeforeValidator(parse_limit), _accepts("string", "number")]
 Arguments = Annotated[tuple[str, ...], BeforeValidator(split_arguments), _accepts("string", "array")]
 Text = Annotated[str, BeforeValidator(_text), _accepts("string", "number")]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ from pytest_rig.config.text import read_text
 from pytest_rig.outcomes import InputError
 
 FORMAT = 1
+_DEEPEST = 20
 
 
 class GateTable(Table):
@@ -71,7 +73,7 @@ def _with_bin(rig: RigConfig, name: str, folder: str) -> RigConfig:
 
 def load_config(path: Path) -> Config:
     path = Path(os.path.abspath(path))
-    if not path.exists():
+    if not os.path.exists(path):
         raise InputError(f"{path}: does not exist; write one with `pytest-rig init`, or name another file")
     return parse_config(read_text(path), path)
 
@@ -83,8 +85,14 @@ def parse_config(text: str, path: Path) -> Config:
         raise messages.syntax_error(path, text, error) from None
     except RecursionError:
         raise InputError(f"{path}: is nested too deeply to be a rigs.toml") from None
+    except ValueError:
+        raise InputError(f"{path}: holds a number that is too long to be read") from None
+    if garbled := next(_garbled(raw, ()), None):
+        problem = "a backslash in double quotes became a control character; use single quotes, as in 'D:\\new'"
+        raise messages.value_error(path, text, garbled, problem)
     if raw.get("format", FORMAT) != FORMAT:
         problem = f"this pytest-rig reads format {FORMAT}, not {raw['format']!r}; upgrade it, or write format = 1"
+        problem = "write format = 1, without quotes" if raw["format"] == str(FORMAT) else problem
         raise messages.value_error(path, text, ["format"], problem)
 
     key: list[str] = []
@@ -111,7 +119,20 @@ def parse_config(text: str, path: Path) -> Config:
         raise messages.value_error(path, text, [*key, error.name, "extends"], str(error)) from None
     except ValueError as error:
         raise messages.value_error(path, text, key, str(error)) from None
+    except RecursionError:
+        raise messages.value_error(path, text, key, "this chain of `extends` or `needs` is too long") from None
     return Config(path, {name: rigs[name] for name in document.rigs}, gates)
+
+
+def _garbled(value: Any, key: tuple[str | int, ...]) -> Iterator[messages.Key]:
+    """The path "D:\\tmp\\new.gguf" is valid TOML, with a tab and a newline in it."""
+    if isinstance(value, dict | list) and len(key) < _DEEPEST:
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _garbled(each, (*key, name))
+    elif isinstance(value, str):
+        is_path = key[-1] in ("model", "bin", "source") or key[-2:-1] == ("bin",)
+        if re.search(r"[\0-\x1f]" if is_path else r"[\0\b\f]|(?:^|[ =])[A-Z]:[\t\n\r]\S", value):
+            yield key
 
 
 def _gates(tables: Mapping[str, GateTable]) -> dict[str, Gate]:

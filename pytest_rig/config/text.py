@@ -31,6 +31,10 @@ def read_text(path: Path) -> str:
             data = file.read(LIMIT + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    return decode(data, path)
+
+
+def decode(data: bytes, path: Path | str) -> str:
     if len(data) > LIMIT:
         raise InputError(f"{path}: is larger than 1 MiB; is it the right file?")
     try:
@@ -39,5 +43,6 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     if "\0" in text:
-        raise InputError(f"{path}: is not a text file")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}:{line}: holds a zero byte, so it is not a text file, or mixes two encodings")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

@@ -27,7 +27,7 @@ _SECONDS = {
     **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
 _NUMBER = r"[0-9]{1,15}(?:[.,][0-9]{1,15})?|\.[0-9]{1,15}"
-_QUANTITY = re.compile(rf"\s*({_NUMBER})\s*([a-z%]*)\s*", re.IGNORECASE)
+_QUANTITY = re.compile(rf"\s*+({_NUMBER})\s*+([a-z%]*+)\s*+", re.IGNORECASE)
 
 
 def _number(text: str) -> float:

@@ -25,9 +25,14 @@ def expand(rig: RigConfig, key: str, text: str) -> str:
     return _VARIABLE.sub(value, text)
 
 
+def escape(text: str) -> str:
+    """The spelling that `expand` turns back into this text."""
+    return _VARIABLE.sub(lambda match: f"${match[0]}", text)
+
+
 def expand_path(rig: RigConfig, key: str, text: str, host: str | None = None) -> str:
-    """On another host `~` is left for that host to resolve."""
+    """On another host `~` is left for that host to resolve. A path with a drive letter is never relative."""
     path = expand(rig, key, text)
-    if host is not None and path.startswith("~"):
+    if (host is not None and path.startswith("~")) or re.match(r"[A-Za-z]:\\", path):
         return path
     return os.path.abspath(rig.file.parent / os.path.expanduser(path))

@@ -12,15 +12,26 @@ from pytest_rig.llama.placement import Buffers
 from pytest_rig.llama.reading import LONGEST_LINE, Reading
 from pytest_rig.outcomes import Cause, Finding, InputError
 
+_NO_LOGS = {
+    **dict.fromkeys((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "compressed; unpack it first"),
+    **dict.fromkeys((b"GGUF\x02", b"GGUF\x03"), "a model, not a log"),
+    b"\x7fELF": "a program, not a log",
+}
+
 
 def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
-        text = io.TextIOWrapper(file, encoding_of(file.peek(200)), errors="replace")
+        head = file.peek(200)
+        if kind := next((kind for magic, kind in _NO_LOGS.items() if head.startswith(magic)), None):
+            raise InputError(f"{path}: is {kind}")
+        text = io.TextIOWrapper(file, encoding_of(head), errors="replace")
         continued = False
         while line := text.readline(LONGEST_LINE):
-            if not continued:
-                yield line
-            continued = not line.endswith("\n")
+            # A file that was truncated under its writer starts with zeros; a web page has no-break spaces.
+            if text_in_line := line.lstrip("\0"):
+                if not continued:
+                    yield text_in_line.replace("\u00a0", " ")
+                continued = not line.endswith("\n")
 
 
 def read_log(path: Path, own: Logs | None = None) -> Reading:
@@ -29,7 +40,8 @@ def read_log(path: Path, own: Logs | None = None) -> Reading:
         for line in _lines(path):
             reading.feed(line)
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        fix = "; name the logs in it" if isinstance(error, IsADirectoryError) else ""
+        raise InputError(f"{path}: cannot be read: {error.strerror}{fix}") from None
     return reading
 
 

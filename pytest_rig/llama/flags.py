@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _WORKER_TABLE = ("-t --threads =", "-d --device =", "-H --host =", "-p --port =", "-c --cache", "-m --mem =")
+# Old builds and forks take these bare.
+_ONCE_SWITCHES = ("--flash-attn", "--log-colors", "--fit")
 # The first rule that matches a tensor wins, so a later layer's go in front.
 _FIRST_WINS = ("--override-tensor", "--spec-draft-override-tensor")
 _ADD_UP = (
@@ -33,6 +35,10 @@ class StockFlag:
         """In the table, a short spelling stands before the long one that it abbreviates."""
         rest = self.spellings[self.spellings.index(spelling) :]
         return next((long for long in rest if long.startswith("--")), "").startswith("--no-")
+
+    def switched(self, on: bool) -> str | None:
+        """The long spelling that turns a switch on or off, if it has one."""
+        return next((long for long in self.spellings if long.startswith("--") and self.is_negative(long) != on), None)
 
 
 def _positive(spelling: str) -> str:
@@ -89,7 +95,8 @@ class Flags:
         for word in words:
             last = stock_flags(worker).get(_normal(groups[-1][0])) if groups else None
             # Free text may start with a dash; only a stock flag in its place means that the value was left out.
-            owed = last and last.takes_value and len(groups[-1]) == 1 and not word.startswith("--")
+            needs_value = last and last.takes_value and last.name not in _ONCE_SWITCHES
+            owed = needs_value and len(groups[-1]) == 1 and not word.startswith("--")
             if is_flag(word) and not (owed and word not in stock_flags(worker) and "=" not in groups[-1][0]):
                 groups.append([word])
             elif groups:

@@ -1,0 +1,459 @@
+"""`pytest-rig import`: what goes in as a command must come out of `plan` as the same launch."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import eventually, free_port
+
+from pytest_rig import provision
+from pytest_rig.cli import importing, main
+from pytest_rig.config.load import load_config, parse_config
+from pytest_rig.deploy.launch import Request, resolve
+from pytest_rig.llama import pasted
+from pytest_rig.llama.client import Client
+from pytest_rig.llama.flags import Flags
+from pytest_rig.llama.pasted.posix import Posix
+from pytest_rig.llama.pasted.script import Notes
+from pytest_rig.llama.pasted.windows import Batch, PowerShell
+
+OURS = ("--fit", "--metrics", "--slots", "--slot-save-path", "-lv")
+
+
+@dataclass
+class Imported:
+    toml: str
+    said: str
+    plan: object
+
+    @property
+    def rig(self):
+        (rig,) = tomllib.loads(self.toml)["rigs"].values()
+        return rig
+
+    def flags(self, name="r", process="server"):
+        return Flags.parse(self.plan(name)[process]["argv"][1:], worker=process != "server")
+
+    @property
+    def argv(self):
+        """The server's, less what every launch is given."""
+        return self.flags().without([*OURS, "--host", "--port"]).argv
+
+
+@pytest.fixture
+def imported(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.defpath)
+    monkeypatch.setattr(importing, "gpus_here", list)
+
+    def plan(name="r"):
+        assert main(["plan", f"--rig={name}", "--json"]) == 0, capsys.readouterr().err
+        (launch,) = json.loads(capsys.readouterr().out)["launches"]
+        return {process["process"]: process for process in launch["processes"]}
+
+    def run(text, file="pasted.txt", options=("--name=r",), code=0):
+        (tmp_path / file).write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())
+        status = main(["import", file, *options])
+        out, err = capsys.readouterr()
+        assert status == code, err
+        assert not (code and out)
+        (tmp_path / "rigs.toml").write_text(out)
+        return Imported(out, err, plan)
+
+    return run
+
+
+SCRIPT = r"""
+    export GGML_CUDA_GRAPH_OPT=1
+    # the second card
+    CUDA_VISIBLE_DEVICES=1 /opt/bin/rpc-server -H 127.0.0.1 -p 50060 -c >w.log 2>&1 &
+    $ CUDA_VISIBLE_DEVICES=0 OWN=1 /opt/bin/llama-server -m "/m/Modèle A.gguf" \
+      --rpc 127.0.0.1:50060 -t -1 --fork-flag 7 -ot 'blk\.(1|2)\.=RPC0[127.0.0.1:50060]' -ot exps=CPU \
+      --chat-template-kwargs '{"a": false}' --port 8085
+"""
+
+
+def test_a_script_with_a_worker_gives_back_the_same_launch(imported):
+    found = imported(SCRIPT)
+    assert found.argv == [
+        *("-m", "/m/Modèle A.gguf", "--rpc", "127.0.0.1:50060", "-t", "-1", "--fork-flag", "7"),
+        *("-ot", r"blk\.(1|2)\.=RPC0[127.0.0.1:50060]", "-ot", "exps=CPU", "--chat-template-kwargs", '{"a": false}'),
+    ]
+    server, worker = found.plan()["server"], found.plan()["worker1"]
+    assert (server["argv"][0], found.flags().value("--port")) == ("/opt/bin/llama-server", "8085")
+    assert worker["argv"][1:] == ["-H", "127.0.0.1", "-p", "50060", "-c"]
+    assert (found.rig["server"]["gpu"], found.rig["workers"][0]["gpu"]) == ("0", "1")
+    assert found.rig["env"] == {"GGML_CUDA_GRAPH_OPT": "1"}
+    assert ("OWN" in server["env"], "OWN" in worker["env"]) == (True, False)
+    assert "RPC0[{worker1}]" in found.toml
+    assert "line 3: a redirection" in found.said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r", "  \n", "\n\n"])
+def test_the_way_a_file_was_saved_changes_nothing(imported, encoding, newline):
+    saved = textwrap.dedent(SCRIPT).replace("\n", newline).encode(encoding)
+    assert imported(saved).rig == imported(SCRIPT).rig
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(venv) me@box:~/x$ /b/llama-server -m /m.gguf \\\n> -c 8 -a 'x y'",
+        "[me@box llama.cpp]$ /b/llama-server -m /m.gguf -c 8 -a x\\ y # why",
+        "root@box:/# /b/llama-server -m /m.gguf -c 8 -a $'x y'",
+        "```bash\n% /b/llama-server -m /m.gguf -c 8 -a 'x y'\n```",
+        "/b/llama-server\u00a0\u2013m /m.gguf \u2013c 8 -a \u201cx y\u201d",
+        "/b/llama-server -m /m.gguf `# the context` \\\n -c 8 \\\n # -b 1 \\\n -a 'x y'",
+        "/b/llama-server -m /m.gguf\n  -c 8\n  -a 'x y'",
+        "nohup stdbuf -oL /b/llama-server -m /m.gguf -c 8 -a 'x y' &> log < /dev/null & sleep 1",
+        "exec 2>log; time /b/llama-server -m /m.gguf -c 8 -a 'x y' 2>&1 | tee log",
+        'B=/b; N="x y"; O="-m /m.gguf -c 8"\n$B/llama-server $O -a "${N}" "$@"',
+        "A=(\n -m /m.gguf # the model\n -c 8\n)\nA+=(-a 'x y')\n/b/llama-server \"${A[@]}\"",
+        "(cd /x; export A=1)\ncd / && b/llama-server -m m.gguf -c ${1:-8} -a 'x y'",
+        "serve() {\n if true; then /b/llama-server -m /m.gguf -c 8 -a 'x y'; fi\n}\nserve",
+        "cat <<EOF\nit's /c/llama-server -m /no.gguf\nEOF\n/b/llama-server -m /m.gguf -c 8 -a 'x y'",
+        "pkill llama-server; echo /c/llama-server -m /no.gguf\n/b/llama-server -m /m.gguf -c 8 -a 'x y'",
+        "bash -c \"/b/llama-server -m /m.gguf -c 8 -a 'x y'\"",
+        "tmux new -d -s llama-server \"/b/llama-server -m /m.gguf -c 8 -a 'x y'\"",
+        "screen -dmS llama-server /b/llama-server -m /m.gguf -c 8 -a 'x y'",
+        "[Service]\nWorkingDirectory=/\nExecStart=/b/llama-server -m m.gguf -c 8 -a 'x y'",
+    ],
+)
+def test_shapes_of_a_shell_command(imported, text):
+    found = imported(text)
+    assert found.argv == ["-m", "/m.gguf", "-c", "8", "-a", "x y"]
+    assert found.rig["variants"]["candidate"]["bin"] == "/b"
+    assert "env" not in found.rig
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'set GGML_X=1\nC:\\b\\llama-server.exe ^\n -m "D:\\new m\\t.gguf" ^ \n -c 8 -j "{\\"a\\":1}" > log 2>&1',
+        '@echo off\nREM it\'s\nset "M=D:\\new m"\nSET GGML_X=1\ncd /d C:\\b\n'
+        'start "server" /b .\\llama-server.exe -m "%m%\\t.gguf" -c 8 -j "{\\"a\\":1}"\npause',
+        'C:\\x>set GGML_X=1 && C:\\b\\llama-server -m "D:\\new m\\t.gguf" -c 8 -j {\\"a\\":1}',
+        "PS C:\\x> $env:GGML_X = 1\nPS C:\\x> & 'C:\\b\\llama-server.exe' `\n"
+        ">> -m 'D:\\new m\\t.gguf' -c 8 -j '{\"a\":1}'",
+        '$env:GGML_X="1"; $D = "D:\\new m" <# a\nb #>\n'
+        'C:\\b\\llama-server.exe -m "$d\\t.gguf" -c 8 -j "{`"a`":1}" *> log',
+        "$env:GGML_X='1'\n$a = @(\n '-m', 'D:\\new m\\t.gguf',\n '-c', 8\n)\n$a += '-j', '{\\\"a\\\":1}'\n"
+        "C:\\b\\llama-server.exe @a",
+        "$env:GGML_X='1'\nStart-Process -FilePath C:\\b\\llama-server.exe -NoNewWindow "
+        '-ArgumentList \'-m "D:\\new m\\t.gguf"\', \'-c 8\', \'-j "{""a"":1}"\'',
+    ],
+)
+def test_shapes_of_a_windows_command(imported, text):
+    found = imported(text)
+    expected = {"env": {"GGML_X": "1"}, "argv": ["-m", "D:\\new m\\t.gguf", "-c", "8", "-j", '{"a":1}']}
+    assert {"env": {"GGML_X": found.rig["env"]["GGML_X"]}, "argv": found.argv} == expected
+    assert found.rig["variants"]["candidate"]["bin"] == "C:\\b"
+
+
+def test_workers_keep_the_order_of_rpc_and_their_hosts(imported):
+    found = imported("""
+        /b/ggml-rpc-server -p 5005 -d CUDA1 &
+        ssh -p 2222 me@far.example 'export A=1; CUDA_VISIBLE_DEVICES=2,3 ~/w/rpc-server -H 0.0.0.0 -p 50052 -t 4' &
+        /b/rpc-server -p 7 &
+        /b/llama-server -m /m.gguf --rpc far.example:50052,other.example:50052 --rpc 127.0.0.1:5005 \\
+            -ot 'a=RPC[far.example:50052],b=RPC[127.0.0.1:5005],c={worker1}'
+    """)
+    far, other, near = found.rig["workers"]
+    assert found.flags().value("--rpc") == "far.example:50052,other.example:50052,127.0.0.1:5005"
+    assert found.flags().value("-ot") == "a=RPC[far.example:50052],b=RPC[127.0.0.1:5005],c={worker1}"
+    assert (far["host"], far["gpu"], far["env"]) == ("me@far.example", ["2", "3"], {"A": "1"})
+    assert found.plan()[far["name"]]["argv"] == ["~/w/ggml-rpc-server", "-H", "0.0.0.0", "-p", "50052", "-t", "4"]
+    assert found.rig["ssh_args"] == ["-p", "2222"]
+    assert other == {"name": "worker3", "endpoint": "other.example:50052"}
+    assert (near["gpu"], "args" in near) == ("1", False)
+    for note in ("line 3: no server's --rpc names this worker", "worker3, so it is attached", "how old builds"):
+        assert note in found.said
+
+
+def test_a_forks_flags_pass_through_untouched(imported):
+    words = "-m /m -fa -amb 512 -fmoe -mla 3 -ser 7,1 --own=a -sp 1 --lora-scaled a 0.5 -ctk kvarn6"
+    assert imported(f"/b/llama-server {words}").argv == words.split()
+
+
+def test_prompts_tell_which_machine_a_worker_is_on(imported):
+    found = imported("""
+        me@two:~$ /b/rpc-server -H 0.0.0.0 -t 2
+        me@one:~$ /b/rpc-server -H 0.0.0.0 -t 1
+        me@main:~$ /b/llama-server -m /m.gguf --rpc one.example:50052,two.example:50052
+    """)
+    assert [(worker["host"], worker["args"]) for worker in found.rig["workers"]] == [
+        ("me@one", "-t 1"),
+        ("me@two", "-t 2"),
+    ]
+
+
+def test_a_container_becomes_a_launch_with_the_hosts_paths(imported):
+    found = imported("""
+        sudo docker run --rm -it --gpus '"device=1,2"' -v /data/m:/models:ro -p 9000:8080 --shm-size 1g \\
+          -e GGML_X=1 -e LLAMA_ARG_CTX_SIZE=64 -e LLAMA_ARG_N_PARALLEL=3 example/llama.cpp:server-cuda \\
+          -m /models/a.gguf --mmproj /models/p.gguf -np 2
+    """)
+    assert found.argv == ["-m", "/data/m/a.gguf", "--ctx-size", "64", "--mmproj", "/data/m/p.gguf", "-np", "2"]
+    assert (found.rig["server"], found.rig["env"]) == ({"port": 9000, "gpu": ["1", "2"]}, {"GGML_X": "1"})
+    assert "--shm-size" in found.said
+    assert "`sudo` is left out" in found.said
+
+
+def test_a_process_that_names_no_card_gets_this_machines_or_is_said_to_get_none(imported, monkeypatch):
+    assert "shown NONE" in imported("/b/llama-server -m /m.gguf -ngl 99").said
+    monkeypatch.setattr(importing, "gpus_here", lambda: [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}])
+    assert imported("/b/llama-server -m /m.gguf").plan()["server"]["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
+    for text in ("CUDA_VISIBLE_DEVICES= /b/llama-server -m /m", "ssh far.example /b/llama-server -m /m"):
+        assert "gpu" not in imported(text).rig.get("server", {})
+
+
+def test_open_variables_stay_variables_and_plain_text_stays_text(imported, monkeypatch):
+    found = imported("""
+        export LD_LIBRARY_PATH=/cuda:$LD_LIBRARY_PATH
+        CTX=${CTX:-64}
+        $HOME/b/llama-server -m $MODELS/a.gguf -c $CTX --port ${PORT:-81} -a '${HOME} $${X}' -t $(nproc)
+    """)
+    assert "export MODELS, NPROC_3" in found.said
+    for name in ("LD_LIBRARY_PATH", "PORT"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"MODELS": "/m", "NPROC_3": "5", "CTX": "32"}.items():
+        monkeypatch.setenv(name, value)
+    assert found.argv == ["-m", "/m/a.gguf", "-c", "32", "-a", "${HOME} $${X}", "-t", "5"]
+    assert found.flags().value("--port") == "81"
+    assert found.plan()["server"]["env"]["LD_LIBRARY_PATH"] == "/cuda:"
+    assert found.rig["variants"]["candidate"]["bin"] == "~/b"
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("numactl -N 0 /b/llama-server -m /m", "`numactl` is left out"),
+        ("my-launcher /b/llama-server -m /m", "`my-launcher` is left out"),
+        ("source env.sh\n/b/llama-server -m /m", "line 1: `source` is neither"),
+        ("GGML_X=1\n/b/llama-server -m /m", "GGML_X is set, but neither exported nor used"),
+        ("/b/llama-server -m /m --jinja $EXTRA", "$EXTRA is the value of no flag"),
+        ("/b/llama-server -m /my model.gguf", "more follows -m than it takes (left out)"),
+        ("/b/llama-server serve -m /m", "and its first flag"),
+        ("/b/llama-server -hf org/model", "-hf left out"),
+        ("/b/llama-server --models-preset p.ini", "import the preset file"),
+        ("for c in 1 2; do /b/llama-server -m /m -c $c; done", "loops"),
+        ("/b/llama-server -m ${M%.bin}", "operator"),
+        ("/b/llama-server-cuda -m /m", "usual name"),
+        ("llama-server -m /m", "export LLAMA_BIN"),
+        ("-m /m -c 8", "export LLAMA_BIN"),
+        ("[a]\nmodel = /m\nload-on-startup = true", "line 3: load-on-startup is the router's"),
+        ("[a]\nmodel = /m#1.gguf", "ends at its #"),
+    ],
+)
+def test_what_cannot_be_placed_is_said_twice(imported, text, note):
+    found = imported(text)
+    assert note in found.said
+    assert any(note in line for line in found.toml.splitlines() if line.startswith("# NOTE"))
+
+
+def test_nothing_is_run(imported, tmp_path):
+    imported("touch a; X=$(touch b) Y=`touch c`\n/b/llama-server -m /m -c $X -t $Y > d")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["pasted.txt", "rigs.toml"]
+
+
+def test_secrets_become_variables(imported, monkeypatch):
+    found = imported("""
+        K=sk-first-0001; export HF_TOKEN=hf_second0002 DB_PASSWORD=${PW:-third-0003}
+        curl -H "Authorization: Bearer sk-fourth-0004" localhost
+        /b/llama-server -m /m --api-key=$K -hft hf_fifth0005 --fork-url http://me:sixth-0006@x.example -a "is $K"
+    """)
+    assert "000" not in found.toml + found.said
+    names = ("LLAMA_API_KEY", "HF_TOKEN", "HF_TOKEN_2", "PW", "SECRET_IN_FORK_URL")
+    for name in names:
+        assert name in found.said
+        monkeypatch.setenv(name, name.lower())
+    flags = resolve(load_config(Path("rigs.toml")).rig("r"), Request()).server.flags
+    assert (flags.value("--api-key"), flags.value("-a")) == ("llama_api_key", "is llama_api_key")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no launch was found"),
+        ("/b/rpc-server -p 1\n/b/llama-bench -m /m", "`llama-bench` is neither"),
+        ("ls\n/b/llama-server -m '/m", "pasted.txt:2: a ' is never closed"),
+        ('/b/llama-server -m "/m', 'a " is never closed'),
+        ("/b/llama-server -m $(x", "a $( is never closed"),
+        ('llama-server.exe ^\n -m "D:\\m', 'a " is never closed'),
+        ("[a]\nmodel = /m\n--jinja", "pasted.txt:3: is neither"),
+        ("[a]\nModel = /m", "pasted.txt:2: llama.cpp knows no key Model; write model"),
+        ("A=0123456789\n" + "A=$A$A\n" * 40, "more than 4 MiB"),
+        ("$(" * 3000 + "${a:-" * 3000 + "}" * 3000, "never closed"),
+        ("${a:-" * 3000 + "}" * 3000, "nested too deeply"),
+        (b"#" * (1024**2 + 1), "larger than 1 MiB"),
+        (b"\x7fELF\0\0\0\x01", "not a text file"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_cannot_be_read_is_refused(imported, text, message):
+    assert message in imported(text, code=2).said
+
+
+def test_names(imported):
+    def names(text, *options):
+        return list(tomllib.loads(imported(text, "my start.txt", options).toml)["rigs"])
+
+    assert names("llama-server -m /a; llama-server -m /b") == ["my-start", "my-start-2"]
+    preset = "[org/qwen3.8:Q4]\nm = /a\n[b]\nm = /b"
+    assert names(preset) == ["org-qwen3.8-Q4", "b"]
+    assert names(preset, "--name=x") == ["x-org-qwen3.8-Q4", "x-b"]
+    assert "try 'a-b'" in imported(preset, options=["--name=a b"], code=2).said
+
+
+PRESET = r"""
+    version = 1
+    [*]
+    t = 8
+    ctk = q8_0
+    cache-type-v = q8_0
+    no-warmup = true
+    jinja = false
+    [one]
+    model = /m/one.gguf
+    threads = 3 ; a comment
+    cache-type-k = f16
+    cache-type-k = q5_1
+    c = 100
+    ctx-size = 200
+    LLAMA_ARG_CTX_SIZE = 300
+    LLAMA_ARG_BATCH = 64
+    nocb = true
+    no-kv-offload = false
+    swa-full = false
+    ignore-eos = False
+    context-shift = TRUE
+    no-repack = True
+    jinja = on
+    ot = blk\.([0-7]|10)\.ffn_.*=CPU#x
+    chat-template-kwargs = {"a": "b c"}
+    reasoning-budget-message = "quoted"
+    #mmdev = RPC0
+    [two]
+    ub = 32
+    [two]
+    m = /m/two.gguf
+    warmup = true
+"""
+
+
+def test_a_preset_is_read_as_the_real_router_reads_it(imported, tmp_path, llama_bin):
+    found, port = imported(PRESET, "p.ini", ()), free_port()
+    argv = [llama_bin / "llama-server", "--models-preset", "p.ini", "--host", "127.0.0.1", "--port", str(port)]
+    env = dict.fromkeys(("HOME", "LLAMA_CACHE", "XDG_CONFIG_HOME"), str(tmp_path))
+    with subprocess.Popen([*argv, "--offline"], env=env) as router:
+        try:
+            client = Client(f"http://127.0.0.1:{port}")
+            eventually(client.is_healthy)
+            rendered = {model["id"]: model["status"]["args"][1:] for model in client.call("/models")["data"]}
+        finally:
+            router.kill()
+
+    def meaning(flags):
+        flags = flags.without([*OURS, "--host", "--port", "--alias", "--offline"])
+        return {flag.name: flag.value or flags.switch(flag.spelling) for flag in flags}
+
+    assert set(rendered) == set(tomllib.loads(found.toml)["rigs"]) == {"one", "two"}
+    for name, words in rendered.items():
+        assert meaning(found.flags(name)) == meaning(Flags.parse(words))
+    assert meaning(found.flags("one"))["--ctx-size"] == "200"
+
+
+def test_a_forks_keys_in_a_preset_pass_through(imported):
+    found = imported("[a]\nmodel = /m\nctk = kvarn6\nkv-stage = 2\nturbo = true\nslow = false")
+    assert found.argv == ["-m", "/m", "-ctk", "kvarn6", "--kv-stage", "2", "--turbo"]
+    assert "slow is no stock flag" in found.said
+
+
+@pytest.mark.parametrize("before", [None, "utf-8", "utf-16"])
+def test_it_can_start_a_file_or_add_to_one_but_never_spoils_it(tmp_path, before):
+    path = tmp_path / "rigs.toml"
+    if before:
+        path.write_text('format = 1\n[rigs.old]\nmodel = "m" # no newline', before)
+
+    def add():
+        with path.open("ab") as file:
+            argv = [sys.executable, "-m", "pytest_rig.cli", "import", "-", "--name=mine"]
+            return subprocess.run(argv, input=b"llama-server -m /m", stdout=file, stderr=subprocess.PIPE)
+
+    assert add().returncode == 0
+    assert b"has a rig 'mine' already" in add().stderr
+    assert list(load_config(path).rigs) == ["old"] * bool(before) + ["mine"]
+
+
+def test_an_imported_launch_boots(project, llama_bin):
+    port = free_port()
+    project.write(
+        "start.sh",
+        f"""
+        cd {llama_bin}
+        export CUDA_VISIBLE_DEVICES=
+        ./ggml-rpc-server -p {port} -t 1 &
+        ./llama-server -m {provision.builtin_model("tiny")} --rpc 127.0.0.1:{port} -ngl 99 -c 512 -t 1 \\
+            -ot 'token_embd.*=RPC0[127.0.0.1:{port}]'
+        """,
+    )
+    with (project.folder / "rigs.toml").open("w") as file:
+        assert project.start_cli("import", "start.sh", stdout=file, stderr=subprocess.DEVNULL).wait() == 0
+    project.tests(f"""
+        def test_placed(llama_server):
+            assert llama_server.placement["127.0.0.1:{port}"].model_mib > 0
+    """)
+    assert project.run("rigtests", rig="start").verdicts == {"test_placed": "pass"}
+
+
+# Properties
+
+TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), max_size=12)
+BITS = [
+    *"'\"`\\^$%(){}[]<>|&;#=,@!~ \n",
+    *("llama-server ", "rpc-server ", "-m ", "--rpc ", "h:1 ", "--port ", "-H ", "x", "A=", "$A", "${A:-", "export "),
+    *("ssh ", "docker run ", "-e ", "-v ", "-p ", "cd ", "set ", "$env:", "@(", "Start-Process ", "[a]\n", "m = ", "1"),
+]
+
+
+@given(st.lists(TEXT, max_size=5))
+def test_quoted_words_come_back_in_every_shell(words):
+    (command,) = Posix(shlex.join(["x", *words]), Notes())
+    assert command.words[1:] == words
+    words = [word for word in words if '\\"' not in word]
+    (command,) = PowerShell(" ".join(["x", *("'{}'".format(word.replace("'", "''")) for word in words)]), Notes())
+    assert command.words[1:] == words
+    words = [word for word in words if word.isprintable() and not set(word) & set('"\\\u201c')]
+    (command,) = Batch(" ".join(["x", *(f'"{word.replace("%", "%%")}"' for word in words)]), Notes())
+    assert command.words[1:] == words
+
+
+@given(st.lists(TEXT | st.sampled_from(["${A}", "$${A:-b}", "\\", "'", '"', "{worker1}", ""]), min_size=1, max_size=4))
+def test_any_value_survives_the_way_through_toml(parts):
+    value = "v" + "".join(parts)
+    (draft,), _ = pasted.read(shlex.join(["env", f"X={value}", "/b/llama-server", "-m", "/m", "-a", value]), "sh")
+    if not set(value) & set("\b\f"):  # the loader takes these for the remains of a backslash
+        server = resolve(parse_config(draft.toml("r"), Path("/r.toml")).rig("r"), Request()).server
+        assert (server.flags.argv, server.env) == (["-a", value], {"X": value})
+
+
+@pytest.mark.parametrize("kind", pasted.KINDS)
+@given(bits=st.lists(st.sampled_from(BITS), max_size=14), more=st.lists(st.sampled_from(BITS), max_size=14))
+def test_any_text_gives_toml_that_loads_or_a_refusal(kind, bits, more):
+    middle = "\n[a]\nrpc = " if kind == "preset" else "\nllama-server -m x "
+    try:
+        drafts, _ = pasted.read("".join([*bits, middle, *more]), kind)
+    except pasted.Unreadable:
+        return
+    for draft in drafts:
+        assert parse_config(draft.toml("r"), Path("/r.toml")).rig("r").model
