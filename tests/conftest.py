@@ -1,8 +1,11 @@
 import pytest
+from faults import FakeCards
 from hypothesis import settings
+from services import Production
 from support import Bench, Project, eventually, processes_of
 
 from pytest_rig import provision
+from pytest_rig.hosts import bundle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -45,3 +48,19 @@ def project(sandbox):
     project = Project(sandbox / "project")
     yield project
     project.close()
+
+
+@pytest.fixture
+def cards(sandbox, monkeypatch):
+    bundle._sources.cache_clear()
+    yield FakeCards(sandbox, monkeypatch)
+    bundle._sources.cache_clear()
+
+
+@pytest.fixture
+def production(sandbox):
+    service = Production(sandbox / "production")
+    service.start()
+    yield service
+    eventually(lambda: not processes_of(sandbox))
+    service.kill()

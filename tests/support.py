@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from pytest_rig.agent import procfs
 from pytest_rig.config.load import parse_config
 from pytest_rig.deploy.launch import Request, with_variables
@@ -17,6 +19,7 @@ from pytest_rig.deploy.rig import Rig
 from pytest_rig.deploy.session import RigSession
 from pytest_rig.deploy.trial import Trial
 from pytest_rig.experiments.judging import Judge
+from pytest_rig.outcomes import RigFault
 
 REPOSITORY = Path(__file__).parent.parent
 
@@ -42,6 +45,13 @@ extends = "base"
 
 def toml(changes=""):
     return BASE + textwrap.dedent(changes)
+
+
+def ending(call, *args, **kwargs):
+    """The finding with which a call fails."""
+    with pytest.raises(RigFault) as caught:
+        call(*args, **kwargs)
+    return caught.value.finding
 
 
 def eventually(condition, seconds=30):

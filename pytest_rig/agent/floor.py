@@ -11,9 +11,10 @@ from .processes import Processes
 from .sensors import AmdMemory, HostMemory, Sensor
 from .wire import Json, Outbox, Refusal, in_background, wait_until
 
-# A driver hands out gigabytes at once. Ordinary host memory goes only as fast as pages can be touched.
-_INTERVAL_DRIVER, _INTERVAL_HOST = 0.008, 0.025
 MIB = 1 << 20
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.010, 0.250
+_FASTEST_FALL = 50 << 30
+"""Bytes a second. Plain host memory goes only as fast as pages can be touched; a driver gives gigabytes at once."""
 
 
 def _sensor(gpu: Json | None) -> Sensor:
@@ -35,6 +36,8 @@ class Gauge:
         self.error: str | None = "no reading yet"
         self.read_at = time.monotonic()
         self.trace: collections.deque[tuple[float, int]] = collections.deque(maxlen=200)
+        self.wanted = threading.Semaphore(0)
+        """Released to cut a long pause short."""
         self._least: int | None = None
         self._folding = threading.Lock()
 
@@ -74,12 +77,15 @@ class Floor:
                 in_background(self._poll, gauge)
 
     def _poll(self, gauge: Gauge) -> None:
-        interval = _INTERVAL_DRIVER if gauge.driver_managed else _INTERVAL_HOST
         while True:
             gauge.sample()
             if gauge.error or gauge.free < gauge.floor:
                 self._trip(gauge, gauge.error)
-            time.sleep(interval)
+            if gauge.driver_managed:
+                time.sleep(_SHORTEST_PAUSE)
+            else:
+                headroom = gauge.free - gauge.floor
+                gauge.wanted.acquire(timeout=min(max(_SHORTEST_PAUSE, headroom / _FASTEST_FALL), _LONGEST_PAUSE))
 
     def look(self) -> None:
         """Notices a sensor that hangs."""
@@ -101,6 +107,8 @@ class Floor:
         """Free bytes by device, each read after this call began."""
         asked = time.monotonic()
         for gauge in self.gauges.values():
+            gauge.wanted.release()
+        for gauge in self.gauges.values():
             if not wait_until(lambda: gauge.read_at > asked, self._patience, step=0.002):  # noqa: B023
                 raise Refusal("floor-unmeasurable", f"{gauge.name} gave no reading for {self._patience:g} s")
             if gauge.error:
@@ -115,6 +123,7 @@ class Floor:
                 raise Refusal("floor-breached", f"{problem}; nothing was booted")
         for name, gauge in self.gauges.items():
             gauge.floor = floors.get(name, 0)
+            gauge.wanted.release()
         self._tripped = threading.Lock()
         return readings
 

@@ -15,7 +15,7 @@ from .recovery import Guardian
 from .service import Service
 from .wire import Json, Outbox, Refusal, in_background
 
-_TICK = 0.25
+_TICK = 0.5
 
 
 class _Agent:
@@ -60,7 +60,7 @@ class _Agent:
                 self.outbox.event("leaving")
                 closer = in_background(self.service.close)
             self.outbox.event("beat")
-            (closer or listener).join(_TICK)
+            (closer or listener).join(min(_TICK, self.patience / 4))
         self.outbox.close()
 
 

@@ -120,3 +120,9 @@ def is_doomed(pid: int) -> bool:
     status = read(f"/proc/{pid}/status")
     pending = (int(line.split()[1], 16) for line in status.splitlines() if line.startswith((b"SigPnd", b"ShdPnd")))
     return b"\nVmRSS:" not in status or any(mask & 1 << 8 for mask in pending)
+
+
+def cpu_model() -> str:
+    """Empty where the kernel names none, as on most Arm boards."""
+    lines = read("/proc/cpuinfo").decode(errors="replace").splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import errno
+import itertools
 import os
 import pwd
 import shutil
@@ -21,6 +22,8 @@ from .processes import Processes
 from .sensors import amd_gpus
 from .wire import Json, Outbox, Refusal, in_background
 
+_SLOW_EVERY = 3
+"""Seconds between readings of power, energy and the like, which cost milliseconds each."""
 _INHERITED = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TMPDIR")
 
 
@@ -58,6 +61,8 @@ class Service:
             "machine": os.uname().machine,
             "python": sys.version.split()[0],
             "cores": os.cpu_count(),
+            "cpu": procfs.cpu_model(),
+            "system": f"{os.uname().sysname} {os.uname().release}",
             "home": os.path.expanduser("~"),
             "scratch": self._scratch,
             "ssh_connection": os.environ.get("SSH_CONNECTION", "").split(),
@@ -109,6 +114,22 @@ class Service:
                 raise Refusal("port-in-use", f"{address}:{port} is taken by a process that is not ours") from None
             raise Refusal("rig-unfit", f"nothing can listen on {address}:{port} here: {error.strerror}") from None
 
+    def worker_state(self, endpoint: str, seconds: float) -> str:
+        """idle, busy, or why it cannot be reached. Nothing is sent: a worker that answers a client who left dies.
+
+        An idle worker accepts, finds the end of the stream and hangs up. A busy one accepts nobody.
+        """
+        host, _, port = endpoint.rpartition(":")
+        try:
+            with socket.create_connection((host.strip("[]"), int(port)), seconds) as probe:
+                probe.shutdown(socket.SHUT_WR)
+                probe.recv(1)
+        except socket.timeout:
+            return "busy"
+        except (OSError, ValueError, OverflowError) as error:
+            return str(error)
+        return "idle"
+
     # Processes
 
     def spawn(self, key: str, argv: list[str], env: dict[str, str], cwd: str | None) -> int:
@@ -154,9 +175,9 @@ class Service:
     def drain(self, floors: dict[str, int], seconds: float) -> dict[str, int]:
         return self._floor.drain(floors, seconds)
 
-    def sample(self) -> None:
+    def sample(self, slow: bool = True) -> None:
         """Sends the readings since the last sample. The slow ones are left out if their driver is slow to answer."""
-        if self._sampling.acquire(blocking=False):
+        if slow and self._sampling.acquire(blocking=False):
             in_background(self._read_details).join(0.5)
         details, self._details = self._details, {}
         devices = {
@@ -181,10 +202,10 @@ class Service:
             self._sampling.release()
 
     def _report_every_second(self) -> None:
-        while True:
+        for second in itertools.count():
             time.sleep(1)
             if self._floor.gauges:
-                self.sample()
+                self.sample(slow=second % _SLOW_EVERY == 0)
 
     # Holding the host
 
@@ -223,7 +244,9 @@ class Service:
         return f"{done if owed else 'cleaned up after'} the run of {locks.describe(earlier)}"
 
     def unlock(self) -> None:
+        """Before anything was done. Our name would read as that of a run that was cut short, so it goes too."""
         with self._changing:
+            self._locks.sign({})
             self._locks.release()
 
     def production_health(self, spec: Json) -> tuple[bool, str]:

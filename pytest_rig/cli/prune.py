@@ -14,8 +14,7 @@ from pathlib import Path
 from pytest_rig.cli.rig_options import duration
 from pytest_rig.outcomes import InputError, Verdict
 from pytest_rig.provision.cache import remove
-from pytest_rig.record.folder import _CONTENTS as CONTENTS
-from pytest_rig.record.folder import RECORD, RUNS, read_record
+from pytest_rig.record.folder import CONTENTS, RECORD, RUNS, read_record
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.digest import printable
 

@@ -27,7 +27,7 @@ def _destination(host: str) -> str:
 
 def _url(url: str) -> str:
     if not url.startswith(("http://", "https://", "${")):
-        raise ValueError(f"{url!r} is not a URL; write it like http://127.0.0.1:8080")
+        raise ValueError("this is not an http or https URL; write it like http://127.0.0.1:8080")
     return url
 
 
@@ -188,12 +188,20 @@ class RigConfig(Layer):
         if not self.server.attached and not self.model:
             raise ValueError('`model` is missing; name a GGUF file, or "builtin:smollm2"')
         switches = [s for cell in self.cells.values() for axis in cell.matrix.values() for s in axis.values()]
+        modes = list(self.modes.values())
         mentions = {
             "workers": ([n for layer in (*self.cells.values(), *switches) for n in layer.workers or ()], names[1:]),
             "variants": (
-                [*(n for p in self.processes for n in p.bin), *(s.variant for s in switches if s.variant)],
+                [
+                    *(n for p in self.processes for n in p.bin),
+                    *(s.variant for s in (*switches, *modes) if s.variant),
+                    *self.perf.candidates,
+                    *self.quality.candidates,
+                ],
                 list(dict.fromkeys([CANDIDATE, BASELINE, *self.variants])),
             ),
+            "cells": ([*self.perf.cells, *(t.cell for t in (self.quality, *modes) if t.cell)], list(self.cells)),
+            "modes": ([mode.same_perplexity_as for mode in modes if mode.same_perplexity_as], list(self.modes)),
             "processes": (
                 [
                     *((self.feature and self.feature.processes) or ()),

@@ -17,7 +17,7 @@ from pytest_rig.deploy.commands import LOOPBACK, Command, server_command, worker
 from pytest_rig.deploy.drift import drift
 from pytest_rig.deploy.launch import Launch, ProcessPlan
 from pytest_rig.deploy.predict import Prediction
-from pytest_rig.deploy.preflight import free_port
+from pytest_rig.deploy.preflight import free_port, idle_worker
 from pytest_rig.deploy.process import Process
 from pytest_rig.deploy.site import Site, side_by_side, unfit
 from pytest_rig.hosts.ssh import Forward
@@ -77,6 +77,9 @@ class Deployment:
             assert isinstance(worker.config, WorkerProcess)
             own = bindings.get(worker.name)
             self.endpoints[worker.name] = f"{own.address}:{own.port}" if own else str(worker.config.endpoint)
+        for worker in self.launch.workers:
+            if worker.attached and not self.launch.server.attached:
+                idle_worker(site, worker)
         for worker in owned:
             self._start(worker_command(worker, bindings[worker.name]))
         for worker in owned:
@@ -224,7 +227,9 @@ class Deployment:
             message = f"{' or '.join(attached)} does not answer; a worker serves one server at a time"
             return Finding(Cause.RIG_BUSY, message, attached[0])
         workers = {worker: self._ports[worker.name] for worker in self._workers}
-        return diagnosis.blame_for_stall(server, workers, self._timeouts.stall)
+        finding = diagnosis.blame_for_stall(server, workers, self._timeouts.stall)
+        self._catch_up()  # a host that has gone silent is lost, which is no fault of the build
+        return self.site.alarm or finding
 
     def supervise(self, request: Callable[[], T]) -> T:
         """Makes a request on another thread, and ends the wait as soon as the launch dies or stalls."""

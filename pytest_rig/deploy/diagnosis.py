@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import signal
 from collections.abc import Mapping, Sequence
 
 from pytest_rig.deploy.process import Process
@@ -46,9 +47,10 @@ def _own_fault(process: Process, died: Cause) -> Finding:
 
 
 def diagnose(server: Process | None, workers: Sequence[Process], endpoints: Mapping[str, str]) -> Finding | None:
-    """A dead worker takes its server with it and never the reverse, so the workers are asked first."""
+    """A dead worker takes its server with it, so the workers are asked first. SIGPIPE is the one reverse case."""
     for worker in sorted(workers, key=lambda worker: worker.exited_at):
-        if worker.exited.is_set():
+        orphaned = worker.exit_code in (-signal.SIGPIPE, 128 + signal.SIGPIPE) and server and server.exited.is_set()
+        if worker.exited.is_set() and not orphaned:
             return _own_fault(worker, Cause.WORKER_DIED)
     for process in (*workers, *([server] if server else [])):
         if process.frozen:

@@ -85,11 +85,28 @@ def port_checks(site: Site, launches: Sequence[Launch]) -> list[Check]:
     production = site.rig.production
     freed = (production.host, urlsplit(production.health).port) if production and production.stop else None
     fixed = {(p.name, port): p for launch in launches for p in launch.owned if (port := wanted_port(p))}
+    attached = {w.name: w for each in launches for w in each.workers if w.attached and not each.server.attached}
+    if freed:
+        attached = {}  # production may be their client; they are asked again before each boot
     return [
         attempt(f"port of {name}", partial(_port, site, process))
         for (name, port), process in fixed.items()
         if (process.host, port) != freed
-    ]
+    ] + [attempt(f"attached {name}", partial(idle_worker, site, worker)) for name, worker in attached.items()]
+
+
+def idle_worker(site: Site, worker: ProcessPlan) -> str:
+    """Asked from the server's host."""
+    assert isinstance(worker.config, WorkerProcess)
+    endpoint, seconds = worker.config.endpoint, min(5, site.rig.timeouts.stall)
+    state = site.links[site.rig.server.host].call("worker_state", endpoint=endpoint, seconds=seconds)
+    if state == "busy":
+        message = f"{endpoint} takes no connection; a worker serves one server at a time, so stop the other one"
+        raise unfit(Cause.RIG_BUSY, message, worker.name)
+    if state != "idle":
+        where = site.rig.where(f"{site.key_of(worker.config)}.endpoint")
+        raise unfit(Cause.RIG_UNFIT, f"{where}: {endpoint} cannot be reached ({state}); start it first", worker.name)
+    return f"{endpoint} is idle"
 
 
 def free_port(site: Site, process: ProcessPlan) -> int:

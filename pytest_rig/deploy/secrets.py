@@ -11,7 +11,17 @@ from pytest_rig.deploy.commands import Command
 
 MASK = "***"
 _SECRET_NAME = re.compile(r"(^|[_-])(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH)$|^-hft$", re.I)
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]{1,200}:[^/\s@]{1,200}(?=@)")
+_IN_TEXT = re.compile(
+    r"""(://[^/\s:@]{0,200}:(?=[^/\s@]{1,200}@)  # a URL's password
+    | [?&](?:\w{1,20}_)?(?:api_?key|key|token|secret|password)=
+    | \b(?:Authorization:[ ]?(?:Bearer|Basic)|X-Api-Key:)[ ]
+    | --(?:api-key|hf-token)[ =]['"]?(?![-<]|KEY\b|TOKEN\b)
+    )([^\s'"&@\\]+)""",
+    re.I | re.X,
+)
+"""A key that its surroundings give away: these, then the key."""
+_SIGNS = ("://", "?", "uthorization", "-Key", "-key", "-token")
+"""Spares a log's lines the pattern."""
 _SHORTEST = 6
 """A shorter secret is masked where it is given, but not hunted in text, where it would hit ordinary words."""
 
@@ -23,6 +33,17 @@ class Secrets:
     def add(self, secret: str | None) -> None:
         found = {part for part in (secret or "", *(secret or "").split(",")) if len(part) >= _SHORTEST}
         self._known = tuple(sorted({*self._known, *found}, key=len, reverse=True))
+
+    def learn(self, data: Any, name: str = "") -> None:
+        """From a rig's whole config, so that a key is known before the launch that uses it."""
+        if isinstance(data, dict):
+            for key, value in data.items():
+                self.learn(value, str(key))
+        elif isinstance(data, list | tuple):
+            for before, value in zip(["", *data], data, strict=False):
+                self.learn(value, before if isinstance(before, str) and re.fullmatch(r"-[\w-]+", before) else "")
+        elif isinstance(data, str) and "${" not in data:  # a variable's name is no secret; its value comes at launch
+            self._value(name, data)
 
     def masked(self, command: Command) -> Command:
         """Also learns the command's secrets."""
@@ -43,6 +64,8 @@ class Secrets:
 
     def _value(self, name: str, value: str) -> str:
         if not _SECRET_NAME.search(name):
+            for match in _IN_TEXT.finditer(value):
+                self.add(match[2])
             return self.hide(value)
         self.add(value)
         return MASK
@@ -50,7 +73,10 @@ class Secrets:
     def hide(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, MASK)
-        return _PASSWORD_IN_URL.sub(MASK, text) if "@" in text else text
+        return _IN_TEXT.sub(rf"\1{MASK}", text) if any(sign in text for sign in _SIGNS) else text
+
+    def hide_bytes(self, data: bytes) -> bytes:
+        return self.hide(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
     def hide_in(self, data: Any) -> Any:
         """In every string of JSON-like data."""

@@ -22,7 +22,7 @@ from pytest_rig.deploy.trial import Trial
 from pytest_rig.outcomes import Cause, RigFault
 
 # Another try may go better: memory and ports come and go.
-_PASSING = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE)
+_PASSING = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE, Cause.RIG_BUSY)
 
 
 class RigSession:

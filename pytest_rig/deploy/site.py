@@ -72,8 +72,7 @@ class Site:
         self._usages: dict[tuple[str | None, str], programs.Usage] = {}
         self._processes: dict[str, Process] = {}
         self._numbers = itertools.count(1)
-        for table in (rig.server, rig.production):
-            self.secrets.add(table.api_key if table else None)
+        self.secrets.learn(rig.model_dump())
 
     def connect(self, host: str | None) -> Link:
         link = self.links[host] = Link(self.rig, host, self._on_event)

@@ -60,6 +60,8 @@ class Result:
     launch: Launch | None = field(default=None, repr=False)
     replay: Callable[[Server], Result] | None = field(default=None, repr=False)
     """Runs the same work on another server, to learn whether the baseline shares a failure."""
+    seconds: float = field(default=0.0, repr=False)
+    """How long its scenario took."""
 
     def measure(self, name: str, value: float | None, unit: str | None = None, *, of: object = None) -> None:
         """None is not measured: it leaves no metric, and so meets no bar. `of` makes the name `name[of]`."""

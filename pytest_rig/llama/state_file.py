@@ -1,7 +1,7 @@
 """The numbers in a saved slot, for a variant that is not meant to match byte for byte.
 
 The file's headers differ from build to build, but its tensors do not: each is a ggml type, a row size, and then a row
-for every cached token, or one row of recurrent state. So they are found by that shape, as runs of two or more.
+for every cached token, or one row of recurrent state. So they are found by that shape, in runs that repeat a size.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def _row_size(data: bytes, at: int) -> int | None:
     if at + 12 > len(data):
         return None
     kind, low, high = struct.unpack_from("<III", data, at)
-    if kind < _TYPES and not high and 16 <= low <= len(data):
+    if kind < _TYPES and not high and 32 <= low <= len(data) and low % 2 == 0:
         return int(low)
     is_transposed = kind in _FLOATS and low == np.dtype(_FLOATS[kind]).itemsize and 8 <= high <= len(data)
     return low * high if is_transposed else None
@@ -37,7 +37,8 @@ def _run_from(data: bytes, at: int, rows: int) -> list[_Section]:
     while (size := _row_size(data, at)) and (end := at + 12 + size * rows) <= len(data):
         run.append(_Section(struct.unpack_from("<I", data, at)[0], at + 12, end))
         at = end
-    return run
+    layers = {(section.type, section.end - section.start) for section in run}
+    return run if len(layers) < len(run) else []
 
 
 def _sections(data: bytes, tokens: int) -> Iterator[_Section]:
@@ -45,9 +46,8 @@ def _sections(data: bytes, tokens: int) -> Iterator[_Section]:
     while at < len(data):
         runs = (_run_from(data, at, rows) for rows in (tokens, 1))
         run = max(runs, key=lambda run: (len(run), bool(run) and run[-1].end))
-        if len(run) > 1:
-            yield from run
-        at = run[-1].end if len(run) > 1 else at + 4
+        yield from run
+        at = run[-1].end if run else at + 2
 
 
 def state_distance(reference: bytes, other: bytes, tokens: int) -> float | None:

@@ -32,15 +32,19 @@ def activate(config: pytest.Config) -> None:
             return
         run = Run(Path(handed[0]), *handed[1:]) if handed else _new_run(config, settings, earlier)
 
-    recorder = None if handed else Recorder(config, settings, run, collection)
-    if recorder:
-        register(recorder, "rig-recorder")
-    if recorder and config.getoption("dist", "no") != "no" and config.getoption("tx", None):
+    if handed:
+        from pytest_rig.plugin.xdist import Worker
+
+        register(worker := Worker(config, run), "rig-xdist")
+        register(Runner(config, settings, run, collection, earlier, worker), "rig-runner")
+        return
+    register(recorder := Recorder(config, settings, run, collection), "rig-recorder")
+    if config.getoption("dist", "no") != "no" and config.getoption("tx", None):
         from pytest_rig.plugin.xdist import Controller
 
         register(Controller(settings, run, recorder), "rig-xdist")
     else:
-        register(Runner(config, settings, run, collection, earlier, recorder), "rig-runner")
+        register(Runner(config, settings, run, collection, earlier, recorder.ledger), "rig-runner")
 
 
 def _new_run(config: pytest.Config, settings: Settings, earlier: Earlier | None) -> Run:

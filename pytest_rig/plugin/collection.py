@@ -123,6 +123,15 @@ class Collection:
 
         return sorted(cases, key=place)
 
+    def partial_cells(self, rig: RigConfig) -> set[str | None]:
+        """Those of which some test may have been left out: deselected, or never collected."""
+        files = {case.item.path for case in (*self.selected.values(), *self.unselected)}
+        beside = {path for file in files for path in file.parent.glob("test_*.py")}
+        arguments = self._config.args
+        if any("::" in word for word in arguments) or (beside - files and any(w.endswith(".py") for w in arguments)):
+            return set(rig.cells)
+        return {case.cell for case in self.unselected if case.rig is rig}
+
     @staticmethod
     def expected(case: Case) -> Sequence[Request]:
         return () if case.wish.lack else case.wish.boots

@@ -46,6 +46,8 @@ def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
     fresh, variants = bool(options.pop("fresh", False)), list(options.pop("variants", ()))
     if (cell := options.pop("cell_if_defined", None)) in rig.cells and not rig.server.attached:
         options.setdefault("cell", cell)
+    if (each := item.get_closest_marker("each")) and each.args[0] == "cell":
+        options.setdefault("cell", item.callspec.params["cell"])  # type: ignore[attr-defined]
     request = Request.of(**options)
     if not variants and _SERVER_FIXTURES & set(getattr(item, "fixturenames", ())):
         variants = [request.variant]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import signal
 import threading
 from collections.abc import Generator
@@ -26,11 +27,14 @@ from pytest_rig.plugin.tenure import Tenure
 from pytest_rig.plugin.verdicts import restate
 from pytest_rig.record.evidence import file_name, rig_facts
 from pytest_rig.record.folder import write_atomically
+from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.resume import Earlier
+from pytest_rig.report.digest import printable
 
 if TYPE_CHECKING:
-    from pytest_rig.plugin.recorder import Recorder
+    from pytest_rig.plugin.xdist import Worker
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OURS = (RigFault, InputError, NotApplicable, Decided, DeadlineReached)
 """Their tracebacks lead through our code, and say nothing that their message does not."""
 
@@ -43,11 +47,10 @@ class Runner:
         run: Run,
         collection: Collection,
         earlier: Earlier | None,
-        recorder: Recorder | None,
+        ledger: Ledger | Worker,
     ) -> None:
-        """Without a recorder this is an xdist worker."""
         self._config, self._settings, self._run = config, settings, run
-        self._collection, self._earlier, self._recorder = collection, earlier, recorder
+        self._collection, self._earlier, self._ledger = collection, earlier, ledger
         self._tenures: dict[str, Tenure] = {}
         self._progress = Progress(config)
         self._allure = AllureCalls(config)
@@ -66,7 +69,7 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:
         """Here, and not in a test, so that the progress of a first build is seen."""
-        if self._recorder is None:
+        if not isinstance(self._ledger, Ledger):
             self._run.manifest.parent.mkdir(exist_ok=True)
             write_atomically(self._run.manifest, json.dumps(self._collection.manifest()))
         cases = self._collection.selected.values()
@@ -77,8 +80,7 @@ class Runner:
         rig = case.rig
         if rig.name not in self._tenures or self._tenures[rig.name].is_released:
             cases = [each for each in self._collection.selected.values() if each.rig is rig]
-            by_node_id = any("::" in argument for argument in self._config.args)
-            partial = {each.cell for each in (cases if by_node_id else self._collection.unselected) if each.rig is rig}
+            partial = self._collection.partial_cells(rig)
             self._tenures[rig.name] = Tenure(rig, self._settings, self._run, cases, partial, self._progress.announce)
         return self._tenures[rig.name]
 
@@ -149,13 +151,18 @@ class Runner:
         if ATTEMPT not in item.stash:
             return report
         attempt, error = item.stash[ATTEMPT], call.excinfo.value if call.excinfo else None
-        hide = attempt.session.site.secrets.hide
+
+        def hide(text: str) -> str:
+            """What pytest prints holds no key, and cannot steer the terminal."""
+            return printable(attempt.session.site.secrets.hide(text))
+
+        report.sections = [(title, hide(_COLOUR.sub("", text))) for title, text in report.sections]
         attempt.take_in(report, error)
         self._progress.clear()
         if error is not None:
             text = attempt.record.message if isinstance(error, _OURS) else None
-            if text is None and hide(report.longreprtext) != report.longreprtext:
-                text = report.longreprtext
+            if text is None and hide(plain := _COLOUR.sub("", report.longreprtext)) != plain:
+                text = plain
             restate(
                 report, attempt.record.model_copy(update={"message": hide(attempt.record.message)}), text and hide(text)
             )
@@ -197,18 +204,14 @@ class Runner:
         try:
             tenure.session.release()
         finally:
-            facts = rig_facts(tenure.session)
-            if self._recorder:
-                self._recorder.ledger.learn(name, facts)
-            else:
-                self._config.workeroutput.setdefault("rig_facts", {})[name] = facts  # type: ignore[attr-defined]
+            self._ledger.learn(name, rig_facts(tenure.session))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         self._progress.clear()
-        if (attempt := self._current) and self._recorder:
+        if attempt := self._current:
             attempt.record.verdict, attempt.record.message = Verdict.INTERRUPTED, "the run was interrupted"
-            self._recorder.ledger.put(attempt.finish())
+            self._ledger.put(attempt.finish())
         for name in self._tenures:
             with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C leaves the rest to the agents
                 self._release(name)

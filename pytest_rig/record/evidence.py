@@ -42,7 +42,7 @@ class Evidence:
         """Empty if the disk is full."""
         self._count += 1
         path = self._trial.folder / f"{self._count:02}-{file_name(title)}.{file_name(suffix)}"
-        data = self._secrets.hide(content).encode(errors="replace") if isinstance(content, str) else content
+        data = self._secrets.hide_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
@@ -51,6 +51,7 @@ class Evidence:
 
     def step(self, result: Result, judge: Judge) -> Step:
         step = Step(title=result.title, judged=id(result) in judge.rulings, notes=list(result.notes))
+        step.seconds = result.seconds
         step.metrics = {name: _metric(metric) for name, metric in result.metrics.items()}
         step.findings = [FindingRecord.of(finding) for finding in judge.findings.get(id(result), result.findings)]
         step.bars = [
@@ -106,7 +107,7 @@ def _flatten(results: Sequence[Result], steps: Sequence[Step]) -> dict[str, Metr
 def rig_facts(session: RigSession) -> Mapping[str, object]:
     """For `Ledger.learn`; plain JSON, since it may cross from an xdist worker."""
     site, lease = session.site, session.lease
-    keys = ("hostname", "machine", "python", "cores")
+    keys = ("hostname", "machine", "python", "cores", "cpu", "system")
     hosts = {
         link.host or "local": {key: link.facts[key] for key in keys}
         | {"round_trip_ms": round(link.round_trip * 1000, 2), "gpus": site.gpus.get(link.host, [])}

@@ -16,7 +16,7 @@ from pytest_rig.record.model import FORMAT, RunRecord
 
 RECORD = "run.json"
 RUNS = "rig-runs"
-_CONTENTS = (RECORD, "summary.md", "junit.xml", "allure-results", "allure-report", "logs", "charts")
+CONTENTS = (RECORD, "summary.md", "junit.xml", "allure-results", "allure-report", "logs", "charts")
 
 
 def make_folder(root: Path, chosen: Path | None, rigs: Sequence[str]) -> Path:
@@ -28,7 +28,7 @@ def make_folder(root: Path, chosen: Path | None, rigs: Sequence[str]) -> Path:
         chosen.mkdir(parents=True, exist_ok=True)
         if (chosen / RECORD).exists():
             aside = _new(chosen, "earlier")
-            for name in (name for name in _CONTENTS if (chosen / name).exists()):
+            for name in (name for name in CONTENTS if (chosen / name).exists()):
                 (chosen / name).rename(aside / name)
     except OSError as error:
         raise InputError(f"the run folder {error.filename} cannot be made: {error.strerror}; see --rig-out") from None

@@ -61,6 +61,7 @@ class Step(_Record):
 
     title: str
     judged: bool = False
+    seconds: float = 0.0
     metrics: dict[str, MetricRecord] = Field(default_factory=dict)
     bars: list[BarRecord] = Field(default_factory=list)
     findings: list[FindingRecord] = Field(default_factory=list)

@@ -46,6 +46,7 @@ class Case:
         for part in ("earlier", "requests"):
             prompts: tuple[Prompt, ...] = getattr(self, part)
             changes = [prompts[:n] + prompts[n + 1 :] for n in range(len(prompts)) if len(prompts) > 1]
+            changes += [prompts[:n] + prompts[n + 2 :] for n in range(len(prompts) - 1) if len(prompts) > 2]
             longest = max(map(len, prompts))
             changes += [tuple(prompt[:limit] for prompt in prompts) for limit in (longest // 2, longest - 1) if limit]
             yield from (dataclasses.replace(self, **{part: changed}) for changed in changes)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -70,8 +71,9 @@ def scenario(function: Callable[Concatenate[Server, P], R]) -> Callable[Concaten
             other.trial.draws = draws.copy()
             return observe(other, *args, **kwargs)
 
+        start = time.monotonic()
         result = observe(server, *args, **kwargs)
-        result.replay = replay
+        result.replay, result.seconds = replay, round(time.monotonic() - start, 3)
         server.trial.add(result)
         return result
 
