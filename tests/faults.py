@@ -1,0 +1,62 @@
+"""Ways to make a real llama.cpp go wrong."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import gguf
+from support import wrapper_bin
+
+from pytest_rig import provision
+
+FAKES = Path(__file__).parent / "fakes"
+
+
+def proxied_bin(folder, fault):
+    return wrapper_bin(folder, provision.builtin_bin(), f'exec {sys.executable} {FAKES}/proxy.py {fault} "$REAL" "$@"')
+
+
+def copied_bin(folder, edit=None):
+    """The real binaries. `edit` is (library, function from its bytes to other bytes)."""
+    real = provision.builtin_bin()
+    folder.mkdir()
+    for path in real.iterdir():
+        if path.is_symlink():
+            (folder / path.name).symlink_to(path.readlink())
+        elif edit and path.name.startswith(edit[0]):
+            (folder / path.name).write_bytes(edit[1](path.read_bytes()))
+        else:
+            shutil.copy(path, folder)
+    return folder
+
+
+def altered_model(path, name, tensor, factor):
+    shutil.copy(provision.builtin_model(name), path)
+    (found,) = (each for each in gguf.GGUFReader(path, "r+").tensors if each.name == tensor)
+    found.data[...] *= factor
+    found.data.flush()
+    return path
+
+
+class FakeCards:
+    def __init__(self, folder, monkeypatch):
+        self._path = folder / "nvml.json"
+        self._cards = [
+            {"name": "NVIDIA GeForce RTX 5060 Ti", "uuid": "GPU-aaaa", "free_mib": 15000},
+            {"name": "NVIDIA GeForce RTX 3060", "uuid": "GPU-bbbb", "free_mib": 11000},
+        ]
+        self.set()
+        monkeypatch.setenv("FAKE_NVML", str(self._path))
+        monkeypatch.setenv("PYTHONPATH", str(FAKES))
+        monkeypatch.syspath_prepend(FAKES)
+
+    def set(self, card=0, **facts):
+        self._cards[card] |= facts
+        self._path.with_suffix(".new").write_text(json.dumps(self._cards))
+        os.replace(self._path.with_suffix(".new"), self._path)
+
+
+# The CPU build has no device of its own, so the head is told to use the workers' alone.
+ON_A_CARD = 'server = { gpu = "5060", args = "-dev RPC0,RPC1" }\n'

@@ -1,0 +1,172 @@
+"""Production is a real llama-server, stopped and started by scripts."""
+
+import json
+import os
+import signal
+
+import pytest
+from faults import ON_A_CARD
+from services import taken_port
+from support import ending, eventually, processes_of
+
+from pytest_rig import Cause, at_least, sanity
+from pytest_rig.agent import procfs
+
+QUICK = 'timeouts = { restore = "3 s", drain = "3 s" }\n'
+
+
+def test_it_is_stopped_for_the_run_and_restored_once_detached_from_the_runner(project, production):
+    project.rig(production.table())
+    project.env["RUNNER_TRACKING_ID"] = "github_123"
+    project.tests(
+        f"""
+        from pytest_rig.llama.client import Client
+        def test_a(llama_server): assert not Client("{production.url}").is_healthy()
+        def test_b(llama_server): assert False
+        """
+    )
+    process = project.start()
+    run = project.finish(process)
+    assert run.verdicts == {"test_a": "pass", "test_b": "fail"}
+    assert (production.steps, production.is_up()) == (["stop", "start"], True)
+    facts = run.record["rigs"]["t"]["production"]
+    assert (facts["was_up"], facts["is_up"]) == (True, True)
+    assert all(facts[step]["host"] > 0 for step in ("before", "drained", "after"))
+    (pid,) = production.pids
+    assert "RUNNER_TRACKING_ID" not in procfs.environment(pid)
+    assert procfs.stat(pid).session != os.getsid(0)
+
+
+def test_one_that_was_down_stays_down(bench, production):
+    production.kill()
+    b = bench(production.table())
+    b.serve()
+    b.session.release()
+    assert (production.steps, production.is_up(), b.session.lease.problems) == ([], False, [])
+    assert "was down before" in b.session.lease.notes[0]
+
+
+@pytest.mark.parametrize(
+    "flaw", ['model = "none.gguf"', 'args = "--no-such-flag"', "server.gpu = 7", "server.port = {}"]
+)
+def test_nothing_is_stopped_for_a_run_that_could_be_refused(bench, production, flaw):
+    with taken_port() as port:
+        b = bench(f"{flaw.format(port)}\n{production.table()}")
+        assert ending(b.serve).verdict == "error"
+    b.session.release()
+    assert production.steps == []
+
+
+def test_a_stop_that_does_not_work_boots_nothing(bench, production):
+    production.script("stop", "echo no such pod; exit 3")
+    b = bench(QUICK + production.table())
+    finding = ending(b.serve)
+    assert "still up after `stop` (exit 3)" in finding.message
+    assert finding.lines == ("no such pod",)
+    b.session.release()
+    assert (production.steps, len(production.pids), b.session.boots) == (["stop"], 1, [])
+
+
+def test_a_failed_restore_fails_the_run_loudly_and_can_be_finished_later(project, production):
+    working = (production.folder / "start").read_text()
+    production.script("start", "echo out of cheese; exit 1")
+    project.rig(QUICK + production.table())
+    project.tests("def test_it(llama_server): pass")
+    run = project.run()
+    assert (run.code, run.record["verdict"], run.verdicts["test_it"]) == (1, "error", "pass")
+    assert run.ending("giving_back")[:2] == ("error", "restore-failed")
+    assert "PRODUCTION IS DOWN" in run.output
+    assert "out of cheese" in run.test("giving_back")["message"]
+    assert production.steps == ["stop", "start"]
+    assert "unfinished" in project.cli("status", "--rig=t").output
+    assert project.cli("recover", "--rig=t").code == 1
+
+    (production.folder / "start").write_text(working)
+    recovered = project.cli("recover")
+    assert (recovered.code, production.is_up()) == (0, True)
+    assert "restored production" in recovered.output
+
+
+def test_a_restore_that_cannot_succeed_can_be_forgotten(bench, project, production):
+    production.script("start", "exit 1")
+    b = bench(QUICK + production.table())
+    b.session.take()
+    b.session.release()
+    project.rig(production.table())
+    assert "forgot the restore" in project.cli("recover", "--rig=t", "--forget").output
+    assert "nothing to recover" in project.cli("recover", "--rig=t").output
+    assert not production.is_up()
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_when_all_was_killed_the_next_run_finishes_the_job(bench, project, production, sandbox, rebooted):
+    project.rig(production.table())
+    project.tests("def test_it(llama_server):\n    Path('up').touch()\n    time.sleep(60)")
+    process = project.start()
+    eventually((project.folder / "up").exists)
+    victims = [process.pid, *(pid for pid, argv in processes_of(sandbox).items() if rebooted or "rig_agent" in argv)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in victims:
+            os.kill(pid, number)
+    project.finish(process)
+    (journal,) = (sandbox / "state").glob("*.journal")
+    if rebooted:
+        journal.write_text(journal.read_text().replace(procfs.boot_id(), "an earlier boot"))
+    eventually(lambda: len(processes_of(sandbox)) == (0 if rebooted else 3))
+
+    b = bench(production.table())
+    b.session.take()
+    assert "restored production after the run of" in b.session.lease.notes[0]
+    b.session.release()
+    assert (production.steps, production.is_up()) == (["stop", "start", "stop", "start"], True)
+
+
+def test_a_stop_still_under_way_when_the_agent_dies_is_waited_for(project, production, sandbox):
+    production.script("stop", "sleep 1; kill -9 $(tail -n 1 pids)")
+    project.rig(production.table())
+    project.tests("def test_it(llama_server): pass")
+    process = project.start()
+    eventually(lambda: production.steps)
+    agent = min(processes_of(sandbox), key=lambda pid: (procfs.stat(pid).parent != process.pid, pid))
+    os.kill(agent, signal.SIGKILL)
+    process.kill()
+    eventually(lambda: not processes_of(sandbox))
+    assert (production.steps, production.is_up()) == (["stop", "start"], True)
+
+
+def test_one_that_comes_back_without_its_gpu_memory_is_not_restored(bench, production, cards):
+    cards.set(free_mib=1000)
+    freed = json.dumps(json.loads(open(os.environ["FAKE_NVML"]).read())).replace("1000", "15000", 1)  # noqa: SIM115
+    (production.folder / "freed").write_text(freed)
+    production.script("stop", 'kill -9 $(tail -n 1 pids); sleep 0.2; cp freed new; mv new "$FAKE_NVML"')
+    b = bench(ON_A_CARD + production.table())
+    b.session.take()
+    b.session.release()
+    (problem,) = b.session.lease.problems
+    assert problem.cause is Cause.RESTORE_FAILED
+    assert "holds 0 MiB of gpu0, not 13.67 GiB" in problem.message
+
+
+def test_without_stop_it_keeps_running_and_is_checked_afterwards(bench, production):
+    b = bench(production.table(stop=False))
+    b.serve()
+    assert production.is_up()
+    production.kill()
+    b.session.release()
+    assert [problem.cause for problem in b.session.lease.problems] == [Cause.PRODUCTION_UNHEALTHY]
+    assert production.steps == []
+
+
+def test_promotion_restores_it_and_runs_the_sanity_check(bench, project, production):
+    b = bench(production.table() + "bars = { probe_prefill_rate = { reference = 1e9, below = '20%' } }")
+    b.serve()
+    with b.rig.production() as server:
+        run = sanity(server)
+    assert run["reuse"] > 0.99
+    with pytest.raises(Exception, match="slower.*probe_prefill_rate"):
+        b.judge(run, reuse=at_least(0.99))
+    b.session.release()
+    assert production.steps == ["stop", "start"]
+
+    alone = project.cli("sanity", production.url, "--reference=1e9")
+    assert (alone.code, "slower" in alone.output, "reuse" in alone.output) == (1, True, True)

@@ -1,0 +1,99 @@
+"""Sensors that read files, on made-up /proc and /sys trees; and the folding of their readings."""
+
+import random
+
+import pytest
+
+from pytest_rig.agent.sensors import AmdMemory, HostMemory, amd_gpus
+from pytest_rig.deploy.devices import find_gpu, visibility
+from pytest_rig.deploy.telemetry import Trace, Window
+
+GIB = 1 << 30
+MEMINFO = "MemTotal: 67108864 kB\nMemFree: 1 kB\nMemAvailable: 33554432 kB\nSwapTotal: 4096 kB\nSwapFree: 1024 kB\n"
+
+
+def tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(text))
+    return str(root)
+
+
+def test_host_memory_is_what_is_available(tmp_path):
+    sensor = HostMemory(tree(tmp_path, {"proc/meminfo": MEMINFO}))
+    assert sensor.read() == (32 * GIB, 64 * GIB)
+    assert sensor.details() == {"swap": 3072 * 1024}
+
+
+@pytest.mark.parametrize(("limit", "free"), [(8 * GIB, 4 * GIB), (60 * GIB, 32 * GIB), ("max", 32 * GIB)])
+def test_a_tighter_cgroup_counts_with_its_cache_as_free(tmp_path, limit, free):
+    files = {
+        "proc/meminfo": MEMINFO,
+        "proc/self/cgroup": "0::/jobs/one\n",
+        "sys/fs/cgroup/jobs/one/memory.max": "max",
+        "sys/fs/cgroup/jobs/memory.max": limit,
+        "sys/fs/cgroup/jobs/memory.current": 7 * GIB,
+        "sys/fs/cgroup/jobs/memory.stat": f"anon 1\ninactive_file {GIB}\nactive_file {2 * GIB}\n",
+    }
+    assert HostMemory(tree(tmp_path, files)).read()[0] == free
+
+
+def test_the_older_cgroup_interface(tmp_path):
+    files = {
+        "proc/meminfo": MEMINFO,
+        "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/abc\n",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 4 * GIB,
+        "sys/fs/cgroup/memory/memory.stat": f"active_file 5\ntotal_inactive_file {GIB}\ntotal_active_file 0\n",
+    }
+    assert HostMemory(tree(tmp_path, files)).read() == (GIB, 4 * GIB)
+
+
+def test_a_kernel_that_gives_no_figure_is_an_error_and_not_zero(tmp_path):
+    with pytest.raises(IndexError):
+        HostMemory(tree(tmp_path, {"proc/meminfo": "MemTotal: 1 kB\n"})).read()
+
+
+def test_an_amd_card_is_found_and_read(tmp_path):
+    facts = {"mem_info_vram_total": 24 * GIB, "mem_info_vram_used": GIB, "unique_id": "c0ffee\n"}
+    facts |= {"product_name": "Radeon RX 7900 XTX\n", "gpu_busy_percent": 40, "hwmon/hwmon3/power1_average": 90_000_000}
+    root = tree(tmp_path, {f"sys/devices/0000:03:00.0/{name}": text for name, text in facts.items()})
+    for card in ("card1", "card1-DP-1"):
+        (tmp_path / "sys/class/drm" / card).mkdir(parents=True)
+        (tmp_path / "sys/class/drm" / card / "device").symlink_to(tmp_path / "sys/devices/0000:03:00.0")
+    (gpu,) = amd_gpus(root)
+    assert find_gpu("7900", [gpu]) is find_gpu("03:00.0", [gpu]) is gpu
+    assert visibility([gpu]) == {"ROCR_VISIBLE_DEVICES": "GPU-c0ffee"}
+    sensor = AmdMemory(gpu["folder"])
+    tree(tmp_path, {"sys/devices/0000:03:00.0/mem_info_vram_used": 20 * GIB})
+    assert sensor.read() == (4 * GIB, 24 * GIB)
+    assert sensor.details() == {"utilisation": 40, "power": 90}
+
+
+CARDS = [
+    {"index": 0, "uuid": "GPU-aaaa", "pci": "00000000:01:00.0", "name": "NVIDIA GeForce RTX 5060 Ti"},
+    {"index": 1, "uuid": "GPU-bbbb", "pci": "00000000:0A:00.0", "name": "NVIDIA GeForce RTX 3060"},
+]
+
+
+@pytest.mark.parametrize("wanted", ["GPU-bbbb", "gpu-bb", "0000:0a:00.0", "0A:00", "1", "3060", "rtx 30"])
+def test_every_way_to_name_a_gpu(wanted):
+    assert find_gpu(wanted, CARDS) is CARDS[1]
+
+
+@pytest.mark.parametrize(("wanted", "words"), [("RTX", "fits 2 GPUs"), ("4090", "no GPU is"), ("2", "no GPU is")])
+def test_a_name_must_fit_exactly_one_gpu(wanted, words):
+    with pytest.raises(LookupError, match=words):
+        find_gpu(wanted, CARDS)
+
+
+def test_twelve_hours_of_samples_stay_bounded_and_keep_every_minimum():
+    rng, trace, window = random.Random(0), Trace(), Window({})
+    values = [rng.uniform(5000, 9000) for _ in range(12 * 3600)]
+    dips = {hour * 3600 + 77: 100.0 + hour for hour in range(12)}
+    for second, value in enumerate(values):
+        trace.add(second, dips.get(second, value))
+        window.add_device("gpu0", second, {"least": dips.get(second, value) * 2**20, "total": 2**34, "floor": 0})
+    assert len(trace.points) <= 512
+    assert set(dips.items()) <= set(trace.points)
+    assert window.metrics()["least_free_mib[gpu0]"].value == 100
