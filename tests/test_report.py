@@ -141,6 +141,7 @@ def test_every_report_says_what_qualifies_a_pass(tmp_path):
     ):
         assert reports.lacking(words) == [], words
     assert "🟡 pass (partial)" in reports.markdown
+    assert "<b>skipped:</b> the rig has no GPU" in reports.allure[3]["descriptionHtml"]
 
 
 def test_a_failure_comes_with_its_cause_its_lines_and_its_replay(tmp_path):
@@ -212,7 +213,7 @@ def test_the_summary_has_figures_intervals_tables_and_provenance(tmp_path):
 def test_a_loss_heads_the_figures_however_many_ratios_there_are(tmp_path):
     rows = [RATIO | {"metric": f"m{n}", "verdict": "equivalent"} for n in range(9)] + [RATIO]
     test = entry("test_a", steps=[Step(title="s", attachments=[table(tmp_path, "ratios", rows)])])
-    assert figures.headlines(tmp_path, [test], 1) == ["decode_rate 0.900x (0.850 to 0.950) slower"]
+    assert figures.headlines(tmp_path, [test], 1) == ["decode_rate: 0.900x (0.850 to 0.950) slower"]
 
 
 def test_a_miss_is_never_rounded_into_a_pass():

@@ -188,6 +188,10 @@ class _Results:
 
     def _description(self, test: TestRecord) -> str:
         parts = [f"<p>{_html(test.description)}</p>"] * bool(test.description)
+        if test.verdict not in (Verdict.PASS, *digest.BAD):  # Allure 3 shows the message of none but a failure
+            evidence = digest.clipped(test.message.partition("\n")[2], _LONGEST_MESSAGE)
+            parts.append(f"<p><b>{digest.standing(test)}:</b> {_html(digest.reason(test))}</p>")
+            parts += [f"<pre>{_html(evidence)}</pre>"] * bool(evidence)
         if test.cause:
             parts.append(f"<p><code>{_html(digest.replay(self._record, test))}</code></p>")
         if shown := figures.headlines(self._folder, [test], 8):

@@ -203,11 +203,12 @@ def run_entry(record: RunRecord) -> TestRecord | None:
 
 def scope(record: RunRecord, rig: str) -> list[tuple[str, str]]:
     """How far a rig's verdict reaches, as named facts."""
-    unselected = len(record.rigs[rig].not_selected)
-    partial = [f"{row.marker} ({row.ran} of {row.total} ran)" for row in gate_rows(record, rig) if row.is_partial]
+    unselected, rows = len(record.rigs[rig].not_selected), list(gate_rows(record, rig))
+    partial = [f"{row.marker} ({row.ran} of {row.total} ran)" for row in rows if row.is_partial]
     facts = {
         "verdict": f"{record.rigs[rig].verdict}: {tally(record.tests_of(rig), unselected)}",
         "twins": "; ".join(twins(record, rig)),
+        "gates passed": ", ".join(row.marker for row in rows if row.is_clean_pass and row.marker != NO_GATE),
         "partial gates": ", ".join(partial),
         "gates not run": ", ".join(absent_gates(record, rig)),
     }

@@ -118,7 +118,7 @@ def headlines(folder: Path, tests: Sequence[TestRecord], most: int) -> list[str]
     several = len({str(row.get("variant")) for row in rows}) > 1
     for row in rows:
         of = f" of {row.get('variant')}" if several else ""
-        shown.append(f"{row.get('metric')}{of} {interval(row)} {row.get('verdict')}")
+        shown.append(f"{row.get('metric')}{of}: {interval(row)} {row.get('verdict')}")
 
     kinds = _by_kind(test for test in tests if not ratios[test.id])
     barred = {kind: kind for kind in (kind_of(bar.metric) for bar in bars) if kind != "context_shifts"}

@@ -152,7 +152,7 @@ def _ratios(folder: Path, tests: Sequence[TestRecord]) -> str:
         [
             name_of(test),
             *(figures.cell(row.get(key)) for key in ("metric", "variant")),
-            " to ".join(figures.cell(row.get(key)) for key in ("reference", "value")) + f" {row.get('unit', '')}"
+            " → ".join(figures.cell(row.get(key)) for key in ("reference", "value")) + f" {row.get('unit', '')}"
             if "value" in row
             else "",
             figures.interval(row),
@@ -163,7 +163,7 @@ def _ratios(folder: Path, tests: Sequence[TestRecord]) -> str:
         for test in tests
         for row in figures.ratios_of(folder, [test])
     )
-    header = ["test", "metric", "variant", "medians", "ratio (interval)", "verdict", "margin", "pairs"]
+    header = ["test", "metric", "variant", "baseline → variant", "ratio (interval)", "verdict", "margin", "pairs"]
     return table(header, ([escaped(cell) for cell in row] for row in rows))
 
 
