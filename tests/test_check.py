@@ -7,10 +7,12 @@ import os
 import socket
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from support import eventually, free_port, toml, wrapper_bin
 
+from pytest_rig.agent import journal
 from pytest_rig.cli import main
 
 
@@ -86,7 +88,7 @@ def test_missing_binaries_do_not_hide_the_other_checks(check):
 
 
 def test_a_launch_that_is_too_large_is_refused_without_loading(check):
-    rows = check('predict = true\nargs = "-c 33554432 -np 256 -ctk f32 -ctv f32"', "--variant=candidate")
+    rows = check('predict = true\nargs = "-c 67108864 -np 256 -ctk f32 -ctv f32"', "--variant=candidate")
     assert causes(rows) == ["floor-breached"]
     assert "predicted to take" in row(rows, "memory of")["detail"]
 
@@ -103,6 +105,30 @@ def test_memory_that_was_not_predicted_says_so(check):
 def test_a_worker_that_cannot_start_is_a_problem(check, sandbox, llama_bin):
     folder = wrapper_bin(sandbox / "bin", llama_bin, worker="exit 3")
     assert causes(check(f'variants.candidate.bin = "{folder}"', "--variant=candidate")) == ["worker-died"]
+
+
+def test_a_worker_that_the_server_cannot_reach_is_a_problem(check, sandbox, llama_bin):
+    folder = wrapper_bin(sandbox / "bin", llama_bin, worker='exec "$REAL" "$@" -H 127.0.0.2')
+    rows = check(f'variants.candidate.bin = "{folder}"', "--variant=candidate")
+    assert "firewall" in row(rows, "link to w1")["fix"]
+    assert row(rows, "memory")["state"] == "not checked"
+
+
+def test_a_host_that_refuses_us_is_a_problem(check, sandbox, monkeypatch):
+    (sandbox / "ssh").write_text("#!/bin/sh\necho 'Permission denied (publickey).' >&2\nexit 255\n")
+    (sandbox / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", str(sandbox))
+    rows = check('workers = [{ name = "far", host = "127.0.0.1" }]')
+    assert causes(rows) == ["host-lost"]
+    assert "Permission denied" in row(rows, "host 127.0.0.1")["detail"]
+
+
+def test_an_unfinished_run_is_named_and_left_for_recover(check):
+    token = "0123456789abcdef"
+    Path(journal.state_dir(), "rig-t.lock").write_text(json.dumps({"token": token, "user": "other"}))
+    Path(journal.path_of(token)).touch()
+    assert "pytest-rig recover" in row(check(), "lock rig-t")["fix"]
+    assert Path(journal.path_of(token)).exists()
 
 
 def test_a_missing_gpu_is_a_problem(check):
@@ -137,27 +163,26 @@ def test_production_that_is_down_warns_and_one_that_hangs_in_loading_stops_a_run
     assert causes(rows) == ["production-unhealthy"]
 
 
-def test_an_attached_worker_must_answer_and_outlives_the_check_while_busy(check, llama_bin):
+def test_an_attached_worker_must_be_idle_and_outlives_the_check_if_it_is_not(check, llama_bin):
     port = free_port()
     rig = f"""
         predict = true
         args = "-ts 1"
         workers = [{{ name = "far", endpoint = "127.0.0.1:{port}" }}]
     """
-    assert "cannot reach" in row(check(rig), "link to far")["detail"]
+    assert "cannot be reached" in row(check(rig), "attached far")["detail"]
     argv = [llama_bin / "ggml-rpc-server", "-p", str(port), "-t", "1"]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as worker:
         try:
             with socket.socket() as client:
                 eventually(lambda: client.connect_ex(("127.0.0.1", port)) == 0)
-                rows = check(rig, "--variant=candidate")
-            tool = [llama_bin / "llama-server", "--rpc", f"127.0.0.1:{port}", "--list-devices"]
-            assert "RPC0" in subprocess.run(tool, capture_output=True, text=True, timeout=60).stdout
+                assert causes(check(rig + 'timeouts.stall = "1 s"')) == ["rig-busy"]
+            rows = check(rig, "--variant=candidate")
         finally:
             worker.kill()
     assert not causes(rows)
     assert "round trip" in row(rows, "link to far")["detail"]
-    assert row(rows, "memory of")["state"] == "not checked"
+    assert row(rows, "memory of")["state"] == "ok"
 
 
 def test_an_attached_server_must_be_healthy(check):

@@ -292,6 +292,7 @@ def test_secrets_become_variables(imported, monkeypatch):
         ('llama-server.exe ^\n -m "D:\\m', 'a " is never closed'),
         ("[a]\nmodel = /m\n--jinja", "pasted.txt:3: is neither"),
         ("[a]\nModel = /m", "pasted.txt:2: llama.cpp knows no key Model; write model"),
+        ("word " * 3000, "more than 2000 words"),
         ("A=0123456789\n" + "A=$A$A\n" * 40, "more than 4 MiB"),
         ("$(" * 3000 + "${a:-" * 3000 + "}" * 3000, "never closed"),
         ("${a:-" * 3000 + "}" * 3000, "nested too deeply"),
@@ -302,6 +303,10 @@ def test_secrets_become_variables(imported, monkeypatch):
 )
 def test_what_cannot_be_read_is_refused(imported, text, message):
     assert message in imported(text, code=2).said
+
+
+def test_a_short_secret_is_not_left_in_the_variable_that_held_it(imported):
+    assert "hush" not in imported("set K=hush\nllama-server.exe -m m --api-key %K%").toml
 
 
 def test_names(imported):

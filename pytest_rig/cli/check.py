@@ -48,12 +48,14 @@ except (OSError, ValueError, OverflowError) as error:
     print(getattr(error, "strerror", None) or error)
 """
 
-_OWN_FIX = re.compile(r"(.*); ((?:add|build|export|free|give|if|install|name|put|raise|remove|run|start|take)\b.*)")
+_OWN_FIX = re.compile(
+    r"(.*); ((?:add|build|export|free|give|if|install|name|put|raise|remove|run|start|stop|take)\b.*)"
+)
 _FIXES = {
     Cause.HOST_LOST: "see that `ssh HOST python3 -V` works without a prompt",
     Cause.FLOOR_BREACHED: "free that memory, or lower the context, the offload or the floor",
     Cause.FLOOR_UNMEASURABLE: "set `gpu` to a card of that host",
-    Cause.RIG_BUSY: "wait for that run, or queue behind it with --rig-wait",
+    Cause.RIG_BUSY: "wait until it is free; --rig-wait queues a run behind a lock",
     Cause.PRODUCTION_UNHEALTHY: "wait until it has loaded, or mend it",
     Cause.WRONG_BUILD: "rebuild it, or name another folder in `bin`",
     Cause.BAD_ARGUMENT: "correct the arguments in rigs.toml",
@@ -138,14 +140,14 @@ def _locks(site: Site) -> Iterator[Row]:
 
 
 def _reach(site: Site, worker: str, endpoint: str) -> str:
-    """One connection, closed at once: more would fill the queue of a worker that is serving someone."""
+    """One connection, closed at once, which does an idle worker no harm."""
     rig = site.rig
     argv = [rig.python if rig.server.host else sys.executable, "-I", "-S", "-c", _CONNECT, endpoint, str(_PATIENCE)]
     command = Command("link", rig.server.host, argv, site.links[rig.server.host].facts["env"])
     answer = site.run(command, rig.timeouts.link + _PATIENCE).output.strip()
     if answer.startswith("round trip"):
         return f"{endpoint}, {answer}"
-    fix = "start the worker if it is yours to start, see that it is idle, and open the firewall to it"
+    fix = "give the worker an `address` that the server can reach, and open the firewall to its port"
     raise unfit(Cause.RIG_UNFIT, f"the server's host cannot reach {endpoint} ({answer}); {fix}", worker)
 
 
@@ -153,12 +155,14 @@ def _link(site: Site, worker: str, endpoint: str) -> Row:
     return Row.of(attempt(f"link to {worker}", partial(_reach, site, worker, endpoint)))
 
 
-def _attached_workers(site: Site) -> Iterator[Row]:
+def _attached_workers(site: Site, checks: Sequence[Check]) -> Iterator[Row]:
+    """Only an idle one is timed: connections to a busy one fill its queue."""
+    idle = {check.subject for check in checks if not check.problem}
     for worker in (worker for worker in site.rig.workers if worker.endpoint):
-        if site.rig.server.attached:
-            yield Row("not checked", f"link to {worker.name}", "it belongs to the attached server")
-        else:
+        if f"attached {worker.name}" in idle:
             yield _link(site, worker.name, str(worker.endpoint))
+        else:
+            yield Row("not checked", f"link to {worker.name}", "it is attached, and not known to be idle")
 
 
 def _memory(deployment: Deployment, free: dict[str, int]) -> Iterator[Row]:
@@ -168,9 +172,6 @@ def _memory(deployment: Deployment, free: dict[str, int]) -> Iterator[Row]:
     prediction, why = None, "llama-fit-params is not in the build, or has no answer"
     if not site.rig.predict:
         why = "the rig says predict = false"
-    elif any(worker.attached for worker in launch.workers):
-        # A client that greets a busy worker and then gives up kills it, with SIGPIPE, once its turn comes.
-        why = "an attached worker may be serving someone, so it is not spoken to"
     else:
         try:
             prediction = predict(site, launch, deployment.endpoints)
@@ -234,7 +235,8 @@ def _examine(site: Site, variant: str | None, cell: str | None) -> list[Row]:
         if any(row.cause for row in locks):
             raise _Blocked("the rig cannot be locked")
         lease.lock()
-        rows += [*map(Row.of, port_checks(site, launches)), *_attached_workers(site)]
+        ports = port_checks(site, launches)
+        rows += [*map(Row.of, ports), *_attached_workers(site, ports)]
         left = "our workers' links, and memory"
         if not site.rig.server.attached:
             go_on_if_sound()

@@ -75,7 +75,8 @@ def _hide_secrets(draft: Draft) -> None:
 
     def where_repeated(key: str, text: str) -> str:
         for secret, name in variables.items():
-            text = text.replace(secret, live(name)) if len(secret) >= _WORTH_HUNTING else text
+            is_its_source = text == secret and key in draft.keys.get("env", ()) and not secret.isdigit()
+            text = text.replace(secret, live(name)) if len(secret) >= _WORTH_HUNTING or is_its_source else text
         wanted.update(dict.fromkeys(found[1] for found in REFERENCE.finditer(text) if found[2] is None))
         return text
 

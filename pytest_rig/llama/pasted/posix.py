@@ -45,7 +45,7 @@ class Posix(Script):
             return True
         if self.take(r"&&|\|\||\|&?|;|&(?!>)") or self.text[self.at] == ")":
             return True
-        if self.word and re.fullmatch(rf"{NAME}\+?=", self.word) and self.take(r"\("):
+        if self.text[self.at] == "(" and re.fullmatch(rf"{NAME}\+?=", self.word or "") and self.take(r"\("):
             self._array()
         elif document := self.take(r"<<-? *['\"\\]?(\w+)['\"]?"):
             self._here_documents.append(document[1])
@@ -61,7 +61,7 @@ class Posix(Script):
 
     def _skip_here_documents(self) -> None:
         while self._here_documents:
-            self.take(rf"(?:.*\n)*?\s*{self._here_documents.pop(0)}\n")
+            self.take(rf"(?:.*\n)*?[ \t]*{self._here_documents.pop(0)}\n")
             self.note("a here-document is left out")
 
     def _array(self) -> None:

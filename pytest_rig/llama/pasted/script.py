@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ REFERENCE = re.compile(r"\0\{(\w+)(?::-([^}]*))?\}")
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 ASSIGNMENT = re.compile(rf"({NAME})(\+?)=(.*)", re.DOTALL)
 SPACE = "[ \t\u00a0\u2007\u202f\u200b\ufeff]"
+_MOST = 2000
+_compiled = functools.cache(re.compile)
 _CURLY = {"\u201c": "\u201d", "\u201e": "\u201c", "\u2018": "\u2019"}
 
 
@@ -36,7 +39,12 @@ class Notes:
     @property
     def texts(self) -> list[str]:
         ordered = sorted(self._lines.items(), key=lambda note: min(note[1]))
-        return [f"line{'s' * (len(at) > 1)} {', '.join(map(str, sorted(at)))}: {text}" for text, at in ordered]
+        return [f"{_places(sorted(lines))}: {text}" for text, lines in ordered]
+
+
+def _places(lines: list[int]) -> str:
+    more = f" and {len(lines) - 12} more" if lines[12:] else ""
+    return f"{'lines' if lines[1:] else 'line'} {', '.join(map(str, lines[:12]))}{more}"
 
 
 @dataclass
@@ -100,6 +108,8 @@ class Script:
                 pass
             self.end_word()
             words, self.words = self.words, []
+            if len(words) > _MOST or len(self.variables) > _MOST:
+                raise self.refuse(f"has more than {_MOST} words or variables; is it a launch script?")
             if words and (command := self.interpret(words)):
                 yield command
         for name, line in self.unused.items():
@@ -107,7 +117,7 @@ class Script:
                 self.notes.add(line, f"{name} is set, but neither exported nor used; left out")
 
     def take(self, pattern: str) -> re.Match[str] | None:
-        match = re.compile(pattern).match(self.text, self.at)
+        match = _compiled(pattern).match(self.text, self.at)
         if match:
             self.at, self.line = match.end(), self.line + match[0].count("\n")
         return match
