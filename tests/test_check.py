@@ -120,7 +120,7 @@ def test_a_host_that_refuses_us_is_a_problem(check, sandbox, monkeypatch):
     monkeypatch.setenv("PATH", str(sandbox))
     rows = check('workers = [{ name = "far", host = "127.0.0.1" }]')
     assert causes(rows) == ["host-lost"]
-    assert "Permission denied" in row(rows, "host 127.0.0.1")["detail"]
+    assert any("127.0.0.1: Permission denied" in row["detail"] for row in rows)
 
 
 def test_an_unfinished_run_is_named_and_left_for_recover(check):
