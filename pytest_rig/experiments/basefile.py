@@ -25,9 +25,9 @@ KEPT = 4
 
 # The scores are written last, and so vouch for the base. They hold its size, which shows a later loss.
 _LOOK = 'mkdir -p "$1" && cd "$1" || exit; touch -c "$2.kld"; cat "$2.json" 2>/dev/null; true'
-_KEEP = f"""cd "$1" && mv "$2.$3.partial" "$2.kld" && printf %s "$4" > "$2.json" || exit
-ls -t | grep '^[0-9a-f]*[.]kld$' | tail -n +{KEPT + 1} | while read -r old; do rm -f "$old" "${{old%.kld}}.json"; done
-find . -name '*.partial' -mtime +1 -exec rm -f {{}} +"""
+_KEEP = """cd "$1" && mv "$2.$3.partial" "$2.kld" && printf %s "$4" > "$2.json" || exit
+ls -t | grep '^[0-9a-f]*[.]kld$' | tail -n "+$5" | while read -r old; do rm -f "$old" "${old%.kld}.json"; done
+find . -name '*.partial' -mtime +1 -exec rm -f {} +"""
 
 
 class BaseFile:
@@ -90,7 +90,7 @@ class BaseFile:
     def keep(self, scores: Scores) -> None:
         """Makes the draft the base."""
         facts = {"size": self._size(self.draft), "scores": dataclasses.asdict(scores)}
-        self._shell(_KEEP, self._key, self._maker, json.dumps(facts))
+        self._shell(_KEEP, self._key, self._maker, json.dumps(facts), str(KEPT + 1))
 
     def discard(self) -> None:
         self._shell('cd "$1" && rm -f "$2.json" "$2.kld" "$2.$3.partial"', self._key, self._maker)

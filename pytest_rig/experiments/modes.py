@@ -71,7 +71,7 @@ def _refusal(rig: Rig, name: str, mode: Mode, launch: Launch, fault: RigFault) -
         wanted = f"{mode.cause or 'a refusal'} with {mode.refused!r}"
         result.find(Cause.UNSUPPORTED, f"expected {wanted}, and got {finding.cause}", finding.process, finding.lines)
     else:
-        result.notes.append(f"refused as expected ({finding.cause}): {said[1]}")
+        result.texts[f"refusal ({finding.cause})"] = said[1]
     return result
 
 

@@ -71,7 +71,7 @@ def conclude(
     result.measure("pairs", len(reference.samples))
     result.measure("flagged_samples", sum(bool(sample.flags) for side in sides for sample in side.samples))
     result.notes += _notes(sides)
-    _find(result, work, len(reference.samples))
+    _find(result, len(reference.samples))
 
 
 def _doubts(reference: Side, side: Side) -> Iterator[tuple[Speed, str]]:
@@ -148,7 +148,7 @@ def _notes(sides: Sequence[Side]) -> Iterator[str]:
         yield f"llama-bench ran without {', '.join(left_out)}"
 
 
-def _find(result: SpeedResult, work: Workload, pairs: int) -> None:
+def _find(result: SpeedResult, pairs: int) -> None:
     ratios = [(name, case, ratio) for name, of in result.ratios.items() for case, ratio in of.items()]
     for name, case, ratio in ratios:
         if ratio.verdict is Speed.SLOWER:
@@ -157,6 +157,5 @@ def _find(result: SpeedResult, work: Workload, pairs: int) -> None:
     if undecided and not result.findings:
         message = f"{len(undecided)} of {len(ratios)} ratios are undecided after {pairs} pair(s) of boots"
         if more := max(ratio.more_boots or 0 for *_, ratio in undecided):
-            limit = "perf.pairs" if pairs == work.pairs else "perf.budget"
-            message += f"; about {more} more boots would decide them, which {limit} does not allow"
+            message += f"; about {more} more boots would decide them (see perf.pairs and perf.budget)"
         result.find(None, message, lines=[f"{case} of {name} is {ratio}" for name, case, ratio in undecided])

@@ -22,6 +22,10 @@ from pytest_rig.scenarios.scenario import scenario
 
 _LEAD_IN = 32
 """The new tokens before a timed decode."""
+_CHECKED = 64
+"""The most tokens of the greedy warm-up reply. Made to go on for longer, even a sound model loops."""
+_SAMPLING = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
+"""For timed requests, which may be of any length."""
 _SPARE_TRIES = 5
 """For requests that were to run at once, and missed each other."""
 
@@ -89,8 +93,9 @@ def timed(server: Server, work: Workload, cases: Sequence[Case], prompts: Prompt
         refuse_overflow(server, case.streams, case.depth + case.tokens + (_LEAD_IN if case.kind == "decode" else 1))
 
     options = {"id_slot": 0, "ignore_eos": True, "cache_prompt": False}
-    result.answer = server.complete(prompts.get(server, "check", 2 * _LEAD_IN), work.generated, n_probs=TOP, **options)
-    if not _is_whole(result, result.answer, work.generated):
+    length = min(work.generated, _CHECKED)
+    result.answer = server.complete(prompts.get(server, "check", 2 * _LEAD_IN), length, n_probs=TOP, **options)
+    if not _is_whole(result, result.answer, length):
         return result
     if longest := max((case.tokens for case in cases if case.kind != "decode"), default=0):
         server.complete(prompts.get(server, "warm-up", longest), 1, **options)
@@ -130,7 +135,7 @@ def _round(result: Result, server: Server, case: Case, prompts: Prompts, attempt
             server.complete(past, 1, id_slot=slot, cache_prompt=True)
 
     def send(slot: int) -> Reply:
-        return server.complete(whole[slot], generated, id_slot=slot, ignore_eos=True, cache_prompt=bool(case.depth))
+        return server.complete(whole[slot], generated, id_slot=slot, cache_prompt=bool(case.depth), **_SAMPLING)
 
     replies = side_by_side(send, range(case.streams))
     for reply in replies:
