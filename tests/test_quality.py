@@ -1,0 +1,122 @@
+"""gate_quality, through the real llama-perplexity over RPC."""
+
+import shlex
+import shutil
+
+import pytest
+
+from pytest_rig import Cause, InputError, RigFault, Verdict, quality
+from pytest_rig.experiments import basefile
+
+SMALL = "quality = { context = 64, chunks = 4 }\n"
+
+
+@pytest.fixture(autouse=True)
+def bases(tmp_path, monkeypatch):
+    monkeypatch.setattr(basefile, "cache_dir", lambda: tmp_path / "cache")
+    return tmp_path / "cache" / "quality"
+
+
+def was_cached(result):
+    return any("came from the cache" in note for note in result.notes)
+
+
+def tool_bin(folder, real, script):
+    """The real programs, with a script in front of llama-perplexity."""
+    folder.mkdir(exist_ok=True)
+    for name in ("llama-server", "ggml-rpc-server"):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to(real / name)
+    head = f'#!/bin/sh\nREAL={shlex.quote(str(real / "llama-perplexity"))}\n[ "$1" = --help ] && exec "$REAL" "$@"\n'
+    (folder / "llama-perplexity").write_text(f"{head}{script}\n")
+    (folder / "llama-perplexity").chmod(0o755)
+    return folder
+
+
+def test_the_real_model_passes_against_itself_and_fails_with_q4_0_kv(bench):
+    b = bench(SMALL + 'model = "builtin:smollm2"\nvariants.q4 = { bin = "builtin", args = "-ctk q4_0 -ctv q4_0" }')
+    same = quality(b.rig)
+    b.judge(same)
+    assert (same["kld"] < 1e-4, same["same_top"], same["scored_tokens"]) == (True, 1, 124)
+    assert same["perplexity"] == pytest.approx(same["reference_perplexity"], rel=1e-3)
+
+    coarse = quality(b.rig, candidate="q4")
+    with pytest.raises(RigFault, match="kld is") as fault:
+        b.judge(coarse)
+    assert (fault.value.finding.cause, fault.value.finding.verdict) == (Cause.BAR_MISSED, Verdict.FAIL)
+    assert (was_cached(same), was_cached(coarse)) == (False, True)
+    assert all(text.count("] model buffer size") == 2 for text in coarse.texts.values())  # both workers took part
+
+
+def test_the_base_is_cached_by_content(bench, tmp_path, llama_bin, bases, monkeypatch):
+    monkeypatch.setattr(basefile, "KEPT", 2)
+    text, words = tmp_path / "it's a text.txt", "The ferry left the harbour at dawn. " * 60
+    text.write_text(words)
+    folder = tool_bin(tmp_path / "bin", llama_bin, 'exec "$REAL" "$@"')
+    settings = f'quality = {{ context = 64, chunks = 4, text = "{text.name}" }}\n'
+    rig = bench(settings + f'workers = []\nunset = "-ts"\nvariants.baseline.bin = "{folder}"').rig
+    assert not was_cached(quality(rig))
+    text.write_text(words)
+    assert was_cached(quality(rig))
+
+    (base,) = bases.glob("*.kld")
+    base.write_bytes(base.read_bytes()[:-100])
+    assert not was_cached(quality(rig))
+    text.write_text(f"Then {words}")
+    assert not was_cached(quality(rig))
+    tool_bin(folder, llama_bin, 'exec "$REAL" "$@" # rebuilt')
+    assert not was_cached(quality(rig))
+    assert sorted(path.suffix for path in bases.iterdir()) == [".json", ".json", ".kld", ".kld"]
+
+
+def test_a_rebuilt_library_or_another_flag_gets_a_new_base(bench, tmp_path, llama_bin):
+    library = tmp_path / "lib" / "libggml-rpc.so.0"
+    library.parent.mkdir()
+    shutil.copy(llama_bin / library.name, library)
+    rig = bench(SMALL + f'workers = []\nunset = "-ts"\nenv.LD_LIBRARY_PATH = "{library.parent}"').rig
+    quality(rig)
+    assert not was_cached(quality(rig, rig.plan("baseline", args="-ctk q8_0")))
+    with library.open("ab") as file:
+        file.write(b"\0")
+    assert not was_cached(quality(rig))
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ("context = 4096", r"the text has \d+ tokens, and this `context` needs 8192"),
+        ("context = 64, chunks = 1", "31 tokens were scored, and a comparison needs 100"),
+        ("text = 'absent.txt'", r"quality\.text: .*absent\.txt"),
+    ],
+)
+def test_too_little_text_is_an_error_and_leaves_no_base(bench, bases, settings, complaint):
+    with pytest.raises(InputError, match=complaint):
+        quality(bench(f"quality = {{ {settings} }}").rig)
+    assert not list(bases.glob("*"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "script", "cause", "verdict"),
+    [
+        ("candidate", "exit 0", Cause.NOT_MEASURED, Verdict.ERROR),
+        ("candidate", "kill -SEGV $$", Cause.SERVER_DIED, Verdict.FAIL),
+        ("baseline", "kill -SEGV $$", Cause.SERVER_DIED, Verdict.ERROR),
+        ("candidate", 'exec "$REAL" "$@" -ts 1,0', Cause.WORKER_UNUSED, Verdict.FAIL),
+        ("candidate", 'exec "$REAL" "$@" --kl-divergence-base /dev/null', Cause.NOT_MEASURED, Verdict.ERROR),
+        ("candidate", "kill -STOP $$", Cause.STALLED, Verdict.FAIL),
+    ],
+)
+def test_a_tool_that_measured_nothing_or_something_else_never_passes(
+    bench, tmp_path, llama_bin, variant, script, cause, verdict
+):
+    b = bench(SMALL + f'variants.{variant}.bin = "{tool_bin(tmp_path / "bin", llama_bin, script)}"')
+    with pytest.raises(RigFault) as fault:
+        b.judge(quality(b.rig))
+    assert (fault.value.finding.cause, fault.value.finding.verdict) == (cause, verdict)
+
+
+def test_a_feature_that_the_tool_does_not_take_is_inconclusive(bench):
+    b = bench(SMALL + 'variants.candidate.args = "--cache-ram 0"')
+    with pytest.raises(RigFault, match="differ in --cache-ram") as fault:
+        b.judge(quality(b.rig))
+    assert fault.value.finding.verdict is Verdict.INCONCLUSIVE

@@ -1,0 +1,296 @@
+"""The A/B loop. Boots are real; where a verdict is asserted, the clock's readings are scripted, never raced."""
+
+import importlib
+import itertools
+import json
+import random
+
+import pytest
+from support import wrapper_bin
+
+from pytest_rig import Cause, InputError, NotApplicable, RigFault, Verdict, at_least, speed
+from pytest_rig.experiments import sampling
+from pytest_rig.experiments.sampling import DEGRADED, FOREIGN, THROTTLED, Sample
+
+loop = importlib.import_module("pytest_rig.experiments.speed")
+
+SMALL = """
+workers = [{ name = "w1" }]
+unset = "-ts"
+perf = { prefill = [32, 64], generated = 16, repeats = 1, pairs = 2 }
+"""
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Replaces the boots by `rate(variant, case)` with 1% noise. Returns the variants in the order of their boots."""
+
+    def script(rate=lambda variant, case: 100, flags=lambda variant, pair: (), noise=0.01):
+        booted, rng = [], random.Random(0)
+
+        def boot(rig, side, work, cases, prompts):
+            booted.append(side.name)
+            rates = {case: rate(side.name, case) * rng.lognormvariate(0, noise) for case in cases}
+            values = {case: 1 / value if case.kind == "ttft" else value for case, value in rates.items()}
+            return Sample(len(booted), values, flags=set(flags(side.name, len(side.samples))))
+
+        monkeypatch.setattr(loop, "serve_and_time", boot)
+        return booted
+
+    return script
+
+
+def slowed(kind, factor, of="candidate"):
+    return lambda variant, case: 100 * (factor if variant == of and case.kind == kind else 1)
+
+
+def verdicts(result):
+    return {row["metric"]: row["verdict"] for row in result.tables["ratios"]}
+
+
+def finding_of(bench, result):
+    with pytest.raises(RigFault) as fault:
+        bench.judge(result)
+    return fault.value.finding
+
+
+def test_a_loss_in_prefill_alone_fails_at_once_and_names_only_prefill(bench, scripted):
+    booted, b = scripted(slowed("prefill", 432 / 645)), bench()
+    result = speed(b.rig)
+    finding = finding_of(b, result)
+    assert (finding.cause, finding.verdict) == (Cause.SLOWER, Verdict.FAIL)
+    assert {metric.split()[0] for metric, verdict in verdicts(result).items() if verdict == "slower"} == {"prefill"}
+    assert list(verdicts(result)) == ["prefill 512", "prefill 2048", "prefill 4096", "decode 64", "ttft 512"]
+    assert "".join(name[0] for name in booted) == "bccbcbbc"
+    row = result.tables["ratios"][0]
+    assert row["low"] < 432 / 645 < row["high"]
+    assert (row["variant"], row["pairs"], row["margin"]) == ("candidate", 4, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("kind", "factor", "verdict"),
+    [("decode", 0.98, "equivalent"), ("decode", 1.3, "faster"), ("ttft", 1.3, "faster"), ("ttft", 0.7, "slower")],
+)
+def test_only_a_loss_beyond_the_margin_fails(bench, scripted, kind, factor, verdict):
+    scripted(slowed(kind, factor), noise=0.005)
+    result = speed(bench().rig, metrics=kind)
+    assert list(verdicts(result).values()) == [verdict]
+    assert [finding.cause for finding in result.findings] == [Cause.SLOWER] * (verdict == "slower")
+
+
+def test_noise_is_inconclusive_and_says_what_would_decide(bench, scripted):
+    booted, b = scripted(noise=0.12), bench()
+    finding = finding_of(b, speed(b.rig, metrics=["decode"]))
+    assert finding.verdict is Verdict.INCONCLUSIVE
+    assert "more boots would decide them" in finding.message
+    assert len(booted) == 32
+
+
+def test_no_pair_is_begun_that_would_end_after_the_budget(bench, scripted, monkeypatch):
+    booted = scripted(noise=0.12)
+    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: 10 * len(booted)}))
+    result = speed(bench('perf.budget = "115 s"').rig)
+    assert len(booted) == 10
+    assert all(row["low"] and row["pairs"] == 5 for row in result.tables["ratios"])
+
+
+def test_false_alarms_are_shared_among_metrics_candidates_and_cells(bench, scripted, monkeypatch):
+    families, real = set(), loop.compare
+    monkeypatch.setattr(loop, "compare", lambda *a, **k: families.add(k["family"]) or real(*a, **k))
+    scripted()
+    b = bench('cells = { a = {}, b = {}, c = {} }\nperf.cells = ["a", "b", "c"]\nvariants.control = {}', cell="a")
+    speed(b.rig, candidates=["candidate", "control"])
+    assert families == {5 * 2 * 3}
+
+
+def test_a_bar_on_the_interval_can_demand_a_gain(bench, scripted):
+    scripted(slowed("decode", 1.1))
+    b = bench()
+    result = speed(b.rig, metrics=["decode"])
+    b.judge(result, speed_ratio_low=at_least(1))
+    with pytest.raises(RigFault, match=r"slower.*speed_ratio_low\[decode 64\]"):
+        b.judge(result, speed_ratio_low=at_least(1.2))
+
+
+@pytest.mark.parametrize(
+    ("flagged", "flag", "every", "factor", "verdict"),
+    [
+        (["baseline"], THROTTLED, 1, 1.3, "inconclusive"),
+        (["baseline"], DEGRADED, 2, 1.0, "inconclusive"),
+        (["baseline"], FOREIGN, 1, 0.7, "slower"),
+        (["candidate"], FOREIGN, 1, 0.7, "inconclusive"),
+        (["candidate"], DEGRADED, 1, 0.7, "slower"),
+        (["candidate"], THROTTLED, 16, 0.7, "slower"),
+        (["baseline", "candidate"], THROTTLED, 1, 1.0, "equivalent"),
+    ],
+)
+def test_a_verdict_that_one_side_s_flags_would_explain_is_withheld(
+    bench, scripted, flagged, flag, every, factor, verdict
+):
+    scripted(slowed("decode", factor), lambda variant, pair: [flag] * (variant in flagged and pair % every == 0))
+    result = speed(bench().rig, metrics=["decode"])
+    assert verdicts(result) == {"decode 64": verdict}
+    assert flag in result.notes[0]
+    assert {row["variant"] for row in result.tables["samples"] if row["flags"]} == set(flagged)
+
+
+def test_one_variant_s_loss_does_not_cut_the_others_short(bench, scripted):
+    scripted(slowed("prefill", 0.5, of="control"))
+    result = speed(bench("variants.control = {}").rig, candidates=["candidate", "control"])
+    table = [(row["variant"], row["verdict"], round(row["pp ratio"], 1)) for row in result.tables["variants"]]
+    assert table == [("baseline", "reference", 1), ("candidate", "equivalent", 1), ("control", "slower", 0.5)]
+
+
+def test_every_boot_is_fresh_and_gets_the_same_prompts_on_both_clocks(bench, monkeypatch):
+    b, sent = bench(SMALL), {}
+    real = sampling.timed
+
+    def spy(server, *args):
+        complete, prompts = server.complete, sent.setdefault(server.pid, [])
+        server.complete = lambda prompt, *a, **k: prompts.append(tuple(prompt)) or complete(prompt, *a, **k)
+        return real(server, *args)
+
+    monkeypatch.setattr(sampling, "timed", spy)
+    result = speed(b.rig, depths=[0, 96], concurrency=[1, 2], prefill=[32], generated=96)
+
+    assert [boot["variant"] for boot in b.session.boots] == ["baseline", "candidate", "candidate", "baseline"]
+    assert len(sent) == 4
+    # A round whose streams missed each other is tried again, with a prompt of its own.
+    common = set.intersection(*map(set, sent.values()))
+    assert {len(prompt) for prompt in common} == {32, 64, 96, 128}
+    assert len({tuple(prompts[:4]) for prompts in sent.values()}) == 1
+    sizes = ["", " x2", " at 96", " at 96 x2"]
+    wanted = [metric + size for size, metric in itertools.product(sizes, ["prefill 32", "decode 96", "ttft 32"])]
+    assert list(verdicts(result)) == wanted
+    for row in result.tables["samples"]:
+        assert row["client"] > 0
+        assert row["server"] or row["metric"].startswith("ttft") or row["metric"].endswith("x2")
+    assert b.trial.results == [result]
+
+
+def test_more_variants_give_one_table_with_commit_and_kv_type(bench):
+    b = bench(SMALL + 'variants.q8 = { bin = "builtin", args = "-ctk q8_0 -ctv q8_0", exact = false }')
+    result = speed(b.rig, candidates=["candidate", "q8"], budget=0.001)
+    rows = result.tables["variants"]
+    assert [(row["variant"], row["kv"]) for row in rows] == [
+        ("baseline", "f16/f16"),
+        ("candidate", "f16/f16"),
+        ("q8", "q8_0/q8_0"),
+    ]
+    assert all(row["commit"] == "0c1e57098" and row["pp/s"] > 0 and row["tg/s"] > 0 for row in rows)
+    assert result.findings[0].verdict is Verdict.INCONCLUSIVE  # one pair shows nothing
+
+
+def test_throttling_a_foreign_process_and_a_degraded_boot_are_seen(bench, tmp_path, llama_bin, monkeypatch):
+    degraded = 'echo "retrying without pipeline parallelism" >&2; exec "$REAL" "$@"'
+    b = bench(SMALL + f'variants.baseline.bin = "{wrapper_bin(tmp_path / "bin", llama_bin, server=degraded)}"')
+    real = sampling.timed
+
+    def on_a_busy_gpu(server, *args):
+        if server.launch.variant == "candidate":
+            reading = {"least": 1, "floor": 0, "total": 2, "throttled": True, "foreign": 1}
+            b.session.site.telemetry.add(0, {"gpu0": reading}, {})
+        return real(server, *args)
+
+    monkeypatch.setattr(sampling, "timed", on_a_busy_gpu)
+    flags = {(row["variant"], row["flags"]) for row in speed(b.rig, budget=0.001).tables["samples"]}
+    assert flags == {("baseline", DEGRADED), ("candidate", f"{FOREIGN}, {THROTTLED}")}
+
+
+def test_speed_does_not_count_where_the_output_is_degenerate(bench):
+    b = bench(SMALL + 'model = "builtin:smollm2"\nvariants.candidate.args = "--logit-bias 30+100"')
+    with pytest.raises(RigFault) as fault:
+        speed(b.rig, "candidate", "baseline", metrics=["decode"], generated=64)
+    assert (fault.value.finding.cause, fault.value.finding.verdict) == (Cause.DEGENERATE_OUTPUT, Verdict.FAIL)
+    assert not b.trial.results[0].metrics
+
+
+@pytest.mark.parametrize(("exact", "verdict"), [("true", "inconclusive"), ("false", "faster")])
+def test_a_faster_candidate_that_answers_otherwise_does_not_pass(bench, scripted, exact, verdict):
+    b = bench(SMALL + f'variants.candidate = {{ args = "--rope-freq-base 3", exact = {exact} }}')
+    scripted(slowed("decode", 2))
+    made_up = loop.serve_and_time
+
+    def answer_for_real(rig, side, *rest):
+        if not side.answer:
+            sampling.serve_and_time(rig, side, *rest)
+        return made_up(rig, side, *rest)
+
+    loop.serve_and_time = answer_for_real  # `scripted` puts the original back
+    result = speed(b.rig, metrics=["decode"], pairs=8)
+    assert verdicts(result) == {"decode 16": verdict}
+    assert ("gives another answer" in str(result.ratios["candidate"]["decode 16"])) == (exact == "true")
+
+
+def test_a_prefill_at_depth_must_start_from_the_cache(bench, monkeypatch):
+    b = bench(SMALL)
+    real = sampling.timed
+
+    def forgetful(server, *args):
+        complete = server.complete
+        server.complete = lambda *a, **k: complete(*a, **k | {"cache_prompt": False})
+        return real(server, *args)
+
+    monkeypatch.setattr(sampling, "timed", forgetful)
+    with pytest.raises(RigFault, match=r"cache-not-reused.*baseline: prefill 32 at 96") as fault:
+        speed(b.rig, depths=[96])
+    assert fault.value.finding.verdict is Verdict.ERROR
+
+
+def test_streams_that_never_overlap_are_not_timed_as_concurrent(bench, monkeypatch):
+    monkeypatch.setattr("pytest_rig.experiments.workload.side_by_side", lambda send, slots: list(map(send, slots)))
+    with pytest.raises(RigFault, match="no-overlap"):
+        speed(bench(SMALL).rig, metrics=["decode"], concurrency=[2])
+
+
+def test_work_that_the_launch_cannot_hold_is_refused(bench):
+    b = bench(SMALL)
+    with pytest.raises(InputError, match=r"perf.concurrency: 3 requests"):
+        speed(b.rig, concurrency=[3])
+    with pytest.raises(RigFault, match="context-overflow"):
+        speed(b.rig, prefill=[4096])
+    with pytest.raises(InputError, match=r"speed\(metrics=...\)"):
+        speed(b.rig, metrics=["prefil"])
+    with pytest.raises(InputError, match="did you mean 'margin'"):
+        speed(b.rig, margn=0.1)
+    with pytest.raises(NotApplicable, match="no variant 'control'"):
+        speed(b.rig, "control")
+
+
+def test_llama_bench_gives_the_samples_over_the_workers(bench):
+    b = bench('args = "-ts 1,3 -fa on -nkvo -ot ffn_up=CPU -ot ffn_down=CPU"\nperf = { prefill = [32], pairs = 2 }')
+    result = speed(b.rig, source="llama-bench", depths=[0, 16], generated=8, repeats=1)
+    assert list(verdicts(result)) == ["prefill 32", "decode 8", "prefill 32 at 16", "decode 8 at 16"]
+    assert all(row["server"] > 0 for row in result.tables["samples"])
+    assert len(b.session.boots) == 2 + 4  # a server first shows that each side's output is sound
+    log = (b.session.site.folder / "boot-003" / "llama-bench.log").read_text()
+    row = json.loads(log[log.index('{"build_commit"') :].partition("\n")[0])
+    ran_with = [row[key] for key in ("tensor_split", "flash_attn", "no_kv_offload", "tensor_buft_overrides")]
+    assert ran_with == ["1.00/3.00", 1, True, "ffn_up=CPU;ffn_down=CPU"]
+
+
+def test_llama_bench_cannot_pass_a_difference_that_it_does_not_take(bench, monkeypatch):
+    b, rng = bench(SMALL + 'variants.candidate.args = "--cache-ram 0"'), random.Random(0)
+
+    def steady(rig, side, work, cases):
+        if not side.samples:
+            sampling.bench_once(rig, side, work, cases)
+        return Sample(0, {case: rng.gauss(100, 0.1) for case in cases})
+
+    monkeypatch.setattr(loop, "bench_once", steady)
+    (finding,) = speed(b.rig, source="llama-bench", pairs=8).findings
+    assert finding.verdict is Verdict.INCONCLUSIVE
+    assert "would be equivalent, but the two sides differ in --cache-ram" in finding.lines[0]
+
+
+def test_the_shipped_gate_runs_for_each_cell_and_records_its_tables(project):
+    project.rig(
+        SMALL.replace("pairs = 2", 'budget = "1 ms", cells = { a = {}, b = { metrics = ["decode"] } }')
+        + "cells = { a = {}, b = {} }"
+    )
+    project.shipped_tests()
+    run = project.run("rigtests/test_gate_perf.py")
+    assert run.record["rigs"]["t"]["gates"]["gate_perf"] == "inconclusive"
+    assert {"speed_ratio[prefill 64]", "client_decode_rate[16]", "ttft[32]"} <= run.test("t-a]")["metrics"].keys()
+    assert "prefill_rate[32]" not in run.test("t-b]")["metrics"]
+    assert {table["title"] for table in run.test("t-a]")["steps"][0]["attachments"]} == {"samples", "ratios"}
