@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import json
 import os
+import re
 import socket
 import subprocess
 import threading
@@ -14,6 +15,7 @@ from support import eventually, free_port, toml, wrapper_bin
 
 from pytest_rig.agent import journal
 from pytest_rig.cli import main
+from pytest_rig.config.units import GIB, parse_size
 
 
 @pytest.fixture
@@ -88,7 +90,13 @@ def test_missing_binaries_do_not_hide_the_other_checks(check):
 
 
 def test_a_launch_that_is_too_large_is_refused_without_loading(check):
-    rows = check('predict = true\nargs = "-c 67108864 -np 256 -ctk f32 -ctv f32"', "--variant=candidate")
+    free = parse_size(re.search(r"host: (.*?) free", row(check("", "--variant=candidate"), "memory of")["detail"])[1])
+    changes = f"""
+        predict = true
+        args = "-c 2097152 -np 8 -ctk f32 -ctv f32 -fa on"
+        floor = "{max(free - 2 * GIB, free // 2)} B"
+    """
+    rows = check(changes, "--variant=candidate")
     assert causes(rows) == ["floor-breached"]
     assert "predicted to take" in row(rows, "memory of")["detail"]
 
