@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import signal
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import execnet
 import pytest
 from xdist.workermanage import WorkerController
 
+from pytest_rig.agent.wire import in_background
 from pytest_rig.deploy.lease import Lease
 from pytest_rig.deploy.preflight import connect, raise_problems
 from pytest_rig.deploy.site import Site
@@ -229,8 +231,8 @@ class Controller:
         """xdist gives its workers ten seconds to end, which is too few to restore production. So we go on listening."""
         assert self._scheduling
         if self._interrupted or not self._scheduling.collection_is_completed:
-            self._signal_workers(signal.SIGKILL if self._interrupted else signal.SIGINT)  # their agents finish the job
-            raise KeyboardInterrupt
+            self._signal(list(self._pids), signal.SIGKILL if self._interrupted else signal.SIGTERM)
+            raise KeyboardInterrupt  # the agents finish the job
         self._interrupted = True
         self._halt()
 
@@ -238,10 +240,19 @@ class Controller:
         assert self._scheduling
         if not self._scheduling.halted:
             self._scheduling.halted = True
-            self._signal_workers(signal.SIGINT)
+            in_background(self._urge, list(self._pids))
 
-    def _signal_workers(self, number: int) -> None:
-        for pid in self._pids.values():  # our own children, which execnet reaps only at the very end
+    def _urge(self, workers: Sequence[str]) -> None:
+        """With SIGTERM, as a script's background job ignores SIGINT.
+
+        Again and again, because two signals that come together may wake another thread than the one that is asleep.
+        """
+        while any(worker in self._pids for worker in workers):
+            self._signal(workers, signal.SIGTERM)
+            time.sleep(0.5)
+
+    def _signal(self, workers: Sequence[str], number: int) -> None:
+        for pid in filter(None, map(self._pids.get, workers)):  # our own children, which execnet reaps at the very end
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
