@@ -25,6 +25,8 @@ from pytest_rig.outcomes import Cause, Finding, RigFault
 _START_TIMEOUT = 30.0
 # A job that a shell profile left in the background shares the agent's stdout, and may write at any time.
 _MESSAGE = re.compile(rb'\{"(?:id|event)": .*\n')
+# What ssh adds after the reason, when that came from a jump host or a proxy command.
+_ECHO = re.compile(r"Connection closed by UNKNOWN|kex_exchange_identification|stdio forwarding failed")
 
 
 class Link:
@@ -123,11 +125,11 @@ class Link:
     def _why_it_ended(self, code: int) -> str:
         if self._greeted:
             return f"{'the connection' if self.ssh else 'the agent'} ended with status {code}"
-        complaint = (self._complaints[-1] if self._complaints else "").rstrip(".")
+        complaint = next((line for line in reversed(list(self._complaints)) if not _ECHO.match(line)), "").rstrip(".")
         if self.ssh and code in (126, 127):
             return f"it has no {self.ssh.python}; install Python 3.9 or newer, or name it in the rig's `python`"
         if self.ssh and code == 255:
-            return f"{complaint or 'ssh failed'}; `ssh {self.host} true` must work without a question"
+            return f"{complaint or 'ssh failed'}; run `ssh {self.host} true`, which must work without a prompt"
         return complaint or f"the agent did not start (status {code})"
 
     def _dispatch(self, message: Json) -> None:
