@@ -1,4 +1,4 @@
-"""gate_perf's verdicts on real boots, where the truth is known. Prints docs/statistics.md's table of them.
+"""gate_perf's verdicts on real boots, where the truth is known. Prints the figures of docs/statistics.md.
 
     python benchmarks/ab_real.py [--runs N] [--gpu GPU --bin DIR] [TRIAL...]
 
@@ -47,7 +47,7 @@ def rig_for(args: argparse.Namespace, folder: Path) -> RigConfig:
         "variants": {
             "baseline": {"bin": args.bin},
             "same": {"bin": args.bin},
-            "slowed": {"bin": args.bin, "args": f"-ub {args.micro_batch or (128 if gpu else 2)}"},
+            "slowed": {"bin": args.bin, "args": f"-ub {args.micro_batch or (64 if gpu else 2)}"},
         },
     }
     return parse_config(tomlkit.dumps({"rigs": {"benchmark": rig}}), folder / "rigs.toml").rig("benchmark")
