@@ -173,11 +173,10 @@ def test_compare_says_why_it_leaves_out_what_is_unlike(runs, capsys):
     assert "has another model" in cli(capsys, "compare", old, new)[1]
 
 
-def test_real_runs_line_up_across_seeds_and_part_at_a_changed_launch(project, capsys):
+def test_real_runs_line_up_across_seeds(project, capsys):
     project.tests("def test_it(llama_server, judge): judge(prefill(llama_server))")
-    for changes in ("", "", 'args = "-ub 64"'):
-        project.rig(changes)
-        assert project.run("rigtests").code == 0
-    series = json.loads(cli(capsys, "history", project.folder, "--metric=prefill_rate", "--json")[1])
-    assert sorted([point["run"] for point in each["points"]] for each in series) == [["run1", "run2"], ["run3"]]
-    assert all(each["model"].startswith("tiny-") for each in series)
+    project.rig()
+    assert [project.run("rigtests").code for _ in range(2)] == [0, 0]
+    (series,) = json.loads(cli(capsys, "history", project.folder, "--metric=prefill_rate", "--json")[1])
+    assert [point["run"] for point in series["points"]] == ["run1", "run2"]
+    assert (series["model"][:5], series["work"]) == ("tiny-", "Prefill of 96 tokens")

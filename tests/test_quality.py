@@ -4,6 +4,7 @@ import shlex
 import shutil
 
 import pytest
+from needs import net_fixture  # noqa: F401
 
 from pytest_rig import Cause, InputError, RigFault, Verdict, quality
 from pytest_rig.experiments import basefile
@@ -115,8 +116,24 @@ def test_a_tool_that_measured_nothing_or_something_else_never_passes(
     assert (fault.value.finding.cause, fault.value.finding.verdict) == (cause, verdict)
 
 
+def test_a_run_whose_last_lines_were_lost_is_made_again(bench, tmp_path, llama_bin):
+    script = '[ -e tried ] && exec "$REAL" "$@"; touch tried; "$REAL" "$@" 2>&1 | sed "/Mean  *KLD/,\\$d"'
+    b = bench(SMALL + f'variants.candidate.bin = "{tool_bin(tmp_path / "bin", llama_bin, script)}"')
+    assert quality(b.rig)["same_top"] == 1
+    assert (b.session.site.folder / "boot-002" / "llama-perplexity-2.log").exists()
+
+
 def test_a_feature_that_the_tool_does_not_take_is_inconclusive(bench):
     b = bench(SMALL + 'variants.candidate.args = "--cache-ram 0"')
     with pytest.raises(RigFault, match="differ in --cache-ram") as fault:
         b.judge(quality(b.rig))
     assert fault.value.finding.verdict is Verdict.INCONCLUSIVE
+
+
+def test_the_base_stays_on_the_server_s_host(bench, net, bases):
+    head, _ = net.add("head"), net.add("one")
+    b = bench(net.rig("head", "one") + SMALL)
+    b.judge(quality(b.rig))
+    assert was_cached(quality(b.rig))
+    assert len(list(head.home.glob(".cache/pytest-rig/quality/*.kld"))) == 1
+    assert not bases.exists()

@@ -68,7 +68,7 @@ class BaseFile:
         return list(self._site.links[self._host].call("digests", paths=paths)) if programs else []
 
     def _shell(self, script: str, *words: str) -> str:
-        env = self._site.links[self._host].facts["env"]
+        env = {"PATH": f"/usr/bin:/bin:{self._site.links[self._host].facts['env'].get('PATH', '/usr/local/bin')}"}
         done = self._site.run(Command("sh", self._host, ["/bin/sh", "-c", script, "sh", self._folder, *words], env), 60)
         if done.exit_code:
             message = f"the base file cannot be kept in {self._folder}{f' on {self._host}' if self._host else ''}"

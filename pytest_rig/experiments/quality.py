@@ -34,6 +34,7 @@ measures(
 )
 
 _TEXT = "quality.txt"
+_TRIES = 4
 _FEWEST_TOKENS = 100
 """With fewer, llama-perplexity gives no statistics."""
 
@@ -110,7 +111,10 @@ def _run(rig: Rig, deployment: Deployment, text: str, result: Result, *more: str
     words = _words(rig, launch, deployment.endpoints)[0]
     words += ["-f", posixpath.join(link.facts["scratch"], _TEXT), "--chunks", str(rig.config.quality.chunks), *more]
     rig.trial.say(f"perplexity of {launch}")
-    output = run_tool(rig, deployment, perplexity.PROGRAM, words).text
+    for _ in range(_TRIES):
+        output = run_tool(rig, deployment, perplexity.PROGRAM, words).text
+        if not perplexity.is_cut_short(output):
+            break
     result.texts[f"llama-perplexity ({launch}, {deployment.folder.name})"] = output
     return output
 

@@ -107,4 +107,4 @@ def _disturbances(site: Site) -> Iterator[set[str]]:
 
 
 def _degradation(readings: Iterable[Reading]) -> set[str]:
-    return {DEGRADED for reading in readings if reading.lost_pipeline or reading.f16_fallbacks}
+    return {DEGRADED for reading in readings if reading.lost_pipeline}

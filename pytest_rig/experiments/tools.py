@@ -39,7 +39,8 @@ def run_tool(rig: Rig, deployment: Deployment, program: Sequence[str], words: Se
     boot["commands"] = [*boot["commands"], dataclasses.asdict(site.secrets.masked(command))]
     boot["model"] = model_identity(site, launch.server.host, launch.model)
 
-    process = site.start(command, deployment.folder / f"{program[0]}.log")
+    earlier = len(list(deployment.folder.glob(f"{program[0]}*.log")))
+    process = site.start(command, deployment.folder / f"{program[0]}{f'-{earlier + 1}' * bool(earlier)}.log")
     assert process.log is not None
     try:
         _wait(deployment, process, program[0])

@@ -60,6 +60,14 @@ def scores_in(output: str) -> Scores | None:
     )
 
 
+def is_cut_short(output: str) -> bool:
+    """The tool exits without flushing its log, so on a busy machine the last lines, with the results, can be lost."""
+    if shortage_in(output) or rejects_base(output):
+        return False
+    scores = scores_in(output)
+    return scores is None or ("kl_divergence:" in output and scores.same_top is None)
+
+
 def shortage_in(output: str) -> tuple[int, int] | None:
     """How many tokens the text has and how many it needs, if that is too few."""
     need, has = re.search(r"you need at least (\d+) tokens", output), re.search(r"to only (\d+) tokens", output)
