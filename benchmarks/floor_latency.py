@@ -45,9 +45,9 @@ def hog(pipe, uuid):
     """Takes as many bytes as it is told, and answers with when it asked for them. 0 gives them back."""
     os.environ["CUDA_VISIBLE_DEVICES"] = uuid
     cuda, context, memory = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
-    assert not (
-        cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) or cuda.cuCtxSetCurrent(context)
-    )
+    assert not cuda.cuInit(0)
+    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not cuda.cuCtxSetCurrent(context)
     pipe.send(None)
     while True:
         size, asked = pipe.recv(), time.monotonic()

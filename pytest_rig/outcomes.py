@@ -122,10 +122,11 @@ class Finding:
 
 
 class RigFault(Exception):
-    """Ends a test with one or more findings. The worst comes first."""
+    """Ends a test with one or more findings. The worst comes first, and a named cause before a mere missed bar."""
 
     def __init__(self, *findings: Finding) -> None:
-        self.findings = tuple(sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict)))
+        ranks = list(Verdict)
+        self.findings = tuple(sorted(findings, key=lambda f: (ranks.index(f.verdict), f.cause is Cause.BAR_MISSED)))
         super().__init__("\n".join(map(str, self.findings)))
 
     @classmethod

@@ -10,7 +10,7 @@ from pytest_rig import answers_at_depth, at_least, at_most, plant, recall
 @pytest.mark.launch(cell="c")
 def test_nothing_is_discarded_at_depth(llama_server, judge):
     """Both markers are recalled from the cache, open answers are coherent and repeat exactly, and speed holds."""
-    histories = plant(llama_server)
+    histories = plant(llama_server, conversations=llama_server.sizes.conversations)
     judge(
         histories,
         recall(llama_server, histories),

@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.gate_b, pytest.mark.requires("ownership"), pytest.mark
 
 
 @pytest.mark.smoke
-@pytest.mark.launch(variants=["candidate"])
+@pytest.mark.launch(variants="all")
 def test_every_rank_runs_the_declared_build(rig, judge):
     """One build on like hosts, of the declared commit, with the required symbols and environment."""
     judge(build_identity(rig))

@@ -29,4 +29,4 @@ def test_the_candidate_is_not_slower(rig, judge):
 def test_production_is_back_and_sane(rig, judge):
     """This runs last of all: it ends our launch and restores production."""
     with rig.production() as production:
-        judge(sanity(production))
+        judge(sanity(production), **rig.config.production.bars)

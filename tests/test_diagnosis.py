@@ -215,3 +215,14 @@ def test_an_oversize_prompt_leaves_the_server_usable(bench):
     server = b.serve()
     assert ending(server.complete, [300] * 600).cause is Cause.CONTEXT_OVERFLOW
     assert b.serve().pid == server.pid
+
+
+def test_a_cpu_build_on_a_host_with_a_unified_gpu(bench, cards):
+    finding = ending(bench('server.memory = "unified"').serve)
+    assert (finding.cause, finding.process) == (Cause.CPU_FALLBACK, "server")
+
+
+def test_a_log_that_grows_does_not_hide_a_stall_for_ever(bench, sandbox, llama_bin):
+    chatty = wrapper_bin(sandbox / "bin", llama_bin, worker='"$REAL" "$@" & while sleep 0.1; do echo busy; done')
+    server = bench(f"variants.candidate.bin = '{chatty}'\ntimeouts.stall = '1 s'").serve()
+    assert ending(server.deployment.supervise, lambda: threading.Event().wait(60)).cause is Cause.STALLED

@@ -96,6 +96,12 @@ def test_a_sensor_that_fails_is_never_safe(bench, cards, state, words):
     assert ending(b.serve).cause is Cause.FLOOR_UNMEASURABLE
 
 
+def test_a_driver_that_hangs_from_the_start_is_refused_by_preflight(bench, cards):
+    cards.set(state="hangs")
+    finding = ending(bench(ON_A_CARD + 'timeouts.sensor = "0.1 s"').serve)
+    assert (finding.cause, "no answer" in finding.message) == (Cause.FLOOR_UNMEASURABLE, True)
+
+
 def test_slow_readings_do_not_hold_up_the_floor(bench, cards):
     b = bench(ON_A_CARD)
     server = b.serve()

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from faults import ON_A_CARD
@@ -139,7 +140,7 @@ def test_one_that_comes_back_without_its_gpu_memory_is_not_restored(bench, produ
     freed = json.dumps(json.loads(open(os.environ["FAKE_NVML"]).read())).replace("1000", "15000", 1)  # noqa: SIM115
     (production.folder / "freed").write_text(freed)
     production.script("stop", 'kill -9 $(tail -n 1 pids); sleep 0.2; cp freed new; mv new "$FAKE_NVML"')
-    b = bench(ON_A_CARD + production.table())
+    b = bench(ON_A_CARD + "timeouts.drain = '3 s'\n" + production.table())
     b.session.take()
     b.session.release()
     (problem,) = b.session.lease.problems
@@ -163,10 +164,48 @@ def test_promotion_restores_it_and_runs_the_sanity_check(bench, project, product
     with b.rig.production() as server:
         run = sanity(server)
     assert run["reuse"] > 0.99
-    with pytest.raises(Exception, match="slower.*probe_prefill_rate"):
+    with pytest.raises(Exception, match=r"slower.*probe_prefill_rate"):
         b.judge(run, reuse=at_least(0.99))
     b.session.release()
     assert production.steps == ["stop", "start"]
 
     alone = project.cli("sanity", production.url, "--reference=1e9")
     assert (alone.code, "slower" in alone.output, "reuse" in alone.output) == (1, True, True)
+
+
+def test_one_that_was_paused_and_so_never_answers_is_started(bench, production):
+    production.script("stop", "kill -STOP $(tail -n 1 pids)")
+    production.script("start", "kill -CONT $(tail -n 1 pids)")
+    b = bench(production.table())
+    b.session.take()
+    b.session.release()
+    assert (production.steps, production.is_up(), b.session.lease.problems) == (["stop", "start"], True, [])
+
+
+def test_a_start_that_a_dead_agent_began_is_not_run_again(project, production, sandbox):
+    launch = (production.folder / "start").read_text().split("\n", 2)[2]
+    production.script("start", f"(sleep 7\n{launch}) &")
+    project.rig(production.table())
+    project.tests("def test_it(rig): Path('agent').write_text(str(rig.session.site.links[None].facts['pid']))")
+    process = project.start()
+    eventually(lambda: "start" in production.steps)
+    os.kill(int((project.folder / "agent").read_text()), signal.SIGKILL)
+    project.finish(process)
+    assert (production.steps, production.is_up()) == (["stop", "start"], True)
+
+
+def test_a_test_that_boots_by_hand_is_refused_before_the_stop_too(project, production):
+    project.rig(f'model = "none.gguf"\n{production.table()}')
+    project.tests("def test_one(rig): rig.serve(rig.plan())")
+    assert (project.run().ending("test_one")[:2], production.steps) == (("error", "bad-model"), [])
+
+
+def test_its_memory_is_not_held_against_our_ceilings(project, production, cards):
+    cards.set(free_mib=15000)
+    (production.folder / "freed").write_text(Path(os.environ["FAKE_NVML"]).read_text())
+    cards.set(free_mib=1000)
+    production.script("stop", 'kill -9 $(tail -n 1 pids); sleep 1.2; cp freed new; mv new "$FAKE_NVML"')
+    project.rig(ON_A_CARD.replace(" }", ', ceiling = "2 GiB" }') + production.table() + "holds_memory = false")
+    project.tests("def test_one(llama_server): pass")
+    run = project.run()
+    assert (run.code, run.test("test_one")["metrics"]["peak_used_mib[gpu0]"]["value"]) == (0, 1384)

@@ -26,7 +26,7 @@ from pytest_rig import (
 )
 from pytest_rig.scenarios.conversation import ChatFormat
 from pytest_rig.scenarios.greedy import greedy
-from pytest_rig.scenarios.multiturn import busy_slots, token_overlap
+from pytest_rig.scenarios.multiturn import busy_slots, rates_while_shared, token_overlap
 from pytest_rig.scenarios.prose import Casting
 
 CHAT = 'model = "builtin:smollm2"\nworkers = []\nunset = "-ts"\nargs = "-np 1 -c 1024 -fa off"\n'
@@ -126,7 +126,7 @@ def test_a_corrupt_cache_misses_warm_and_hits_cold(bench):
     with open(path, "wb") as file:
         file.write(data)
     server.slot_action(0, "restore", saved.name)
-    with pytest.raises(Exception, match="kv-lost.*a cold replay scores 5, so the cache is at fault"):
+    with pytest.raises(Exception, match=r"kv-lost.*a cold replay scores 5, so the cache is at fault"):
         b.judge(recall(server, histories))
     assert b.trial.notes == ["the baseline does not share this failure"]
 
@@ -273,3 +273,24 @@ def test_a_sweep_has_a_row_a_value_even_for_one_that_is_refused(bench):
 def test_a_sweep_of_which_nothing_boots_is_no_pass(bench):
     b = bench('cells.f.sweep = { flag = "-ctk", values = ["q3_K"] }', cell="f")
     assert ending(b.judge, sweep(b.rig)).cause is Cause.NOT_MEASURED
+
+
+def test_a_slots_rate_leaves_out_its_wait_on_the_others_prefill():
+    first, second = Reply(arrivals=[0, 10, 20, 21, 22, 23]), Reply(arrivals=[20, 21, 22, 23, 24, 25])
+    assert rates_while_shared([[first], [second]]) == [1, 1]
+    assert rates_while_shared([[first], [Reply(arrivals=[20, 23])]]) == [1, 1 / 3]
+    assert rates_while_shared([[first], [Reply(arrivals=[30, 31])]]) is None
+
+
+def test_histories_on_too_few_slots_do_not_overlap(bench):
+    b = bench('args = "-np 1"')
+    assert ending(b.judge, plant(b.serve(), conversations=2)).cause is Cause.NO_OVERLAP
+
+
+def test_a_baseline_that_cannot_be_asked_leaves_the_failure_as_it_is(bench):
+    b = bench('variants.baseline.args = "-sm row"')
+    server = b.serve()
+    server.issued.update("aeiou")
+    assert ending(b.judge, multiturn(server, 1, 1)).cause is Cause.LEAK
+    assert "the baseline could not be asked" in b.trial.notes[0]
+    assert [deployment.launch.variant for deployment in b.trial.deployments] == ["candidate"]

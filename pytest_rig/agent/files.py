@@ -25,6 +25,13 @@ def inspect(path: str) -> Json | None:
     return {**facts, "magic": magic}
 
 
+def aliases(paths: list[str], folder: str) -> list[str]:
+    """The other names that lead to these files, beside them or in `folder`. A new build moves such links."""
+    folders = {folder, *map(os.path.dirname, paths)}
+    names = (entry.path for each in folders for entry in os.scandir(each) if ".so" in entry.name)
+    return sorted(name for name in names if name not in paths and os.path.realpath(name) in paths)
+
+
 def sampled_digest(path: str) -> str:
     """Of the size and 17 pieces spread over the file: a model is too large to read whole for every run."""
     size = os.path.getsize(path)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 import threading
 import time
 
 from .nvidia import NvidiaMemory
 from .processes import Processes
 from .sensors import AmdMemory, HostMemory, Sensor
-from .wire import Json, Outbox, Refusal, in_background, wait_until
+from .wire import Json, Outbox, Refusal, in_background, wait_until, within
 
 MIB = 1 << 20
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.010, 0.250
@@ -64,6 +65,8 @@ class Gauge:
 class Floor:
     def __init__(self, processes: Processes, outbox: Outbox, patience: float) -> None:
         self._processes, self._outbox, self._patience = processes, outbox, patience
+        self.patience_at_start = 6 * patience
+        """A driver that is not in persistence mode takes seconds to wake."""
         self.gauges: dict[str, Gauge] = {}
         self._tripped = threading.Lock()
 
@@ -71,7 +74,9 @@ class Floor:
         for device in devices:
             if device["name"] not in self.gauges:
                 try:
-                    self.gauges[device["name"]] = gauge = Gauge(device)
+                    self.gauges[device["name"]] = gauge = within(
+                        self.patience_at_start, functools.partial(Gauge, device)
+                    )
                 except Exception as error:
                     raise Refusal("floor-unmeasurable", f"{device['name']} cannot be read: {error}") from None
                 in_background(self._poll, gauge)

@@ -77,7 +77,8 @@ def _run(journal: Journal, step: str, spec: Json) -> subprocess.Popen[bytes]:
     assert command.stdin
     with command.stdin as gate:
         write = journal.commit if step == "stop" else journal.note
-        write(step, spec=spec, pid=command.pid, start=procfs.start_time(command.pid), boot=procfs.boot_id())
+        started = procfs.start_time(command.pid)
+        write(step, spec=spec, pid=command.pid, start=started, boot=procfs.boot_id(), at=time.monotonic())
         gate.write(b"go\n")
     return command
 
@@ -112,16 +113,15 @@ def restore(journal: Journal) -> None:
     wait_until(lambda: not _is_running(stopping), spec["drain"])
     if last is stopping and journal.is_from_this_boot:
         wait_until(lambda: not is_up(spec), spec["drain"], step=0.1)  # a stop may take effect after it returns
+    # A start that a dead agent began may have returned long before the service listens. It is given all its time.
     if last["kind"] == "start" and last["boot"] == procfs.boot_id():
-        wait_until(lambda: is_up(spec) or not _is_running(last), spec["timeout"], step=0.1)
-        wait_until(lambda: is_up(spec), min(5, spec["timeout"]), step=0.1)
-    if health(spec["health"])[0] == "down":
+        wait_until(lambda: is_up(spec), last["at"] + spec["timeout"] - time.monotonic(), step=0.1)
+    wait_until(lambda: health(spec["health"])[0] != "loading", spec["timeout"], step=0.1)
+    ending = "it is still not healthy"
+    if not is_up(spec):
         command = _run(journal, "start", spec)
         wait_until(lambda: is_up(spec) or command.poll(), spec["timeout"], step=0.1)
-        ending = f"`start` exited with {command.returncode}" if command.returncode else "it is still not healthy"
-    else:
-        wait_until(lambda: is_up(spec), spec["timeout"], step=0.1)
-        ending = "it is still not healthy"
+        ending = f"`start` exited with {command.returncode}" if command.returncode else ending
     state, seen = health(spec["health"])
     if state != "up":
         journal.note("stopped")

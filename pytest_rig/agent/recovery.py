@@ -76,9 +76,13 @@ def _guard(line: socket.socket, journal: Journal, agent: tuple[int, int], patien
     for descriptor in (0, 1, 2):
         os.dup2(nowhere, descriptor)
     line.settimeout(patience)
+    held: list[int] = []
     with contextlib.suppress(OSError):
-        while socket.recv_fds(line, 16, 250)[0]:  # the locks that arrive stay open, and so held, until we exit
-            pass
+        while (message := socket.recv_fds(line, 16, 250))[0]:
+            if message[1]:  # the newest locks stay open, and so held, until we exit
+                for descriptor in held:
+                    os.close(descriptor)
+                held = message[1]
     if procfs.is_running(*agent):
         os.kill(agent[0], signal.SIGKILL)
     finish(journal.reread())

@@ -20,7 +20,7 @@ from .journal import Journal, state_dir
 from .nvidia import nvidia_gpus
 from .processes import Processes
 from .sensors import amd_gpus
-from .wire import Json, Outbox, Refusal, in_background
+from .wire import Json, Outbox, Refusal, in_background, within
 
 _SLOW_EVERY = 3
 """Seconds between readings of power, energy and the like, which cost milliseconds each."""
@@ -75,7 +75,7 @@ class Service:
 
     def gpus(self) -> Json:
         try:
-            return {"gpus": nvidia_gpus() + amd_gpus(), "nvml": None}
+            return {"gpus": within(self._floor.patience_at_start, nvidia_gpus) + amd_gpus(), "nvml": None}
         except Exception as error:
             return {"gpus": amd_gpus(), "nvml": str(error)}
 
@@ -147,6 +147,9 @@ class Service:
         except OSError:
             raise Refusal("harness-error", f"process {pid} is gone") from None
         return {"exe": executable, "mapped": sorted(procfs.mapped_files(pid)), "env": procfs.environment(pid)}
+
+    def aliases(self, paths: list[str], folder: str) -> list[str]:
+        return files.aliases(paths, folder)
 
     def sync(self) -> list[str]:
         """When this is answered, every line, death and breach until now has been sent. Returns who is running."""

@@ -9,12 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 GREETING = "pytest-rig agent ready"
 """Whatever precedes this line came from a login banner or a shell profile."""
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class Refusal(Exception):
@@ -38,6 +40,22 @@ def wait_until(condition: Callable[[], object], seconds: float, step: float = 0.
             return False
         time.sleep(step)
     return True
+
+
+def within(seconds: float, function: Callable[[], T]) -> T:
+    """For calls into a driver, which may never return."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    in_background(run).join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer for {seconds:g} s")
+    return outcome.result()
 
 
 class Outbox:

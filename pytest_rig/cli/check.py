@@ -142,7 +142,8 @@ def _locks(site: Site) -> Iterator[Row]:
 def _reach(site: Site, worker: str, endpoint: str) -> str:
     """One connection, closed at once, which does an idle worker no harm."""
     rig = site.rig
-    argv = [rig.python if rig.server.host else sys.executable, "-I", "-S", "-c", _CONNECT, endpoint, str(_PATIENCE)]
+    python = site.path(rig.server.host, rig.python) if rig.server.host else sys.executable
+    argv = [python, "-I", "-S", "-c", _CONNECT, endpoint, str(_PATIENCE)]
     command = Command("link", rig.server.host, argv, site.links[rig.server.host].facts["env"])
     answer = site.run(command, rig.timeouts.link + _PATIENCE).output.strip()
     if answer.startswith("round trip"):

@@ -38,7 +38,7 @@ Url = Annotated[str, AfterValidator(_url)]
 class Timeouts(Table):
     boot: Duration = 600.0
     stall: Duration = 120.0
-    """Without a token, a prefill step or a log line."""
+    """Without a token or a prefill step; five times as long while a log keeps growing."""
     stop: Duration = 5.0
     """From SIGTERM to SIGKILL."""
     link: Duration = 30.0
@@ -112,6 +112,8 @@ class Production(Table):
     stop: str | None = Field(default=None, min_length=1)
     start: str | None = Field(default=None, min_length=1)
     host: Destination | None = None
+    holds_memory: bool = True
+    """False for a service that loads its model only when asked."""
     url: Url | None = None
     """Of its llama-server, for the sanity check; by default `health` without /health."""
     api_key: str | None = Field(default=None, repr=False)
@@ -200,7 +202,10 @@ class RigConfig(Layer):
                 ],
                 list(dict.fromkeys([CANDIDATE, BASELINE, *self.variants])),
             ),
-            "cells": ([*self.perf.cells, *(t.cell for t in (self.quality, *modes) if t.cell)], list(self.cells)),
+            "cells": (
+                [*self.perf.cells, *filter(None, [self.quality.cell, *(m.cell for m in modes)])],
+                list(self.cells),
+            ),
             "modes": ([mode.same_perplexity_as for mode in modes if mode.same_perplexity_as], list(self.modes)),
             "processes": (
                 [

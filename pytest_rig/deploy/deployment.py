@@ -29,6 +29,8 @@ from pytest_rig.outcomes import Cause, Finding, RigFault
 T = TypeVar("T")
 
 GREEDY = {"temperature": 0, "top_k": 1, "seed": 0}
+_PATIENCE_WITH_A_LOG = 5
+"""A growing log stretches the stall time-out this many times and no further, since a livelock logs too."""
 _FIRST_PROMPT = "The harbour lights came on one by one, and the last ferry of the evening left for the island. Then"
 
 
@@ -124,7 +126,8 @@ class Deployment:
         slot = {} if plan.attached else {"id_slot": self.slots - 1}
         self.first_reply = self.supervise(lambda: self.client.stream(body | slot))
         self.sync()
-        if findings := drift(self.launch, self.readings, self.slots, self.slot_context):
+        with_gpu = [process.name for process in self.launch.owned if self.site.gpus_of(process.config)]
+        if findings := drift(self.launch, self.readings, self.slots, self.slot_context, with_gpu):
             raise self._blamed(*findings)
         if SERVER in self.processes and self.readings[SERVER].lost_pipeline:
             self.notes.append(
@@ -218,7 +221,9 @@ class Deployment:
 
     def _quiet_for(self, since: float) -> float:
         logs = (process.log.grew_at for process in self.processes.values() if process.log is not None)
-        return time.monotonic() - max(since, self.client.progress_at, *logs)
+        worked_at = max(since, self.client.progress_at)
+        now, logged_at = time.monotonic(), max(logs, default=worked_at)
+        return max(now - max(worked_at, logged_at), (now - worked_at) / _PATIENCE_WITH_A_LOG)
 
     def _stall(self) -> Finding:
         server = self.processes.get(SERVER)

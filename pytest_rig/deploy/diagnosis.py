@@ -90,5 +90,5 @@ def blame_for_stall(server: Process | None, workers: Mapping[Process, int], seco
                 break
     detail = f"; {culprit.name} leaves the server's requests unread" if culprit and culprit is not server else ""
     lines = tuple(reading_of(server).tail)[-3:] if server else ()
-    message = f"no token, prefill step or log line for {seconds:g} s{detail}"
+    message = f"no token or prefill step within timeouts.stall ({seconds:g} s){detail}"
     return Finding(Cause.STALLED, message, culprit.name if culprit else "server", lines)

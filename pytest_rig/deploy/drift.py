@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from pytest_rig.deploy.launch import Launch, ProcessPlan
 from pytest_rig.llama.flags import Flags
@@ -11,8 +11,15 @@ from pytest_rig.llama.reading import Reading
 from pytest_rig.outcomes import Cause, Finding
 
 
-def drift(launch: Launch, readings: Mapping[str, Reading], slots: int, slot_context: int) -> list[Finding]:
-    findings = [finding for process in launch.owned for finding in _devices(process, readings[process.name])]
+def drift(
+    launch: Launch, readings: Mapping[str, Reading], slots: int, slot_context: int, unified: Container[str] = ()
+) -> list[Finding]:
+    """`unified` names the processes that have a GPU through `memory` alone."""
+    findings = [
+        finding
+        for process in launch.owned
+        for finding in _devices(process, readings[process.name], bool(process.config.gpu) or process.name in unified)
+    ]
     if not launch.server.attached:
         reading = readings[launch.server.name]
         changes = list(_changes(launch.server.flags, reading, slots, slot_context))
@@ -23,7 +30,7 @@ def drift(launch: Launch, readings: Mapping[str, Reading], slots: int, slot_cont
     return findings
 
 
-def _devices(process: ProcessPlan, reading: Reading) -> Iterator[Finding]:
+def _devices(process: ProcessPlan, reading: Reading, has_gpu: bool) -> Iterator[Finding]:
     declared = bool(process.config.gpu or process.config.memory)
     if process.flags.worker:
         known, gpus = bool(reading.offered), [name for name in reading.offered if name not in ("CPU", "BLAS")]
@@ -32,7 +39,7 @@ def _devices(process: ProcessPlan, reading: Reading) -> Iterator[Finding]:
         gpus = [name for name in devices if not name.startswith(("RPC", "Meta", "CPU"))]
         known = HOST in reading.placement and "-dev" not in process.flags and process.flags.value("-sm") != "none"
     lines = reading.lines_for(Cause.CPU_FALLBACK)
-    if process.config.gpu and (lines or (known and not gpus)):
+    if has_gpu and (lines or (known and not gpus)):
         message = f"{process.name} was given a GPU but runs on the CPU; is this a build for that GPU?"
         yield Finding(Cause.CPU_FALLBACK, message, process.name, lines)
     elif gpus and not declared:

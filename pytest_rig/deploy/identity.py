@@ -37,7 +37,8 @@ def identify(deployment: Deployment, name: str) -> Identity:
     facts = process.link.call("describe", key=process.key)
     launcher = next(command.argv[0] for command in deployment.commands if command.process == name)
     libraries = [path for path in facts["mapped"] if is_own_library(posixpath.basename(path))]
-    paths = list(dict.fromkeys([facts["exe"], launcher, *libraries]))
+    aliases = process.link.call("aliases", paths=libraries, folder=posixpath.dirname(launcher))
+    paths = list(dict.fromkeys([facts["exe"], launcher, *aliases, *libraries]))
     files = dict(zip(paths, process.link.call("digests", paths=paths), strict=True))
     return Identity(name, process.link.host, process.link.facts["machine"], facts["exe"], files, facts["env"])
 

@@ -149,23 +149,34 @@ class Lease:
 
     def _verify_memory(self) -> None:
         """A service that came back without its GPU memory is running on the CPU, or without its model."""
+        assert self._rig.production
+        devices = [device for link in self._site.reachable for device in self._site.watch_list(link.host)]
+        # Plain host memory goes up and down with caches and other programs, so a shortfall there is only noted.
+        strict = {d["name"] for d in devices if (d["gpu"] or d["unified"]) and self._rig.production.holds_memory}
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda shortfalls: bool(strict & shortfalls.keys())),
+            stop=tenacity.stop_after_delay(self._rig.timeouts.drain),
+            wait=tenacity.wait_fixed(0.5),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
         try:
-            self._note_memory("after", self._on_every_host(lambda link: link.call("readings")))
+            shortfalls = retrying(self._shortfalls)
         except RigFault as fault:
             self.notes.append(f"production is healthy, but its memory was not verified: {fault.finding.message}")
             return
-        steps = self.production
-        devices = [device for link in self._site.reachable for device in self._site.watch_list(link.host)]
-        for device in (device for device in devices if device["name"] in steps.get("drained", ())):
-            name = device["name"]
+        for name in strict & shortfalls.keys():
+            raise RigFault.of(Cause.RESTORE_FAILED, shortfalls[name])
+        self.notes += shortfalls.values()
+
+    def _shortfalls(self) -> dict[str, str]:
+        """The devices of which production holds less than half of what it did."""
+        self._note_memory("after", self._on_every_host(lambda link: link.call("readings")))
+        steps, found = self.production, {}
+        for name in steps["after"].keys() & steps.get("drained", {}).keys():
             before, now = ((steps["drained"][name] - steps[step][name]) * MIB for step in ("before", "after"))
             if before >= _WORTH_VERIFYING and now < before / 2:
-                message = (
-                    f"production is healthy but holds {show_size(now)} of {name}, not {show_size(before)} as before"
-                )
-                if device["gpu"] or device["unified"]:
-                    raise RigFault.of(Cause.RESTORE_FAILED, message)
-                self.notes.append(message)  # host memory goes up and down with caches and other programs
+                found[name] = f"production is healthy but holds {show_size(now)} of {name}, not {show_size(before)}"
+        return found
 
     def release(self) -> None:
         """What went wrong is left in `problems`."""

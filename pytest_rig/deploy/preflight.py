@@ -60,6 +60,8 @@ def preflight(site: Site, launches: Sequence[Launch]) -> list[Check]:
     checks += [attempt(f"devices of {process.name}", partial(_devices, site, process)) for process in owned]
 
     def check_host(host: str | None) -> list[Check]:
+        if host is None and site.rig.server.host not in reached:
+            return []  # a worker here gets its address from the link to the server
         found = []
         for launch in launches:
             for process in (process for process in launch.owned if process.host == host):
@@ -71,7 +73,9 @@ def preflight(site: Site, launches: Sequence[Launch]) -> list[Check]:
     checks += [check for found in side_by_side(check_host, reached) for check in found]
     if site.rig.server.url:
         checks.append(attempt("attached server", partial(_attached, site)))
-    unique = {(check.detail if check.problem else (check.subject, check.detail)): check for check in checks}
+    unique: dict[object, Check] = {}
+    for check in checks:
+        unique.setdefault(check.detail if check.problem else (check.subject, check.detail), check)
     return list(unique.values())
 
 

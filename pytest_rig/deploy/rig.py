@@ -101,6 +101,7 @@ class Rig:
         production = self.config.production
         if production is None:
             raise NotApplicable(f"rig {self.name} has no [production]")
+        self.trial.can_be_carried = False
         self.session.take()
         self.session.stop_live(self.trial)
         if not self.session.lease.production["was_up"]:

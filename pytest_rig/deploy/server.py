@@ -134,6 +134,7 @@ class Server(_View):
         if options.get("temperature"):
             del body["top_k"]
         reply = self.deployment.supervise(lambda: self.deployment.client.stream(body | options))
+        reply.forced = bool(options.get("ignore_eos")) and not options.get("temperature")
         self.trial.tokens += reply.generated
         for listener in self.listeners:
             listener.append(reply)

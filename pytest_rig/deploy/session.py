@@ -56,6 +56,10 @@ class RigSession:
         self._files: dict[tuple[str | None, str], str | None] = {}
 
     @property
+    def is_serving(self) -> bool:
+        return self.live is not None and not self.live.stopped
+
+    @property
     def twins(self) -> list[list[str]]:
         """Pairs of variants that booted with the same code, argv and environment."""
         seen: dict[str, dict[str, None]] = {}
@@ -133,6 +137,9 @@ class RigSession:
             self.site.alarm = None
         if self.lease.has_restored:
             self.lease.clear(self.site.floors(launch))
+        if not trial.deployments:  # production's memory and the last test's launch are none of this test's
+            self.site.sample()
+            self.site.telemetry.forget()
         deployment = self.live = Deployment(self.site, launch, len(self.boots) + 1)
         self.boots.append({"variant": launch.variant, "cell": launch.cell, "key": launch.key, "shape": launch.shape})
         self._lend(deployment, trial)
@@ -188,20 +195,23 @@ class RigSession:
                 if self._files.setdefault((identity.host, path), digest) != digest:
                     raise unfit(Cause.WRONG_BUILD, f"{path} has changed since this run began", identity.process)
 
+    def look_after_live(self, trial: Trial) -> None:
+        """What has happened to the live launch unnoticed becomes this trial's to report, whether it used it or not."""
+        if self.live and self.is_serving:
+            self.site.sample()
+            try:
+                self.live.sync()
+            except RigFault:
+                self._lend(self.live, trial)
+
     def stop_live(self, trial: Trial | None = None) -> None:
-        """What has happened to it unnoticed becomes the trial's to report."""
-        live, self.live = self.live, None
-        if live is None or live.stopped:
-            return
         try:
             if trial:
-                self.site.sample()
-                live.sync()
-        except RigFault:
-            assert trial
-            self._lend(live, trial)
+                self.look_after_live(trial)
         finally:
-            live.stop()
+            live, self.live = self.live, None
+            if live and not live.stopped:
+                live.stop()
 
     def release(self) -> None:
         """Safe to call twice. If it is cut short, the agents finish the job."""

@@ -227,6 +227,8 @@ class Site:
             self.telemetry.add(event["t"], self._with_foreign(link, event), processes)
         elif kind == "deadline":
             self.past_deadline = True
+        elif kind == "lost" and self.links.get(link.host) is not link:
+            pass  # it never connected, and `connect` says so
         elif kind in ("breach", "lost"):
             if kind == "lost" or not self.alarm:
                 self.alarm = link.lost if kind == "lost" else self._breach(link, event)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pytest_rig.agent.wire import Json
@@ -55,10 +56,13 @@ class Window:
     """The figures of one stretch of time."""
 
     def __init__(self, idle_free: Mapping[str, int]) -> None:
+        self._idle_free = idle_free
+        self.clear()
+
+    def clear(self) -> None:
         self.traces: dict[str, Trace] = collections.defaultdict(Trace)
         self.floors: dict[str, float] = {}
         self.xids: list[str] = []
-        self._idle_free = idle_free
         self._values: dict[tuple[str, str], float] = {}
         self._first: dict[tuple[str, str], float] = {}
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -130,6 +134,23 @@ class Telemetry:
     def close(self, window: Window) -> None:
         with self._lock:
             self._windows.remove(window)
+
+    def forget(self) -> None:
+        """What the open windows have seen until now was not their test's doing."""
+        with self._lock:
+            for window in self._windows:
+                window.clear()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """The open windows do not see what happens in this block."""
+        with self._lock:
+            windows, self._windows = self._windows, []
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._windows += windows
 
     def add(self, when: float, devices: Mapping[str, Json], processes: Mapping[str, Json]) -> None:
         when -= self._origin

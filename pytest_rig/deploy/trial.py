@@ -90,6 +90,8 @@ class Trial:
         """Those that the test used, with the size of each log when it began to."""
         self.launches: list[Launch] = []
         self.tokens = 0
+        self.can_be_carried = True
+        """False once the test has looked at something that `--rig-resume` does not watch."""
         self.say = report
         """Shows what the test is doing right now."""
         self.draws: collections.Counter[str] = collections.Counter()

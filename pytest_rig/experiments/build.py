@@ -47,17 +47,18 @@ def _ranks(server: Server) -> dict[str, _Rank]:
 
 
 def _skew(ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
-    """Like hardware must run the same files; unlike hardware, or none to compare, the same commit."""
+    """Like hardware, or one folder, must give the same files; everything else, the same commit."""
     blamed = set()
     for (one_name, one), (name, other) in itertools.combinations(ranks.items(), 2):
         ours, theirs = one.identity.code, other.identity.code
         shared = ours.keys() & theirs.keys() - ({"executable"} if one_name == SERVER else set())
-        unlike = sorted(file for file in shared if ours[file] != theirs[file] and one.hardware == other.hardware)
+        alike = one.hardware == other.hardware or (one.plan.host, one.plan.bin) == (other.plan.host, other.plan.bin)
+        unlike = sorted(file for file in shared if alike and ours[file] != theirs[file])
         if name in blamed or one_name in blamed:
             continue
         if unlike:
             lines = tuple(f"{file}: {str(ours[file])[:12]} against {str(theirs[file])[:12]}" for file in unlike)
-            message = f"{name} runs another build than {one_name}, on like hardware; copy one build to both"
+            message = f"{name} runs another build than {one_name}; give both one build, and check library paths"
             yield Finding(Cause.BUILD_SKEW, message, name, lines)
             blamed.add(name)
         elif one.commit and other.commit and not programs.same_commit(one.commit, other.commit):

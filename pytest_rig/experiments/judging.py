@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pytest_rig.config.bars import Bar
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import BASELINE
+from pytest_rig.deploy.launch import Launch
 from pytest_rig.deploy.rig import Rig
-from pytest_rig.deploy.trial import Result
+from pytest_rig.deploy.server import Server
+from pytest_rig.deploy.trial import Result, Trial
 from pytest_rig.judge.bars import Ruling, covers, kind_of, rule, unmeasured
 from pytest_rig.outcomes import Cause, Finding, InputError, NotApplicable, RigFault
 
@@ -67,7 +69,7 @@ class Judge:
                 baseline = self._rig.resolve(dataclasses.replace(launch.request, variant=BASELINE))
                 if not baseline.is_twin_of(launch):
                     self._rig.trial.say("asking whether the baseline shares the failure")
-                    again = result.replay(self._rig.serve(baseline))
+                    again = self._replay(result.replay, baseline)
                     causes &= {finding.cause for finding in rule(again, bars, launch.rig.bars_of(launch.cell))[1]}
             except NotApplicable:
                 return
@@ -78,3 +80,15 @@ class Judge:
             shares = "pre-existing: the baseline shares" if causes else "the baseline does not share"
             self._rig.trial.notes.append(f"{shares} this failure")
             return
+
+    def _replay(self, scenario: Callable[[Server], Result], baseline: Launch) -> Result:
+        """In a trial of its own: neither the baseline's faults nor its memory may stand in for the candidate's."""
+        trial, session = self._rig.trial, self._rig.session
+        session.stop_live(trial)
+        aside = Rig(session, Trial(trial.name, trial.seed, trial.folder / "baseline", trial.origin, trial.say))
+        with session.site.telemetry.aside():
+            try:
+                return scenario(aside.serve(baseline))
+            finally:
+                session.stop_live()
+                session.site.sample()

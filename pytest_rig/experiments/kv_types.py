@@ -47,7 +47,7 @@ def _mode(server: Server, view: Server | Worker, pair: KvPair) -> Classed:
 
 
 def _runs_the_servers_kernels(server: Server, view: Server | Worker) -> bool:
-    """Only the server logs the compiled pairs. They hold for a worker on a GPU that has loaded the very same library."""
+    """Only the server logs the compiled pairs. They hold for a GPU worker that has loaded the same library."""
     if view is server:
         return any(
             buffers.kv_mib and re.fullmatch(r"[A-Za-z]+\d+", place) for place, buffers in server.placement.items()

@@ -39,6 +39,7 @@ def protected_paths(server: Server) -> Result:
 
     paths, result = rig.state.protected_paths, Result("Protected paths", bars={"protected_files_touched": at_most(0)})
     server.trial.add(result)
+    server.trial.can_be_carried = False
     (head,), built = git("rev-parse", "HEAD"), commit_in(server.deployment.build or "")
     if not built or not same_commit(head, built):
         result.find(
@@ -47,6 +48,8 @@ def protected_paths(server: Server) -> Result:
     (start,) = git("merge-base", "--end-of-options", base, "HEAD")
     touched = git("diff", "--name-only", "--no-renames", "-z", start, "--", *paths)
     touched += git("ls-files", "--others", "--exclude-standard", "-z", "--", *paths)
+    if not rig.build.same_binaries and not git("diff", "--name-only", start):
+        result.find(Cause.NOT_MEASURED, f"the source does not differ from {base}; let state.base name the baseline")
     for path in paths:
         if not git("ls-files", "--cached", "--others", "-z", f"--with-tree={start}", "--", path):
             result.find(Cause.NOT_MEASURED, f"{rig.where('state.protected_paths')}: {path!r} matches no file")

@@ -18,7 +18,7 @@ def sweep(rig: Rig) -> Result:
         raise NotApplicable("the cell has no `sweep`")
     parameter, rows = spec.flag or "depth", []
     result = Result(f"Sweep of {parameter}", notes=["one boot a point: the curve informs, and is no verdict on speed"])
-    points = [(value, [parameter, value], None) for value in spec.values]
+    points: list[tuple[str, list[str], int | None]] = [(value, [parameter, value], None) for value in spec.values]
     for value, args, depth in points or [(str(depth), [], depth) for depth in spec.depths]:
         row: dict[str, object] = {"parameter": parameter, "value": value}
         try:

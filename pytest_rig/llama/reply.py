@@ -18,6 +18,8 @@ class Reply:
     slot: int | None = None
     prompt_length: int = 0
     truncated: bool = False
+    forced: bool = False
+    """Greedy, and not allowed to end."""
     sent_at: float = 0.0
     arrivals: list[float] = field(default_factory=list)
     """When each token came, on the monotonic clock."""

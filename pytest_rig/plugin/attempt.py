@@ -56,6 +56,8 @@ class Attempt:
         self.findings: list[Finding] = []
         self._window = session.site.telemetry.open()
         self.safety_floor = SafetyFloor(session, self._window)
+        self.has_begun = False
+        """It was neither skipped, blocked nor carried over."""
         self._is_open = True
 
     @functools.cached_property
@@ -67,15 +69,13 @@ class Attempt:
         if not self._is_open:
             return []
         self._is_open = False
-        site, faults = self.session.site, list[Finding]()
+        site = self.session.site
         try:
-            if self.trial.deployments:
+            if self.has_begun:
+                self.session.look_after_live(self.trial)
+            if self.trial.deployments and not self.session.is_serving:
                 site.sample()
-            for deployment in self.trial.deployments:
-                try:
-                    deployment.sync()
-                except RigFault as fault:
-                    faults += fault.findings
+            faults = [finding for each in self.trial.deployments if each.fault for finding in each.fault.findings]
         finally:
             site.telemetry.close(self._window)
         if not self.trial.deployments:
@@ -88,10 +88,12 @@ class Attempt:
     def take_in(self, report: pytest.TestReport, error: BaseException | None) -> None:
         """Folds one phase's outcome into the verdict."""
         record = self.record
+        if self.findings and isinstance(error, NotApplicable | pytest.skip.Exception):
+            return
         if isinstance(error, Decided | NotApplicable | DeadlineReached):
             verdict = {NotApplicable: Verdict.SKIPPED, DeadlineReached: Verdict.INTERRUPTED}.get(type(error))
             record.verdict = error.verdict if isinstance(error, Decided) else verdict or Verdict.SKIPPED
-            record.message = str(error) or "ended for --rig-deadline"
+            record.message = "ended for --rig-deadline" if isinstance(error, DeadlineReached) else str(error)
         elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
             record.verdict = Verdict.SKIPPED if isinstance(error, pytest.skip.Exception) else Verdict.KNOWN_FAILURE
             record.message = str(error.msg)
@@ -101,7 +103,7 @@ class Attempt:
         elif report.when == "call" and report.failed:  # a strict xfail that passed
             self.findings = [Finding(Cause.ASSERTION, str(report.longrepr))]
             self._rule(None)
-        elif report.when == "call":
+        elif report.when == "call" and not self.findings:  # a subtest may have failed
             record.verdict = Verdict.PASS
             if entry := listing(self.case.rig.known_failures, record.id):
                 record.notes.append(f"passes now, but is listed as a known failure: {entry.reason}")
@@ -124,6 +126,6 @@ class Attempt:
         if not record.carried_from:
             record.seconds = round(time.time() - (record.started or 0), 3)
             self.evidence.fill(record, self.judge)
-            if record.verdict is Verdict.PASS and not self.case.rig.server.attached:
+            if record.verdict is Verdict.PASS and self.trial.can_be_carried and not self.case.rig.server.attached:
                 record.basis = basis(self.case.rig, self.case.item.path.read_bytes(), record.launches)
         return TestRecord.model_validate(self.session.site.secrets.hide_in(record.model_dump(mode="json")))

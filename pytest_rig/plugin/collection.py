@@ -68,6 +68,8 @@ class Collection:
         if (each := metafunc.definition.get_closest_marker("each")) is None:
             metafunc.parametrize(PARAMETER, [pytest.param((n, None), id=f"rig={n}") for n in rigs], indirect=True)
             return
+        if len(each.args) != 2 or not callable(each.args[1]):
+            pytest.fail(f"{metafunc.definition.nodeid}: write each(NAME, lambda rig: CASES)", pytrace=False)
         argument, cases_of = each.args
         reason = each.kwargs.get("reason", f"the rig defines no {argument}")
         rows = []
@@ -129,12 +131,14 @@ class Collection:
         beside = {path for file in files for path in file.parent.glob("test_*.py")}
         arguments = self._config.args
         if any("::" in word for word in arguments) or (beside - files and any(w.endswith(".py") for w in arguments)):
-            return set(rig.cells)
+            return {None, *rig.cells}
         return {case.cell for case in self.unselected if case.rig is rig}
 
     @staticmethod
     def expected(case: Case) -> Sequence[Request]:
-        return () if case.wish.lack else case.wish.boots
+        """What preflight checks. A test that picks its launches as it goes still starts from its marker's."""
+        uses_rig = "_rig_test" in getattr(case.item, "fixturenames", ())
+        return () if case.wish.lack else case.wish.boots or [case.wish.request] * uses_rig
 
     def _refuse_unknown_bars(self, cases: Sequence[Case]) -> None:
         """A metric of the user's own counts as known if its name stands in a test's file or in one beside it."""
@@ -157,7 +161,7 @@ class Collection:
         """For the xdist controller, which sees no markers, and for `pytest-rig plan`."""
 
         def entry(case: Case) -> dict[str, Any]:
-            launches = [resolve(case.rig, request) for request in self.expected(case)]
+            launches = [resolve(case.rig, request) for request in case.wish.boots if not case.wish.lack]
             boots = [{"variant": launch.variant, "cell": launch.cell, "key": launch.key} for launch in launches]
             return {
                 "test": case.blank().model_dump(mode="json"),

@@ -43,7 +43,11 @@ def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
         if mark.args:
             raise InputError(f"launch{mark.args}: takes keywords only, such as launch(cell={mark.args[0]!r})")
         options |= mark.kwargs
-    fresh, variants = bool(options.pop("fresh", False)), list(options.pop("variants", ()))
+    fresh, variants = bool(options.pop("fresh", False)), options.pop("variants", ())
+    if variants == "all":
+        variants = [name for name in dict.fromkeys([CANDIDATE, *rig.variants]) if not lack(rig, Request(name))]
+    elif not isinstance(variants, list | tuple):
+        raise InputError(f'launch(variants={variants!r}): give a list of names, or "all"')
     if (cell := options.pop("cell_if_defined", None)) in rig.cells and not rig.server.attached:
         options.setdefault("cell", cell)
     if (each := item.get_closest_marker("each")) and each.args[0] == "cell":
@@ -81,6 +85,8 @@ def _unmet_keyword(rig: RigConfig, request: Request, key: str, value: Any) -> st
     if key == "setting":
         found: object = rig
         for name in value.split("."):
+            if found and not hasattr(found, name):
+                raise InputError(f"requires(setting={value!r}): a rig has no such key")
             found = found and getattr(found, name)
         return None if found else f"the rig sets no {value}"
     return _unmet(rig, request, key) if value else None

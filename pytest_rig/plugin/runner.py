@@ -117,6 +117,7 @@ class Runner:
             attempt.record = old
             raise Decided(Verdict.PASS, "")
         tenure.session.take()
+        attempt.has_begun = True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:

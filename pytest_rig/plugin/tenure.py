@@ -42,7 +42,8 @@ class Tenure:
         self.is_released = False
         self._blockade = Blockade(settings.gates)
         self._out_of_service: str | None = None
-        self._last_of_cell = {case.cell: case for case in cases if not case.wish.lack}
+        self._last = {scope: case for case in cases if not case.wish.lack for scope in (None, case.cell)}
+        """By cell; None stands for the whole rig."""
         self._partial = partial_cells
         self._measured: dict[str | None, set[str]] = collections.defaultdict(set)
 
@@ -59,16 +60,20 @@ class Tenure:
             self._out_of_service = f"rig {record.rig} cannot be used ({record.cause})"
 
     def idle_bars(self, attempt: Attempt) -> list[Finding]:
-        """After a cell's last test: its bars that met no metric, though all its tests ran or the kind was measured."""
-        case = attempt.case
-        measured = self._measured[case.cell]
-        measured.update(name for r in attempt.trial.results if id(r) in attempt.judge.rulings for name in r.metrics)
-        if case.cell is None or self._last_of_cell.get(case.cell) is not case:
-            return []
-        kinds = set(map(kind_of, measured))
-        return [
-            unmeasured(name, f" ({case.rig.where(f'cells.{case.cell}.bars')})")
-            for name in case.rig.cells[case.cell].bars
-            if not any(covers(name, metric) for metric in measured)
-            and (case.cell not in self._partial or kind_of(name) in kinds)
-        ]
+        """After the last test of a cell, or of the rig: its bars that met no metric.
+
+        Where some of its tests were left out, only a bar counts whose kind was measured under other labels.
+        """
+        case, findings = attempt.case, []
+        names = {name for r in attempt.trial.results if id(r) in attempt.judge.rulings for name in r.metrics}
+        scopes = {case.cell: (f"cells.{case.cell}.bars", case.rig.cells[case.cell].bars)} if case.cell else {}
+        for scope, (key, bars) in ({None: ("bars", case.rig.bars)} | scopes).items():
+            measured = self._measured[scope] = self._measured[scope] | names
+            is_whole = not self._partial if scope is None else scope not in self._partial
+            kinds = set(map(kind_of, measured))
+            idle = (name for name in bars if not any(covers(name, metric) for metric in measured))
+            if self._last.get(scope) is case:
+                findings += [
+                    unmeasured(n, f" ({case.rig.where(key)})") for n in idle if is_whole or kind_of(n) in kinds
+                ]
+        return findings

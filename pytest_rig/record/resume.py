@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -27,7 +29,9 @@ def basis(rig: RigConfig, source: bytes, launches: Iterable[LaunchRecord]) -> st
         ]
         for each in launches
     ]
-    return fingerprint([source.hex(), rig.model_dump(exclude=_NO_BEARING), used])
+    settings = [rig.model_dump(exclude=_NO_BEARING), used]
+    variables = {name: os.environ.get(name) for name in re.findall(r"\$\{(\w+)", str(settings))}
+    return fingerprint([source.hex(), settings, variables])
 
 
 class Earlier:

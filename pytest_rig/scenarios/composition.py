@@ -73,8 +73,8 @@ def _idle_gpus(server: Server, reading: Reading) -> list[Finding]:
             used, cause = sum(buffer.endswith(f"[{endpoint}]") for buffer in buffers), Cause.WORKER_UNUSED
         else:
             continue
-        if used < len(plan.config.gpu):
-            message = f"{plan.name} is given {len(plan.config.gpu)} GPU(s), and {used} of them hold weights"
+        if used < (given := len(plan.config.gpu or server.deployment.site.gpus_of(plan.config)[:1])):
+            message = f"{plan.name} is given {given} GPU(s), and {used} of them hold weights"
             findings.append(Finding(cause, message, plan.name))
     return findings
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_rig.deploy.server import Server
 from pytest_rig.deploy.site import unfit
+from pytest_rig.deploy.trial import Result
 from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, RigFault
 from pytest_rig.scenarios.prose import Marker
@@ -64,7 +65,7 @@ class Conversation:
         return [*self.history, *(self.format.to_user if self.history else self.format.start), *words, *opening]
 
     def _send(self, prompt: list[int], n_predict: int, label: str, **options: Any) -> Reply:
-        reply = self.server.complete(prompt, n_predict, id_slot=self.slot, ignore_eos=True, **options)
+        reply = self.server.complete(prompt, n_predict, id_slot=self.slot, **{"ignore_eos": True} | options)
         self.replies.append(reply)
         self.transcript.append(f"[{len(prompt)} tokens, {reply.cached} cached] {label}\n  -> {reply.text}")
         return reply
@@ -109,6 +110,12 @@ class Conversation:
             for reply in self.replies
             for value in sorted(value for value in foreign if value in reply.text.lower())
         ]
+
+
+def require_slots(result: Result, server: Server, conversations: int) -> None:
+    if server.slots < conversations:
+        problem = f"{conversations} conversations cannot run at once on {server.slots} slot(s)"
+        result.find(Cause.NO_OVERLAP, f"{problem}; raise -np, or lower sizes.conversations")
 
 
 def refuse_overflow(server: Server, conversations: int, length: int) -> None:

@@ -51,10 +51,13 @@ _LONGEST_RULE = (300, 2100)
 _LONGEST_SCREAM = (32, 100)
 
 
-def degeneration(text: str) -> str | None:
-    """What is wrong with the text, with an excerpt, or None if it is sound."""
+def degeneration(text: str, *, may_loop: bool = False) -> str | None:
+    """What is wrong with the text, with an excerpt, or None if it is sound.
+
+    `may_loop` is for greedy text that was not allowed to end, in which a healthy model repeats its sentences.
+    """
     fences = [match.start() for match in _FENCE.finditer(text)]
-    checks = (_repeated_character, _repeated_syllable, _loop, _stutter, _soup)
+    checks = (_repeated_character, _repeated_syllable, *([] if may_loop else [_loop]), _stutter, _soup)
     return _junk(text) or next(filter(None, (check(text, fences) for check in checks)), None)
 
 

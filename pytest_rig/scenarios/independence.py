@@ -26,6 +26,8 @@ measures(sequences=Measure(), compared_answers=Measure(cause=Cause.NOT_MEASURED)
 _LETTERS = 8
 _SHORT = 8
 """Off-by-one faults in caches and checkpoints live among prompts of a few tokens."""
+_LONG = 600
+"""Past one batch of the default size."""
 _GENERATED = 3
 _NOISE = 0.01
 """Nats."""
@@ -115,7 +117,7 @@ class _Player:
 @scenario
 def independence(server: Server, sequences: int | None = None) -> Result:
     """Searches seeded sequences of short, long, repeated and edited prompts, and shrinks the first that leaks."""
-    sequences, longest = sequences or server.sizes.sequences, server.sizes.prompt
+    sequences, longest = sequences or server.sizes.sequences, min(server.sizes.prompt, _LONG)
     refuse_overflow(server, 1, longest + 4 * _SHORT)
     rng = server.trial.random("independence")
     player, result = _Player(server, rng), Result("Independence of earlier requests")

@@ -15,7 +15,7 @@ from pytest_rig.deploy.site import side_by_side
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, RigFault
-from pytest_rig.scenarios.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow
+from pytest_rig.scenarios.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow, require_slots
 from pytest_rig.scenarios.prose import Casting, Marker, filler
 from pytest_rig.scenarios.recall import PROBE_TOKENS, add_transcripts, probe_markers
 from pytest_rig.scenarios.scenario import decode_rate, prefill_rate, scenario
@@ -71,6 +71,20 @@ def token_overlap(streams: Sequence[Sequence[Reply]]) -> float:
         for when in reply.arrivals
     ]
     return statistics.fmean(shared) if shared else 0.0
+
+
+def rates_while_shared(streams: Sequence[Sequence[Reply]]) -> list[float] | None:
+    """Each conversation's tokens a second over the spans in which all were decoding; None if there were none.
+
+    The server's own rate for the slot that starts first includes the time that it waits on the others' prefill.
+    """
+    seconds, tokens = 0.0, [0] * len(streams)
+    for turn in (turn for turn in zip(*streams, strict=True) if all(reply.arrivals for reply in turn)):
+        start, end = max(reply.arrivals[0] for reply in turn), min(reply.arrivals[-1] for reply in turn)
+        seconds += max(0.0, end - start)
+        for index, reply in enumerate(turn):
+            tokens[index] += sum(start < when <= end for when in reply.arrivals)
+    return [count / seconds for count in tokens] if seconds else None
 
 
 def busy_slots(before: Mapping[str, float], after: Mapping[str, float]) -> float | None:
@@ -179,15 +193,14 @@ def _turn(server: Server, index: int, turn: int, reply: Reply) -> Turn:
 
 def _measure(result: Multiturn, chats: list[Conversation], answers: list[list[Reply]], busy: float | None) -> None:
     everything = [reply for replies in answers for reply in replies]
-    rates = [decode_rate(replies) or 0.0 for replies in answers]
+    shared = rates_while_shared(answers) if len(chats) > 1 else None
+    rates = shared or [decode_rate(replies) or 0.0 for replies in answers]
     if len(chats) > 1:
         result.measure("overlap", token_overlap(answers))
         result.measure("busy_slots", busy)
         result.measure("slot_spread", 1 - min(rates) / max(rates) if max(rates) else None)
         result.bars["overlap"] = at_least(0.5)
-        if chats[0].server.slots < len(chats):
-            problem = f"{len(chats)} conversations cannot run at once on {chats[0].server.slots} slot(s)"
-            result.find(Cause.NO_OVERLAP, f"{problem}; raise -np, or lower sizes.conversations")
+        require_slots(result, chats[0].server, len(chats))
         if busy is None:
             result.notes.append("busy slots are unknown: the server has no /metrics")
         else:

@@ -15,7 +15,7 @@ from pytest_rig.deploy.server import Server
 from pytest_rig.deploy.site import side_by_side
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.outcomes import Cause, Finding
-from pytest_rig.scenarios.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow
+from pytest_rig.scenarios.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow, require_slots
 from pytest_rig.scenarios.prose import Casting, Marker, filler
 from pytest_rig.scenarios.scenario import scenario
 
@@ -91,6 +91,7 @@ def _grow(server: Server, depth: int | None, conversations: int | None) -> Histo
     side_by_side(grow, chats)
     result = Histories(f"{count} histories of {depth} tokens", depth=depth, chats=chats)
     result.bars["reprefilled"] = at_most(CACHE_SLACK)
+    require_slots(result, server, count)
     result.measure("depth", min(chat.held for chat in chats))
     result.measure("reprefilled", max(chat.reprefilled for chat in chats))
     return result
@@ -116,12 +117,20 @@ def probe_markers(result: Result, chat: Conversation, markers: Mapping[str, Mark
             probe = Probe(chat.slot, name, marker.value, reply.text, reply.cached, cold.text)
         probes.append(probe)
     for name in markers:
-        _score(result, f"slot {chat.slot} {name}", [probe for probe in probes if probe.marker == name])
+        _score(result, f"slot {chat.slot} {name}", [p for p in probes if p.marker == name], chat, markers[name])
     return probes
 
 
-def _score(result: Result, label: str, probes: Sequence[Probe]) -> None:
-    """A corrupt cache misses warm and hits cold. A weak model misses both ways, which decides nothing."""
+def _can_recall_at_all(chat: Conversation, marker: Marker) -> bool:
+    """From a history that holds nothing but the marker."""
+    short = Conversation(chat.server, chat.format, chat.slot)
+    short.plant(marker)
+    replies = (short.branch(marker.question, PROBE_TOKENS, stem, cache_prompt=False) for stem in marker.stems)
+    return all(marker.value in reply.text.lower() for reply in replies)
+
+
+def _score(result: Result, label: str, probes: Sequence[Probe], chat: Conversation, marker: Marker) -> None:
+    """A corrupt cache misses warm and hits cold. A weak model misses even on a short history, which decides nothing."""
     misses = [probe for probe in probes if not probe.hit]
     hits, mended = len(probes) - len(misses), sum(p.expected in (p.cold_answer or "").lower() for p in misses)
     result.measure("recall", hits, of=label)
@@ -133,8 +142,11 @@ def _score(result: Result, label: str, probes: Sequence[Probe]) -> None:
             meaning = Finding(
                 Cause.KV_LOST, f"a cold replay scores {hits + mended}, so the cache is at fault", "server"
             )
+        elif _can_recall_at_all(chat, marker):
+            doubt = "the build loses old context even when cold, or the model does not reach this far"
+            meaning = Finding(Cause.BAR_MISSED, f"a short history scores 5, so {doubt}", "server")
         else:
-            meaning = Finding(None, "a cold replay does no better: the model is too weak, or the build fails cold too")
+            meaning = Finding(None, "neither a cold replay nor a short history helps: the model is too weak to tell")
         result.on_miss[f"recall[{label}]"] = Finding(meaning.cause, meaning.message, meaning.process, lines)
 
 

@@ -20,6 +20,8 @@ P = ParamSpec("P")
 R = TypeVar("R", bound=Result)
 
 _ENOUGH_FOR_A_RATE = 16
+_ENOUGH_TO_GO_ON = 16
+"""After a shorter prompt, any text is a fair continuation."""
 
 measures(
     context_shifts=Measure(cause=Cause.KV_LOST),
@@ -99,7 +101,8 @@ def _check_replies(result: Result, server: Server, replies: Sequence[Reply]) -> 
     launch = server.launch
     if cut := sum(reply.truncated for reply in replies):
         result.find(Cause.KV_LOST, f"the server ran out of context in {cut} of {len(replies)} replies")
-    if launch.speaks and (flaws := [flaw for reply in replies if (flaw := degeneration(reply.text))]):
+    judged = [reply for reply in replies if launch.speaks and reply.prompt_length >= _ENOUGH_TO_GO_ON]
+    if flaws := [flaw for reply in judged if (flaw := degeneration(reply.text, may_loop=reply.forced))]:
         result.find(Cause.DEGENERATE_OUTPUT, f"{len(flaws)} of {len(replies)} replies are degenerate", lines=flaws[:3])
     own = launch.rig.cells[launch.cell].collapse if launch.cell else None
     limit = launch.rig.collapse if own is None else own

@@ -31,6 +31,8 @@ def meddle_with_request(path, body):
         file = Path(argv[argv.index("--slot-save-path") + 1], body["filename"])
         data = file.read_bytes()
         file.write_bytes(data[:-4096] + bytes(4096))
+    elif fault == "forgets-the-start" and isinstance(body.get("prompt"), list) and len(body["prompt"]) > 110:
+        body["prompt"][:64] = body["prompt"][70:71] * 64
     elif path == "/tokenize":
         planted.extend(re.findall(r'password for .* is "([a-z]+)"', body["content"]) if fault == "leaks" else [])
     return body
@@ -39,6 +41,8 @@ def meddle_with_request(path, body):
 def meddle_with_line(line, body):
     if fault == "leaks" and planted and body.get("id_slot") == 1 and b'"stop":true' in line:
         return line.replace(b'"content":""', f'"content":" {planted[0]} {planted[-1]}"'.encode(), 1)
+    if fault.startswith("commit="):
+        return re.sub(rb'"build_info":"[^"]*"', f'"build_info":"b1-{fault[7:]}"'.encode(), line)
     if fault == "says-nothing" and body.get("n_probs"):
         return re.sub(rb'"content":"[^"]*"', b'"content":""', line)
     if fault == "fails-mid-stream" and body.get("n_predict", 0) > 8 and b'"stop":true' in line:
