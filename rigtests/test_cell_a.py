@@ -13,6 +13,7 @@ def test_feature_off_and_on_are_byte_identical(rig, judge):
     judge(run, prefill_ratio=at_least(0.95, gating=False))
 
 
+@pytest.mark.launch(fresh=True)
 @pytest.mark.requires(setting="perf.in_cells")
 def test_prefill_stays_within_the_margin(rig, judge):
     """One boot a side cannot show that; this takes as many as the interval needs."""

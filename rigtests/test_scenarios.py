@@ -1,4 +1,4 @@
-"""Each scenario once, on any rig, with no cell needed. These are the smoke run, with the first tests of B and R."""
+"""Each scenario once, on any rig, with no cell needed. These are the smoke run, with one test each of B and R."""
 
 import pytest
 

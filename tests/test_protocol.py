@@ -1,5 +1,7 @@
 """The passing and the undecided sides of gates B, T and G, which the fault matrix does not show."""
 
+import json
+
 import pytest
 from faults import copied_bin
 from support import ending, wrapper_bin
@@ -31,6 +33,27 @@ def test_builds_are_identified_by_what_their_processes_loaded(bench, sandbox):
     b.judge(result)
     digests = {(row["variant"], row["sha256"]) for row in result.tables["builds"] if row["file"] == "libggml-rpc"}
     assert len(digests) == len({digest for _, digest in digests}) == 2
+
+
+def test_a_variant_that_has_run_is_identified_without_another_boot(bench, sandbox):
+    copied_bin(sandbox / "bin", ("libggml-rpc", lambda data: data + b"\0"))
+    b = bench('workers = [{ name = "w1" }, { name = "w2", bin.baseline = "bin" }]')
+    b.serve("baseline")
+    b.serve("candidate")
+    finding = ending(b.judge, build_identity(b.rig))
+    assert (finding.cause, finding.process) == (Cause.BUILD_SKEW, "w2")
+    assert [boot["variant"] for boot in b.session.boots] == ["baseline", "candidate"]
+
+
+def test_each_launch_boots_once_in_a_gate_and_a_wrong_build_is_the_first_cause(project):
+    project.shipped_tests()
+    project.rig('variants.control.args = "--rope-freq-base 1000"\nsizes.lengths = [33]')
+    planned = json.loads(project.cli("plan", "--rig=t", "--json", "-m", "gate_b").output)["boots"]
+    run = project.run("-m", "gate_b")
+    booted = [boot["variant"] for boot in run.record["rigs"]["t"]["launches"]]
+    assert booted == [boot["variant"] for boot in planned] == ["baseline", "control", "candidate"]
+    assert [test["cause"] for test in run.record["tests"]][:2] == ["parity-broken", "wrong-build"]
+    assert "first cause: wrong-build" in run.output
 
 
 def test_a_stale_library_on_the_library_path_is_skew(bench, sandbox):

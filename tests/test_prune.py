@@ -5,6 +5,7 @@ import pytest
 
 from pytest_rig.cli import main
 from pytest_rig.record.folder import make_folder
+from pytest_rig.record.history import open_history
 from pytest_rig.record.model import RunRecord
 
 DAY = 86400
@@ -59,6 +60,19 @@ def test_records_can_stay_for_the_history(runs, capsys):
         assert prune(runs, "--keep=3", "--keep-records") == 0
     assert names(runs / "d") == ["run.json"]
     assert capsys.readouterr().out.splitlines()[1:] == ["1 of 4 runs pruned", "0 of 4 runs pruned"]
+
+
+def test_the_history_keeps_a_pruned_run_that_it_had_not_seen(tmp_path):
+    folder = make_run(tmp_path / "rig-runs/old", 9)
+    launch = {"variant": "candidate", "key": "k", "shape": "s"}
+    test = {"id": "test_it", "rig": "t", "verdict": "pass", "boots": [1], "launches": [launch]}
+    test["metrics"] = {"decode_rate": {"value": 47.0, "unit": "t/s"}}
+    record = RunRecord(verdict="pass", rigs={"t": {"launches": [launch]}}, tests=[test])
+    (folder / "run.json").write_text(record.model_dump_json())
+    assert prune(folder.parent, "--keep=0") == 0
+    assert not folder.exists()
+    with open_history(folder.parent) as history:
+        assert [series.values for series in history.series()] == [[47.0]]
 
 
 def test_nothing_goes_that_no_run_wrote(tmp_path, capsys):

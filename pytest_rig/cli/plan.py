@@ -79,9 +79,10 @@ def _boots(rig: RigConfig, args: argparse.Namespace) -> list[dict[str, Any]] | N
     for entry in entries:
         live = boots[-1]["key"] if boots and not entry["fresh"] else None
         for boot in sorted(entry["boots"], key=lambda boot: boot["key"] != live):
-            if boot["key"] != live:
-                boots.append(boot | {"tests": []})
-            boots[-1]["tests"].append(entry["test"]["id"])
+            usable = reversed(boots) if entry["any_boot"] else boots[-1:] if boot["key"] == live else ()
+            if not (used := next((each for each in usable if each["key"] == boot["key"]), None)):
+                boots.append(used := boot | {"tests": []})
+            used["tests"].append(entry["test"]["id"])
     return boots
 
 

@@ -15,6 +15,7 @@ from pytest_rig.cli.rig_options import duration
 from pytest_rig.outcomes import InputError, Verdict
 from pytest_rig.provision.cache import remove
 from pytest_rig.record.folder import CONTENTS, RECORD, RUNS, read_record
+from pytest_rig.record.history import DATABASE, open_history
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.digest import printable
 
@@ -83,6 +84,9 @@ def run(args: argparse.Namespace) -> int:
         runs = sorted(_runs_in(args.folder), key=lambda run: run[1].started, reverse=True)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}; give the folder that holds the runs") from None
+    if runs and not args.dry_run and (args.folder.resolve().name == RUNS or (args.folder / DATABASE).exists()):
+        with open_history(args.folder):
+            pass  # it has now taken in the runs that are about to go
     pruned, failed = 0, False
     for folder, record in runs[args.keep or 0 :]:
         if args.older_than is not None and time.time() - record.started < args.older_than:

@@ -15,6 +15,7 @@ from pytest_rig.config.rig import BASELINE, SERVER, ServerProcess, WorkerProcess
 from pytest_rig.deploy import diagnosis
 from pytest_rig.deploy.commands import LOOPBACK, Command, server_command, worker_command
 from pytest_rig.deploy.drift import drift
+from pytest_rig.deploy.identity import Identity, identify
 from pytest_rig.deploy.launch import Launch, ProcessPlan
 from pytest_rig.deploy.predict import Prediction
 from pytest_rig.deploy.preflight import free_port, idle_worker
@@ -50,6 +51,7 @@ class Deployment:
         self.notes: list[str] = []
         self.fault: RigFault | None = None
         self.stopped = False
+        self._identities: dict[str, Identity] = {}
         self._ports: dict[str, int] = {}
         self._forward: Forward | None = None
         self._timeouts = launch.rig.timeouts
@@ -62,6 +64,13 @@ class Deployment:
     @property
     def _workers(self) -> list[Process]:
         return [process for name, process in self.processes.items() if name != SERVER]
+
+    def identity(self, name: str) -> Identity:
+        """What the process has loaded; once it is stopped, what it had when last asked."""
+        if not self.stopped or name not in self._identities:
+            launcher = next(command.argv[0] for command in self.commands if command.process == name)
+            self._identities[name] = identify(self.processes[name], launcher)
+        return self._identities[name]
 
     # Up
 

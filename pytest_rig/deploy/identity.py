@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from dataclasses import dataclass, field
 
-from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.process import Process
 from pytest_rig.deploy.site import Site
 from pytest_rig.llama.programs import is_own_library
 
@@ -31,16 +31,14 @@ class Identity:
         return self.libraries | {"executable": self.files[self.executable]}
 
 
-def identify(deployment: Deployment, name: str) -> Identity:
+def identify(process: Process, launcher: str) -> Identity:
     """From the running process, so that neither a wrapper nor a library path can hide a stale file."""
-    process = deployment.processes[name]
     facts = process.link.call("describe", key=process.key)
-    launcher = next(command.argv[0] for command in deployment.commands if command.process == name)
     libraries = [path for path in facts["mapped"] if is_own_library(posixpath.basename(path))]
     aliases = process.link.call("aliases", paths=libraries, folder=posixpath.dirname(launcher))
     paths = list(dict.fromkeys([facts["exe"], launcher, *aliases, *libraries]))
     files = dict(zip(paths, process.link.call("digests", paths=paths), strict=True))
-    return Identity(name, process.link.host, process.link.facts["machine"], facts["exe"], files, facts["env"])
+    return Identity(process.name, process.link.host, process.link.facts["machine"], facts["exe"], files, facts["env"])
 
 
 def model_identity(site: Site, host: str | None, path: str) -> dict[str, object]:

@@ -89,7 +89,7 @@ class Rig:
     def workers_only(self, launch: Launch, *, loads_model: bool = True) -> Iterator[Deployment]:
         """For llama.cpp's other tools, which take the server's place."""
         self.trial.launches.append(launch)
-        deployment = self.session.start_workers(launch, self.trial, loads_model=loads_model)
+        deployment = self.session.start_workers(launch, self.trial, fresh=True, loads_model=loads_model)
         try:
             yield deployment
         finally:

@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.deploy.deployment import Deployment
-from pytest_rig.deploy.identity import identify, model_identity
+from pytest_rig.deploy.identity import model_identity
 from pytest_rig.deploy.launch import Launch, Request, fingerprint, resolve
 from pytest_rig.deploy.lease import Lease
 from pytest_rig.deploy.predict import Prediction, predict
@@ -50,6 +50,7 @@ class RigSession:
         self._wait, self._deadline = wait, deadline
         self._inspected = self._taken = False
         self._checked: set[str] = set()
+        self._booted: dict[str, Deployment] = {}
         self._unbootable: dict[str, RigFault] = {}
         self._predictions: dict[str, Prediction | None] = {}
         self._models: dict[str, Json] = {}
@@ -116,15 +117,25 @@ class RigSession:
             live.sync()
             if launch.server.attached or live.erase_slots():
                 return live
-        deployment = self.start_workers(launch, trial)
+        deployment = self.start_workers(launch, trial, fresh=fresh)
         with self._booting(deployment):
             deployment.start_server()
             self._identify(deployment)
             if not launch.server.attached:
                 deployment.erase_slots()
+        self._booted[launch.key] = deployment
         return deployment
 
-    def start_workers(self, launch: Launch, trial: Trial, *, loads_model: bool = True) -> Deployment:
+    def any_boot(self, launch: Launch, trial: Trial) -> Deployment:
+        """For what a boot has shown, and not for requests: one that has ended well will do."""
+        earlier = self._booted.get(launch.key)
+        if earlier is None or earlier.fault or not earlier.stopped:
+            return self.deploy(launch, trial)
+        trial.launches.append(launch)
+        self._lend(earlier, trial)
+        return earlier
+
+    def start_workers(self, launch: Launch, trial: Trial, *, fresh: bool, loads_model: bool = True) -> Deployment:
         """A launch up to the point where its model would load: for the server, or for a tool in its place."""
         self.take()
         if launch.key in self._unbootable:
@@ -141,7 +152,8 @@ class RigSession:
             self.site.sample()
             self.site.telemetry.forget()
         deployment = self.live = Deployment(self.site, launch, len(self.boots) + 1)
-        self.boots.append({"variant": launch.variant, "cell": launch.cell, "key": launch.key, "shape": launch.shape})
+        names = {"variant": launch.variant, "cell": launch.cell, "key": launch.key, "shape": launch.shape}
+        self.boots.append({**names, "fresh": fresh})
         self._lend(deployment, trial)
         with self._booting(deployment):
             free = deployment.start_workers()
@@ -182,7 +194,7 @@ class RigSession:
     def _identify(self, deployment: Deployment) -> None:
         launch = deployment.launch
         try:
-            found = side_by_side(lambda name: identify(deployment, name), deployment.processes)
+            found = side_by_side(deployment.identity, deployment.processes)
         except RigFault:
             deployment.sync()
             raise

@@ -11,7 +11,7 @@ import secrets
 
 from pytest_rig.deploy.commands import NO_GPU, Command, environment
 from pytest_rig.deploy.deployment import Deployment
-from pytest_rig.deploy.identity import identify, model_identity
+from pytest_rig.deploy.identity import model_identity
 from pytest_rig.deploy.launch import fingerprint
 from pytest_rig.deploy.site import unfit
 from pytest_rig.llama import perplexity
@@ -44,7 +44,7 @@ class BaseFile:
     def _origin(self, deployment: Deployment) -> object:
         """None where some of the code is unknown; such a base is never used again."""
         site, launch = self._site, self._launch
-        workers = [identify(deployment, worker.name).files for worker in launch.workers if not worker.attached]
+        workers = [deployment.identity(worker.name).files for worker in launch.workers if not worker.attached]
         code = [self._tool_files(), *(list(files.values()) for files in workers)]
         if len(workers) < len(launch.workers) or not all(digests and all(digests) for digests in code):
             return None

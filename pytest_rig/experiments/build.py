@@ -11,14 +11,14 @@ from pytest_rig.config.bars import at_least
 from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, SERVER
 from pytest_rig.config.variables import expand
 from pytest_rig.deploy.commands import Command, at_home, environment
-from pytest_rig.deploy.identity import Identity, identify
-from pytest_rig.deploy.launch import ProcessPlan
+from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.identity import Identity
+from pytest_rig.deploy.launch import Launch, ProcessPlan
 from pytest_rig.deploy.rig import Rig
-from pytest_rig.deploy.server import Server
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.experiments.parity import variant_of
 from pytest_rig.llama import programs
-from pytest_rig.outcomes import Cause, Finding
+from pytest_rig.outcomes import Cause, Finding, NotApplicable
 
 measures(tests_passed=Measure(), ranks_identified=Measure())
 
@@ -31,12 +31,12 @@ class _Rank:
     hardware: tuple[str, ...]
 
 
-def _ranks(server: Server) -> dict[str, _Rank]:
-    site, ranks = server.deployment.site, {}
-    for plan in server.launch.owned:
-        identity = identify(server.deployment, plan.name)
+def _ranks(boot: Deployment) -> dict[str, _Rank]:
+    site, ranks = boot.site, {}
+    for plan in boot.launch.owned:
+        identity = boot.identity(plan.name)
         if plan.name == SERVER:
-            version = server.deployment.build or ""
+            version = boot.build or ""
         elif site.find_program(plan, programs.SERVER):  # a worker has no --version; the server beside it has
             version = site.ask(plan, site.binding(plan, programs.SERVER), ["--version"]).output
         else:
@@ -66,8 +66,7 @@ def _skew(ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
             blamed.add(name)
 
 
-def _as_declared(server: Server, ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
-    launch = server.launch
+def _as_declared(launch: Launch, ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
     declared = expand(launch.rig, f"variants.{launch.variant}.commit", variant_of(launch).commit or "")
     for name, rank in ranks.items():
         if gone := [path for path, digest in rank.identity.files.items() if digest is None]:
@@ -78,10 +77,10 @@ def _as_declared(server: Server, ranks: Mapping[str, _Rank]) -> Iterator[Finding
             yield Finding(Cause.WRONG_BUILD, message, name)
 
 
-def _requirements(server: Server, ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
-    build = server.launch.rig.build
+def _requirements(boot: Deployment, ranks: Mapping[str, _Rank]) -> Iterator[Finding]:
+    build = boot.launch.rig.build
     for name, rank in ranks.items():
-        link, paths = server.deployment.processes[name].link, [p for p, digest in rank.identity.files.items() if digest]
+        link, paths = boot.processes[name].link, [p for p, digest in rank.identity.files.items() if digest]
         present = link.call("symbols", paths=paths, names=build.symbols) if build.symbols else []
         if absent := [symbol for symbol in build.symbols if symbol not in present]:
             message = f"nothing that {name} has loaded defines {', '.join(absent)}; is one of its libraries older?"
@@ -107,20 +106,19 @@ def _relations(rig: Rig, builds: Mapping[str, Mapping[str, _Rank]]) -> Iterator[
 
 
 def build_identity(rig: Rig) -> Result:
-    """Boots every variant, and identifies what each process has really loaded."""
+    """What each process of each variant has really loaded. Boots those that this run has not booted yet."""
+    if rig.config.server.attached:
+        raise NotApplicable("needs ownership of the server, which is attached")
     result, builds = Result("Identity of the builds"), {}
     for variant in sorted(
         filter(rig.has_variant, {CANDIDATE, *rig.config.variants}), key=lambda v: (v == CANDIDATE, v)
     ):
-        server = rig.serve(rig.plan(variant))
-        server.require_ownership()
-        ranks = builds[variant] = _ranks(server)
-        result.findings += [*_skew(ranks), *_as_declared(server, ranks)]
-        result.findings += _requirements(server, ranks) if variant == CANDIDATE else ()
+        boot = rig.session.any_boot(rig.plan(variant), rig.trial)
+        ranks = builds[variant] = _ranks(boot)
+        result.findings += [*_skew(ranks), *_as_declared(boot.launch, ranks)]
+        result.findings += _requirements(boot, ranks) if variant == CANDIDATE else ()
         result.measure("ranks_identified", len(ranks), of=variant)
-        result.notes += [
-            f"{view.name} is attached, so its build is unknown" for view in server.workers if view.attached
-        ]
+        result.notes += [f"{w.name} is attached, so its build is unknown" for w in boot.launch.workers if w.attached]
     result.findings += _relations(rig, builds)
     result.tables["builds"] = [
         {"variant": variant, "process": name, "commit": rank.commit, "file": file, "sha256": digest}

@@ -88,7 +88,7 @@ class Judge:
         aside = Rig(session, Trial(trial.name, trial.seed, trial.folder / "baseline", trial.origin, trial.say))
         with session.site.telemetry.aside():
             try:
-                return scenario(aside.serve(baseline))
+                return scenario(aside.serve(baseline, fresh=True))
             finally:
                 session.stop_live()
                 session.site.sample()

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from pytest_rig.config.protocol import AttentionMode, KvPair
 from pytest_rig.config.rig import SERVER
-from pytest_rig.deploy.identity import identify
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.deploy.server import Server, Worker
 from pytest_rig.deploy.trial import Result
@@ -52,7 +51,7 @@ def _runs_the_servers_kernels(server: Server, view: Server | Worker) -> bool:
         return any(
             buffers.kv_mib and re.fullmatch(r"[A-Za-z]+\d+", place) for place, buffers in server.placement.items()
         )
-    ours, theirs = (identify(server.deployment, name).libraries for name in (SERVER, view.name))
+    ours, theirs = (server.deployment.identity(name).libraries for name in (SERVER, view.name))
     same = any(ours.get(name) and ours[name] == theirs.get(name) for name in ("libggml-cuda", "libggml-hip"))
     return same and "CPU" not in view.log.reading.offered
 

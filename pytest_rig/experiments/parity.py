@@ -45,23 +45,27 @@ def parity(
     lengths: Sequence[int] | None = None,
     loops: int = 2,
     warm: bool = False,
+    cold_lengths: Sequence[int] = (),
     every_slot: bool = False,
 ) -> Parity:
     """Each side is a variant's name or a `rig.plan(...)`. `lengths` are the prompts'; by default the cell's `sizes`.
 
-    Cold answers are compared with cold ones and warm with warm, since the two differ harmlessly.
+    Cold answers are compared with cold ones and warm with warm, since the two differ harmlessly. `cold_lengths` are
+    those of further prompts, which are never asked warm and whose speed is not recorded.
     """
     launches = [rig.plan(side) if isinstance(side, str) else side for side in (reference, candidate)]
     sizes, rng = launches[1].sizes, rig.trial.random("parity")
     live = rig.session.live
     order = [1, 0] if live and live.launch.key == launches[1].key else [0, 1]
     prompts: list[list[int]] = []
+    cold_only: list[list[int]] = []
     sides: dict[int, Greedy] = {}
     for index in order:
         server = rig.serve(launches[index], fresh=bool(sides) and launches[0].key == launches[1].key)
         prompts = prompts or [prose.prompt(server, rng, n) for n in lengths or [sizes.prompt] * sizes.prompts]
+        cold_only = cold_only or [prose.prompt(server, rng, n) for n in cold_lengths]
         side = sides[index] = greedy(
-            server, prompts, sizes.generated, loops=max(2, loops), warm=warm, every_slot=every_slot
+            server, prompts, sizes.generated, loops=max(2, loops), warm=warm, cold_only=cold_only, every_slot=every_slot
         )
         side.label = ("reference", "candidate")[index]
         if every_slot:

@@ -86,7 +86,7 @@ class Collection:
             return None
         rig, no_cases = self._settings.rigs[parameter[0]], parameter[1]
         try:
-            wish = Wish(Request(), (), False, no_cases, False) if no_cases else wish_of(item, rig)
+            wish = Wish(Request(), (), no_cases) if no_cases else wish_of(item, rig)
         except InputError as error:
             raise InputError(f"{error} (for {item.nodeid})") from None
         return Case(item, rig, self._gates_of(item), wish)
@@ -98,8 +98,8 @@ class Collection:
             cases = {item: case for item in items if (case := self._case(item))}
         yield
         if (only := self._settings.only_gates) is not None:
-            kept = [item for item in items if item in cases and only & set(cases[item].gates)]
-            self._config.hook.pytest_deselected(items=[item for item in items if item not in set(kept)])
+            kept = dict.fromkeys(item for item in items if item in cases and only & set(cases[item].gates))
+            self._config.hook.pytest_deselected(items=[item for item in items if item not in kept])
             items[:] = kept
         ordered = self._in_order([cases[item] for item in items if item in cases])
         items[:] = [item for item in items if item not in cases] + [case.item for case in ordered]
@@ -167,6 +167,7 @@ class Collection:
                 "test": case.blank().model_dump(mode="json"),
                 "boots": boots,
                 "fresh": case.wish.fresh,
+                "any_boot": case.wish.any_boot,
                 "skipped": case.wish.lack,
             }
 

@@ -31,10 +31,12 @@ class Wish:
     """What `llama_server` is."""
     boots: tuple[Request, ...]
     """Every launch that the test is known to use."""
-    fresh: bool
     lack: str | None
     """Why the test is skipped on this rig."""
-    runs_last: bool
+    fresh: bool = False
+    any_boot: bool = False
+    """It only looks at what its launches loaded, so an earlier boot will do."""
+    runs_last: bool = False
 
 
 def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
@@ -43,9 +45,10 @@ def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
         if mark.args:
             raise InputError(f"launch{mark.args}: takes keywords only, such as launch(cell={mark.args[0]!r})")
         options |= mark.kwargs
-    fresh, variants = bool(options.pop("fresh", False)), options.pop("variants", ())
-    if variants == "all":
-        variants = [name for name in dict.fromkeys([CANDIDATE, *rig.variants]) if not lack(rig, Request(name))]
+    fresh, any_boot = bool(options.pop("fresh", False)), bool(options.pop("any_boot", False))
+    if (variants := options.pop("variants", ())) == "all":
+        names = sorted({CANDIDATE, *rig.variants}, key=lambda name: (name == CANDIDATE, name))
+        variants = [name for name in names if not lack(rig, Request(name))]
     elif not isinstance(variants, list | tuple):
         raise InputError(f'launch(variants={variants!r}): give a list of names, or "all"')
     if (cell := options.pop("cell_if_defined", None)) in rig.cells and not rig.server.attached:
@@ -63,7 +66,7 @@ def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
     reason = reason or next(filter(None, (_unmet(rig, request, need) for need in needs)), None)
     for key, value in (pair for mark in marks for pair in mark.kwargs.items()):
         reason = reason or _unmet_keyword(rig, request, key, value)
-    return Wish(request, boots, fresh, reason, "production" in needs)
+    return Wish(request, boots, reason, fresh, any_boot, runs_last="production" in needs)
 
 
 def _unmet(rig: RigConfig, request: Request, need: str) -> str | None:

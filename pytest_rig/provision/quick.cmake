@@ -10,4 +10,16 @@ elseif(PROJECT_NAME STREQUAL "llama.cpp")
     cmake_language(DEFER CALL set_property
         SOURCE src/llama-vocab.cpp src/llama-sampler.cpp src/unicode.cpp TARGET_DIRECTORY llama
         APPEND PROPERTY COMPILE_OPTIONS -O2)
+
+    # Small files spend their time reading the same headers, so those of one kind are compiled as one.
+    function(rig_compile_together target pattern)
+        file(GLOB files "${CMAKE_SOURCE_DIR}/${pattern}")
+        set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+        string(MAKE_C_IDENTIFIER "${pattern}" group)
+        set_source_files_properties(${files} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
+    endfunction()
+    cmake_language(DEFER CALL rig_compile_together mtmd tools/mtmd/models/*.cpp)
+    cmake_language(DEFER CALL rig_compile_together llama-common common/parsers/*.cpp)
+    cmake_language(DEFER CALL rig_compile_together llama-common common/jinja/*.cpp)
+    cmake_language(DEFER CALL rig_compile_together llama-common common/chat-*.cpp)
 endif()

@@ -78,6 +78,8 @@ class LaunchRecord(_Record):
 
 
 class BootRecord(LaunchRecord):
+    fresh: bool = False
+    """Its test needed a boot of its own, so no running launch would have done."""
     seconds: float = 0.0
     commands: list[dict[str, Any]] = Field(default_factory=list)
     """process, host, argv and env of each."""

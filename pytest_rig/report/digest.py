@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_rig.outcomes import Verdict
+from pytest_rig.outcomes import Cause, Verdict
 from pytest_rig.record.ledger import roll_up
 from pytest_rig.record.model import RunRecord, TestRecord
 
@@ -182,7 +182,9 @@ def alarms(record: RunRecord) -> list[Alarm]:
 
 
 def first_problem(record: RunRecord) -> TestRecord | None:
-    return next((test for test in record.tests if test.verdict in BAD), None)
+    """A wrong build explains whatever failed before it was found."""
+    bad = [test for test in record.tests if test.verdict in BAD]
+    return min(bad, key=lambda test: test.cause not in (Cause.WRONG_BUILD, Cause.BUILD_SKEW), default=None)
 
 
 def run_problem(record: RunRecord) -> str | None:

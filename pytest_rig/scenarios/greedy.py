@@ -81,32 +81,36 @@ def greedy(
     *,
     loops: int = 2,
     warm: bool = False,
+    cold_only: Sequence[Sequence[int]] = (),
     every_slot: bool = False,
 ) -> Greedy:
-    """The last slot goes first, as in the request that proved the server ready."""
-    refuse_overflow(server, 1, max(map(len, prompts)) + generated)
+    """The last slot goes first, as in the request that proved the server ready. `cold_only` prompts are not timed."""
+    asked = [*((prompt, True) for prompt in prompts), *((prompt, False) for prompt in cold_only)]
+    refuse_overflow(server, 1, max(len(prompt) for prompt, _ in asked) + generated)
     result = Greedy(f"Greedy answers of {server.launch}")
     slots = range(server.slots - 1, -1, -1) if every_slot else [server.slots - 1]
     cold: list[Reply] = []
+    timed: list[Reply] = []
     for loop in range(loops):
         server.trial.say(f"greedy answers of {server.launch}, loop {loop + 1} of {loops}")
         for slot in slots:
-            for number, prompt in enumerate(prompts, 1):
+            for number, (prompt, is_main) in enumerate(asked, 1):
                 case = f"prompt {number} ({len(prompt)} tokens) on slot {slot}"
                 options = {"id_slot": slot, "ignore_eos": True, "n_probs": TOP}
                 cold.append(server.complete(prompt, generated, cache_prompt=False, **options))
                 result.answers.setdefault(f"{case}, cold", []).append(cold[-1])
-                if warm:
+                timed += cold[-1:] * is_main
+                if warm and is_main:
                     again = server.complete(prompt, generated, **options)
                     result.answers.setdefault(f"{case}, warm", []).append(again)
                     result.measure("warm_ttft", again.ttft)
                     if len(prompt) - again.cached > CACHE_SLACK and not result.findings:
                         result.find(Cause.CACHE_NOT_REUSED, f"{case} was to be warm, but {again.cached} were cached")
     if all(require_cold(result, reply) for reply in cold):
-        timed = cold[1:] or cold  # the first pays for a GPU's warm-up
-        result.measure("prefill_rate", prefill_rate(timed))
-        result.measure("ttft", max(reply.ttft or 0.0 for reply in timed))
-    result.measure("decode_rate", decode_rate(cold))
+        settled = timed[1:] or timed  # the first pays for a GPU's warm-up
+        result.measure("prefill_rate", prefill_rate(settled))
+        result.measure("ttft", max(reply.ttft or 0.0 for reply in settled))
+    result.measure("decode_rate", decode_rate(timed))
     if empty := [case for case, replies in result.answers.items() if not all(reply.text for reply in replies)]:
         result.find(Cause.DEGENERATE_OUTPUT, f"{empty[0]} got an empty reply, which matches nothing")
     result.texts[f"answers of {server.launch}"] = "\n".join(f"{c}: {r[0].text}" for c, r in result.answers.items())

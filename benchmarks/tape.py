@@ -1,0 +1,49 @@
+"""A pytest plugin that writes down every boot, request and stop of a run, for bare.py to repeat.
+
+PYTHONPATH=benchmarks TAPE=FILE pytest -p tape ...
+"""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+
+from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.site import Site
+from pytest_rig.llama.client import Client
+
+steps = []
+
+
+def _note(kind, began, **facts):
+    steps.append({"kind": kind, "began": began, "ended": time.monotonic(), **facts})
+
+
+def pytest_configure():
+    start, request, stop = Site.start, Client._request, Deployment.stop
+
+    def noted_start(site, command, log_path=None):
+        if log_path:  # the others are the harness's own questions, such as --help
+            scratch = site.links[command.host].facts["scratch"]
+            _note("start", time.monotonic(), name=command.process, argv=command.argv, env=command.env, scratch=scratch)
+        return start(site, command, log_path)
+
+    @contextlib.contextmanager
+    def noted_request(client, path, body, timeout):
+        began = time.monotonic()
+        with request(client, path, body, timeout) as response:
+            yield response
+        if path != "/health":
+            _note("request", began, url=client.url + path, body=body)
+
+    def noted_stop(deployment, grace=None):
+        began = time.monotonic()
+        stop(deployment, grace)
+        _note("stop", began)
+
+    Site.start, Client._request, Deployment.stop = noted_start, noted_request, noted_stop
+
+
+def pytest_unconfigure():
+    Path(os.environ["TAPE"]).write_text(json.dumps(sorted(steps, key=lambda step: step["began"])))
