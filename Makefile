@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# The tests start pytest hundreds of times, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup smoke test lint
 
 $(VENV)/.installed: pyproject.toml

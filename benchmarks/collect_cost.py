@@ -6,6 +6,7 @@ python benchmarks/collect_cost.py [--pairs N]
 import argparse
 import statistics
 import sys
+from importlib.metadata import entry_points
 
 from measuring import cost_of, meets, scratch
 
@@ -17,8 +18,9 @@ def main():
     parser.add_argument("--pairs", type=int, default=60)
     args = parser.parse_args()
     # With no other plugin and a single test, so that nothing hides our share.
-    collect = [sys.executable, "-m", "pytest", "--co", "-q", "--disable-plugin-autoload"]
-    sides = {"with": [*collect, "-p", "rig"], "without": [*collect, "-p", "no:rig"]}
+    others = [f"-pno:{plugin.name}" for plugin in entry_points(group="pytest11") if plugin.name != "rig"]
+    collect = [sys.executable, "-m", "pytest", "--co", "-q", *others]
+    sides = {"with": collect, "without": [*collect, "-pno:rig"]}
     with scratch() as folder:
         (folder / "test_it.py").write_text("def test_it():\n    assert 1 + 1 == 2\n")
         pairs = [

@@ -47,6 +47,7 @@ def scratch():
     """A folder, with locks of its own."""
     with tempfile.TemporaryDirectory(prefix="rig-benchmark-") as folder:
         os.environ["PYTEST_RIG_STATE_DIR"] = f"{folder}/state"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiles what it installs, but not an editable install
         print(f"{procfs.cpu_model()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", flush=True)
         yield Path(folder)
 
@@ -55,7 +56,7 @@ def project(folder, rigs, tests):
     """Writes a user's project, and returns the command that runs it."""
     (folder / "pytest.ini").write_text("[pytest]\n")
     (folder / "rigs.toml").write_text(rigs)
-    (folder / "test_it.py").write_text(f"import pytest\nfrom pytest_rig import at_least\n{tests}")
+    (folder / "test_it.py").write_text(f"import pytest\n{tests}")
     return [*PYTEST, "-p", "rig", "-q", "test_it.py", "--rig=bench", "--rig-seed=1"]
 
 

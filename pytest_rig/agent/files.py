@@ -74,8 +74,8 @@ def defined_symbols(path: str, wanted: list[str]) -> list[str]:
         sections = [struct.unpack("<4xI16xQQI", read(start + n * entry_size, 44)) for n in range(count)]
         names = set()
         for kind, offset, size, link in sections:
-            if kind in (2, 11):  # the full and the dynamic symbol table
-                strings = read(*sections[link][1:3])
+            strings = read(*sections[link][1:3]) if kind in (2, 11) else b""  # the full and the dynamic symbol table
+            if any(name.encode() in strings for name in wanted):
                 symbols = struct.iter_unpack("<I2xH16x", read(offset, size))
                 names |= {strings[at : strings.index(b"\0", at)] for at, section in symbols if section}
     mangled = b"\n".join(name for name in names if name.startswith(b"_Z"))

@@ -7,10 +7,10 @@ import functools
 import threading
 import time
 
-from .nvidia import NvidiaMemory
 from .processes import Processes
-from .sensors import AmdMemory, HostMemory, Sensor
-from .wire import Json, Outbox, Refusal, in_background, wait_until, within
+from .sensors import sensor_of
+from .threads import in_background, wait_until, within
+from .wire import Json, Outbox, Refusal
 
 MIB = 1 << 20
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.010, 0.250
@@ -18,20 +18,14 @@ _FASTEST_FALL = 50 << 30
 """Bytes a second. Plain host memory goes only as fast as pages can be touched; a driver gives gigabytes at once."""
 
 
-def _sensor(gpu: Json | None) -> Sensor:
-    if gpu is None:
-        return HostMemory()
-    return NvidiaMemory(gpu["uuid"]) if gpu["vendor"] == "nvidia" else AmdMemory(gpu["folder"])
-
-
 class Gauge:
     """One device's readings, folded so that no minimum is lost between reports."""
 
     def __init__(self, device: Json) -> None:
         self.name: str = device["name"]
-        self.sensor = _sensor(device["gpu"])
+        self.sensor = sensor_of(device["gpu"])
         self.driver_managed: bool = device["gpu"] is not None or device["unified"]
-        self.shares_with = [_sensor(gpu) for gpu in device["unified_gpus"]]
+        self.shares_with = [sensor_of(gpu) for gpu in device["unified_gpus"]]
         self.floor = 0
         self.free = self.total = 0
         self.error: str | None = "no reading yet"

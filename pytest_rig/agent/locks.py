@@ -12,7 +12,8 @@ import time
 from urllib.parse import quote
 
 from . import journal
-from .wire import Json, Refusal, wait_until
+from .threads import wait_until
+from .wire import Json, Refusal
 
 
 def _open(key: str) -> int:

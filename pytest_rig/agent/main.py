@@ -13,7 +13,8 @@ import traceback
 from .journal import Journal
 from .recovery import Guardian
 from .service import Service
-from .wire import Json, Outbox, Refusal, in_background
+from .threads import in_background
+from .wire import Json, Outbox, Refusal
 
 _TICK = 0.5
 

@@ -13,7 +13,8 @@ import time
 
 from . import procfs
 from .journal import MARK, Journal
-from .wire import Json, Outbox, Refusal, in_background, wait_until
+from .threads import in_background, wait_until
+from .wire import Outbox, Refusal
 
 _FROZEN_AFTER = 2.0
 
@@ -133,12 +134,14 @@ class Child:
             self._stopped_since = None
             self._outbox.event("frozen", key=self.key)
 
-    def port_state(self, port: int) -> Json:
-        sockets = list(procfs.sockets_on(port))
-        listeners = [found.inode for found in sockets if found.listening]
-        owner = procfs.owner_of(listeners, [member.pid for member in self.members()]) if listeners else None
-        self.pid = owner or self.pid
-        return {"pid": owner, "unread": sum(found.unread for found in sockets if not found.listening)}
+    def listener(self, port: int) -> int | None:
+        """The pid of the one among its processes that listens on the port."""
+        ours = {inode: member.pid for member in self.members() for inode in procfs.sockets_of(member.pid)}
+        for found in procfs.sockets_on(port) if ours else ():
+            if found.listening and found.inode in ours:
+                self.pid = ours[found.inode]
+                return self.pid
+        return None
 
 
 class Processes:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
+
+_ROW = 150
+"""Bytes in a line of /proc/net/tcp."""
 
 
 class Stat(NamedTuple):
@@ -98,21 +102,21 @@ class Socket(NamedTuple):
 
 
 def sockets_on(port: int) -> Iterator[Socket]:
+    """Read a row at a time: listeners come first, and the kernel takes milliseconds to find the rest."""
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        for row in map(bytes.split, read(table).splitlines()[1:]):
-            if int(row[1].rpartition(b":")[2], 16) == port:
-                yield Socket(row[9].decode(), row[3] == b"0A", int(row[4].partition(b":")[2], 16))
+        with contextlib.suppress(OSError), open(table, "rb", buffering=_ROW) as file:
+            for row in map(bytes.split, itertools.islice(file, 1, None)):
+                if int(row[1].rpartition(b":")[2], 16) == port:
+                    yield Socket(row[9].decode(), row[3] == b"0A", int(row[4].partition(b":")[2], 16))
 
 
-def owner_of(inodes: Iterable[str], pids: Iterable[int]) -> int | None:
-    links = {f"socket:[{inode}]" for inode in inodes}
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{descriptor}") in links:
-                        return pid
-    return None
+def sockets_of(pid: int) -> Iterator[str]:
+    """Their inodes."""
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith("socket:["):
+                    yield target[len("socket:[") : -1]
 
 
 def is_doomed(pid: int) -> bool:

@@ -9,7 +9,8 @@ import time
 
 from . import procfs
 from .journal import MARK, Journal, state_dir
-from .wire import Json, Refusal, wait_until
+from .threads import wait_until
+from .wire import Json, Refusal
 
 # The command runs only after we have written its pid down and said "go", so a successor always knows of it.
 _GATED = 'read go || exit 125; exec /bin/sh -c "$0" </dev/null'

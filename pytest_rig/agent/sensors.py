@@ -1,4 +1,4 @@
-"""Memory sensors that read files: the host's own memory, and AMD cards."""
+"""Memory sensors: which devices a host has, and what reads each."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 from typing import Protocol
 
 from . import procfs
+from .nvidia import NvidiaMemory, nvidia_gpus
+from .threads import within
 from .wire import Json
 
 
@@ -134,3 +136,17 @@ def amd_gpus(root: str = "") -> list[Json]:
             }
         )
     return gpus
+
+
+def find_gpus(patience: float) -> Json:
+    """The host's GPUs, and what kept NVML from answering."""
+    try:
+        return {"gpus": within(patience, nvidia_gpus) + amd_gpus(), "nvml": None}
+    except Exception as error:
+        return {"gpus": amd_gpus(), "nvml": str(error)}
+
+
+def sensor_of(gpu: Json | None) -> Sensor:
+    if gpu is None:
+        return HostMemory()
+    return NvidiaMemory(gpu["uuid"]) if gpu["vendor"] == "nvidia" else AmdMemory(gpu["folder"])

@@ -17,10 +17,10 @@ import time
 from . import files, locks, procfs, production, recovery
 from .floor import Floor
 from .journal import Journal, state_dir
-from .nvidia import nvidia_gpus
 from .processes import Processes
-from .sensors import amd_gpus
-from .wire import Json, Outbox, Refusal, in_background, within
+from .sensors import find_gpus
+from .threads import in_background
+from .wire import Json, Outbox, Refusal
 
 _SLOW_EVERY = 3
 """Seconds between readings of power, energy and the like, which cost milliseconds each."""
@@ -74,10 +74,7 @@ class Service:
         return time.monotonic()
 
     def gpus(self) -> Json:
-        try:
-            return {"gpus": within(self._floor.patience_at_start, nvidia_gpus) + amd_gpus(), "nvml": None}
-        except Exception as error:
-            return {"gpus": amd_gpus(), "nvml": str(error)}
+        return find_gpus(self._floor.patience_at_start)
 
     def inspect(self, paths: list[str]) -> list[Json | None]:
         return [files.inspect(path) for path in paths]
@@ -136,8 +133,12 @@ class Service:
         self._floor.refuse_if_tripped()
         return self._processes.start(key, argv, env, cwd if cwd and os.path.isdir(cwd) else self._scratch).leader
 
-    def port_state(self, key: str, port: int) -> Json:
-        return self._processes[key].port_state(port)
+    def listener(self, key: str, port: int) -> int | None:
+        return self._processes[key].listener(port)
+
+    def unread(self, port: int) -> int:
+        """Bytes that wait on the connections to a port."""
+        return sum(found.unread for found in procfs.sockets_on(port) if not found.listening)
 
     def describe(self, key: str) -> Json:
         """What the process really runs, whatever wrapper or library path led there."""

@@ -8,15 +8,14 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
+
+from .threads import in_background, wait_until
 
 GREETING = "pytest-rig agent ready"
 """Whatever precedes this line came from a login banner or a shell profile."""
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 
 class Refusal(Exception):
@@ -25,37 +24,6 @@ class Refusal(Exception):
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
         self.cause = cause
-
-
-def in_background(function: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, daemon=True)
-    thread.start()
-    return thread
-
-
-def wait_until(condition: Callable[[], object], seconds: float, step: float = 0.02) -> bool:
-    end = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= end:
-            return False
-        time.sleep(step)
-    return True
-
-
-def within(seconds: float, function: Callable[[], T]) -> T:
-    """For calls into a driver, which may never return."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    in_background(run).join(seconds)
-    if not outcome.done():
-        raise TimeoutError(f"no answer for {seconds:g} s")
-    return outcome.result()
 
 
 class Outbox:

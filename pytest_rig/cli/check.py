@@ -19,11 +19,11 @@ from rich.table import Table
 from rich.text import Text
 
 from pytest_rig.cli.rig_options import add_rig_options, rigs_of, site_of
-from pytest_rig.config.rig import CANDIDATE, RigConfig
+from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.units import show_size
 from pytest_rig.deploy.commands import Command
 from pytest_rig.deploy.deployment import Deployment
-from pytest_rig.deploy.launch import Launch, Request, has_variant, resolve
+from pytest_rig.deploy.launch import Launch, Request, resolve, variants_of
 from pytest_rig.deploy.lease import Lease, lock_keys
 from pytest_rig.deploy.predict import predict
 from pytest_rig.deploy.preflight import Check, attempt, make_builtins, port_checks, preflight
@@ -95,11 +95,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _launches(rig: RigConfig, variant: str | None, cell: str | None) -> tuple[list[Launch], list[Row]]:
     """Those that resolve, and what is wrong with the others."""
-    variants = [name for name in dict.fromkeys([CANDIDATE, *rig.variants, *rig.server.bin]) if has_variant(rig, name)]
     launches: dict[str, Launch] = {}
     rows: dict[str, Row] = {}
     for each in [cell] if cell else [None, *rig.cells]:
-        for request in (Request(name, each) for name in ([variant] if variant else variants or [CANDIDATE])):
+        for request in (Request(name, each) for name in ([variant] if variant else variants_of(rig))):
             if rig.server.attached and not (variant or cell) and lack(rig, request):
                 continue  # a run skips it
             try:

@@ -19,7 +19,7 @@ from typing import Any
 from pytest_rig.cli.rig_options import add_rig_options, rigs_of
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig, WorkerProcess
 from pytest_rig.deploy import commands
-from pytest_rig.deploy.launch import Launch, ProcessPlan, Request, has_variant, resolve
+from pytest_rig.deploy.launch import Launch, ProcessPlan, Request, resolve, variants_of
 from pytest_rig.deploy.secrets import Secrets
 from pytest_rig.llama import programs
 from pytest_rig.outcomes import InputError
@@ -87,8 +87,7 @@ def _boots(rig: RigConfig, args: argparse.Namespace) -> list[dict[str, Any]] | N
 
 
 def _plan(rig: RigConfig, args: argparse.Namespace) -> dict[str, Any]:
-    variants = [name for name in dict.fromkeys([CANDIDATE, *rig.variants, *rig.server.bin]) if has_variant(rig, name)]
-    variants = [args.variant] if args.variant else variants or [CANDIDATE]
+    variants = [args.variant] if args.variant else variants_of(rig)
     cells = [args.cell] if args.cell else [None, *rig.cells]
     launches = [resolve(rig, Request(variant, cell)) for cell in cells for variant in variants]
     pairs = itertools.combinations(launches[: len(variants)], 2)

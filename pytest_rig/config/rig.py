@@ -60,10 +60,6 @@ class Process(Table):
     env: Environment = Field(default_factory=dict)
     bin: dict[Name, str] = Field(default_factory=dict)
 
-    @property
-    def has_own_memory(self) -> bool:
-        return bool(self.gpu) and self.memory is None
-
     def _refuse_launch_keys(self, key: str) -> None:
         if stray := sorted(self.model_fields_set & Process.model_fields.keys()):
             raise ValueError(f"with `{key}` the process is not ours to start or guard; remove `{stray[0]}`")

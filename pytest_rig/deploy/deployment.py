@@ -7,10 +7,9 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
-from pytest_rig.agent.wire import in_background
+from pytest_rig.agent.threads import future_of, is_done_within, side_by_side
 from pytest_rig.config.rig import BASELINE, SERVER, ServerProcess, WorkerProcess
 from pytest_rig.deploy import diagnosis
 from pytest_rig.deploy.commands import LOOPBACK, Command, server_command, worker_command
@@ -20,7 +19,7 @@ from pytest_rig.deploy.launch import Launch, ProcessPlan
 from pytest_rig.deploy.predict import Prediction
 from pytest_rig.deploy.preflight import free_port, idle_worker
 from pytest_rig.deploy.process import Process
-from pytest_rig.deploy.site import Site, side_by_side, unfit
+from pytest_rig.deploy.site import Site, unfit
 from pytest_rig.hosts.ssh import Forward
 from pytest_rig.llama.client import Client, Disconnected, Refused
 from pytest_rig.llama.reading import Reading
@@ -163,7 +162,7 @@ class Deployment:
 
     def _owns_port(self, plan: ProcessPlan) -> bool:
         process = self.processes[plan.name]
-        pid = process.link.call("port_state", key=process.key, port=self._ports[plan.name])["pid"]
+        pid = process.link.call("listener", key=process.key, port=self._ports[plan.name])
         process.pid = pid or process.pid
         return bool(pid)
 
@@ -247,23 +246,15 @@ class Deployment:
 
     def supervise(self, request: Callable[[], T]) -> T:
         """Makes a request on another thread, and ends the wait as soon as the launch dies or stalls."""
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(request())
-            except BaseException as error:
-                future.set_exception(error)
-
         self.check()
         if self.stopped:
             raise RigFault.of(Cause.HARNESS_ERROR, f"this server ({self.launch}) was stopped by a later launch")
-        start, thread = time.monotonic(), in_background(run)
-        while thread.is_alive():
-            thread.join(0.1)
+        start, future = time.monotonic(), future_of(request)
+        while not is_done_within(0.25, future):
             self.check()
-            if thread.is_alive() and self._quiet_for(start) > self._timeouts.stall:
+            if self._quiet_for(start) > self._timeouts.stall:
                 self._fail(self._stall())
+        self.check()
         try:
             return future.result()
         except Disconnected as error:

@@ -85,7 +85,7 @@ def blame_for_stall(server: Process | None, workers: Mapping[Process, int], seco
     culprit = server
     for worker, port in workers.items():
         with contextlib.suppress(RigFault):
-            if worker.link.call("port_state", key=worker.key, port=port)["unread"]:
+            if worker.link.call("unread", port=port):
                 culprit = worker
                 break
     detail = f"; {culprit.name} leaves the server's requests unread" if culprit and culprit is not server else ""

@@ -47,10 +47,6 @@ class Request:
         chosen = [switch.variant for switch in overrides if isinstance(switch, Switch) and switch.variant]
         return cls(variant or (chosen[-1] if chosen else CANDIDATE), cell, overrides)
 
-    def to_json(self) -> dict[str, Any]:
-        layers = [layer.model_dump(exclude_defaults=True, exclude={"variant"}) for layer in self.overrides]
-        return {"variant": self.variant, "cell": self.cell, "overrides": layers}
-
 
 @dataclass(frozen=True)
 class ProcessPlan:
@@ -151,6 +147,12 @@ def has_variant(rig: RigConfig, name: str) -> bool:
     if rig.server.attached:
         return name == CANDIDATE
     return name in rig.variants or name in rig.server.bin
+
+
+def variants_of(rig: RigConfig) -> list[str]:
+    """The candidate comes first, even if it is missing: resolving it then says what to add."""
+    others = (name for name in (*rig.variants, *rig.server.bin) if has_variant(rig, name))
+    return list(dict.fromkeys([CANDIDATE, *others]))
 
 
 def resolve(rig: RigConfig, request: Request) -> Launch:

@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping
 
 import tenacity
 
+from pytest_rig.agent.threads import side_by_side
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.units import MIB, show_size
 from pytest_rig.deploy.launch import fingerprint
-from pytest_rig.deploy.site import Site, side_by_side
+from pytest_rig.deploy.site import Site
 from pytest_rig.hosts.link import Link
 from pytest_rig.outcomes import Cause, Finding, RigFault
 

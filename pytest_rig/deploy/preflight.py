@@ -10,11 +10,12 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from pytest_rig import provision
+from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.rig import ServerProcess, WorkerProcess
 from pytest_rig.config.units import MIB, show_size
 from pytest_rig.deploy.commands import wanted_port
 from pytest_rig.deploy.launch import Launch, ProcessPlan
-from pytest_rig.deploy.site import Site, side_by_side, unfit
+from pytest_rig.deploy.site import Site, unfit
 from pytest_rig.llama.client import Client
 from pytest_rig.outcomes import Cause, Finding, RigFault
 

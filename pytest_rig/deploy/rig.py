@@ -20,6 +20,8 @@ from pytest_rig.deploy.trial import Trial
 from pytest_rig.hosts.ssh import Forward
 from pytest_rig.outcomes import NotApplicable
 
+NOT_OURS = "needs ownership of the server, which is attached"
+
 
 def lack(rig: RigConfig, request: Request) -> str | None:
     """Why this rig cannot run the request, if it cannot."""
@@ -29,7 +31,7 @@ def lack(rig: RigConfig, request: Request) -> str | None:
         cell = rig.cells[request.cell] if request.cell else None
         reshaped = cell and (cell.model or cell.env or any(edits.args or edits.unset for edits in cell.edits))
         if request.overrides or reshaped or not has_variant(rig, request.variant):
-            return "needs ownership of the server, which is attached"
+            return NOT_OURS
     elif request.variant != Request().variant and not has_variant(rig, request.variant):
         return f"rig {rig.name} has no variant {request.variant!r}"
     return None
@@ -77,7 +79,7 @@ class Rig:
     ) -> Iterator[Server]:
         """Stops the live launch, boots this one and stops it again. With `fresh=False` it is reused and left up."""
         if fresh and self.config.server.attached:
-            raise NotApplicable("needs ownership of the server, which is attached")
+            raise NotApplicable(NOT_OURS)
         server = self.serve(self.plan(variant, cell, **overrides), fresh=fresh)
         try:
             yield server

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from pytest_rig.agent.threads import side_by_side
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.deploy.deployment import Deployment
@@ -17,7 +18,7 @@ from pytest_rig.deploy.launch import Launch, Request, fingerprint, resolve
 from pytest_rig.deploy.lease import Lease
 from pytest_rig.deploy.predict import Prediction, predict
 from pytest_rig.deploy.preflight import make_builtins, port_checks, preflight, raise_problems
-from pytest_rig.deploy.site import Site, side_by_side, unfit
+from pytest_rig.deploy.site import Site, unfit
 from pytest_rig.deploy.trial import Trial
 from pytest_rig.outcomes import Cause, RigFault
 

@@ -7,12 +7,11 @@ import ipaddress
 import itertools
 import posixpath
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
-from pytest_rig.agent.wire import Json, in_background
+from pytest_rig.agent.threads import in_background, side_by_side
+from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.units import MIB, show_size
 from pytest_rig.deploy.commands import LOOPBACK, NO_GPU, Binding, Command, at_home, environment, wanted_address
@@ -27,9 +26,6 @@ from pytest_rig.llama import programs
 from pytest_rig.llama.reading import Reading
 from pytest_rig.outcomes import Cause, Finding, RigFault
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 
 class DeadlineReached(BaseException):
     """The run must end now to give the rig back in time. No `except Exception` in a test may swallow it."""
@@ -38,21 +34,6 @@ class DeadlineReached(BaseException):
 def unfit(cause: Cause, message: str, process: str | None = None, lines: Iterable[str] = ()) -> RigFault:
     """The rig is at fault, whatever the cause."""
     return RigFault(Finding(cause, message, process, tuple(lines), blameless=True))
-
-
-def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Waits for all, then raises the first failure. Daemon threads, so that Ctrl-C does not wait for them."""
-
-    def run(item: T, future: Future[R]) -> None:
-        try:
-            future.set_result(function(item))
-        except BaseException as error:
-            future.set_exception(error)
-
-    jobs = [(item, Future[R]()) for item in items]
-    for thread in [in_background(run, *job) for job in jobs]:
-        thread.join()
-    return [future.result() for _, future in jobs]
 
 
 class Site:

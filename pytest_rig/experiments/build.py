@@ -13,8 +13,8 @@ from pytest_rig.config.variables import expand
 from pytest_rig.deploy.commands import Command, at_home, environment
 from pytest_rig.deploy.deployment import Deployment
 from pytest_rig.deploy.identity import Identity
-from pytest_rig.deploy.launch import Launch, ProcessPlan
-from pytest_rig.deploy.rig import Rig
+from pytest_rig.deploy.launch import Launch, ProcessPlan, variants_of
+from pytest_rig.deploy.rig import NOT_OURS, Rig
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.experiments.parity import variant_of
 from pytest_rig.llama import programs
@@ -108,11 +108,9 @@ def _relations(rig: Rig, builds: Mapping[str, Mapping[str, _Rank]]) -> Iterator[
 def build_identity(rig: Rig) -> Result:
     """What each process of each variant has really loaded. Boots those that this run has not booted yet."""
     if rig.config.server.attached:
-        raise NotApplicable("needs ownership of the server, which is attached")
+        raise NotApplicable(NOT_OURS)
     result, builds = Result("Identity of the builds"), {}
-    for variant in sorted(
-        filter(rig.has_variant, {CANDIDATE, *rig.config.variants}), key=lambda v: (v == CANDIDATE, v)
-    ):
+    for variant in reversed(variants_of(rig.config)):  # the candidate last, so that it is left running
         boot = rig.session.any_boot(rig.plan(variant), rig.trial)
         ranks = builds[variant] = _ranks(boot)
         result.findings += [*_skew(ranks), *_as_declared(boot.launch, ranks)]

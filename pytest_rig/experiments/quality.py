@@ -13,7 +13,7 @@ from pytest_rig.config.variables import expand_path
 from pytest_rig.deploy.commands import model_flags
 from pytest_rig.deploy.deployment import Deployment
 from pytest_rig.deploy.launch import Launch
-from pytest_rig.deploy.rig import Rig
+from pytest_rig.deploy.rig import NOT_OURS, Rig
 from pytest_rig.deploy.site import unfit
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.experiments.basefile import BaseFile
@@ -44,7 +44,7 @@ def quality(
 ) -> Result:
     """Each side is a variant's name or a `rig.plan(...)`. The text and its extent are the rig's `quality` table's."""
     if rig.config.server.attached:
-        raise NotApplicable("needs ownership of the server, which is attached")
+        raise NotApplicable(NOT_OURS)
     cell = cell or rig.cell or rig.config.quality.cell
     old, new = (rig.plan(side, cell) if isinstance(side, str) else side for side in (reference, candidate))
     text, settings = _text(rig.config), rig.config.quality

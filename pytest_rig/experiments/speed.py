@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pytest_rig.config.experiments import Workload
 from pytest_rig.config.rig import BASELINE
 from pytest_rig.deploy.launch import Launch
-from pytest_rig.deploy.rig import Rig
+from pytest_rig.deploy.rig import NOT_OURS, Rig
 from pytest_rig.experiments.sampling import Side, bench_once, serve_and_time
 from pytest_rig.experiments.standings import SpeedResult, conclude, sample_rows
 from pytest_rig.experiments.workload import Case, Prompts, cases_of
@@ -34,7 +34,7 @@ def speed(
     """
     perf = rig.config.perf
     if rig.config.server.attached:
-        raise NotApplicable("needs ownership of the server, which is attached")
+        raise NotApplicable(NOT_OURS)
     others = [candidates] if isinstance(candidates, str | Launch) else candidates or perf.candidates
     sides = _sides([rig.plan(side, cell) if isinstance(side, str) else side for side in (reference, *others)])
     if metrics is not None:

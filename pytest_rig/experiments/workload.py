@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.experiments import SpeedMetric, Workload
 from pytest_rig.deploy.server import Server
-from pytest_rig.deploy.site import side_by_side
 from pytest_rig.deploy.trial import Result
 from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, InputError

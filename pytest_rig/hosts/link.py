@@ -16,7 +16,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from pytest_rig.agent.wire import GREETING, Json, in_background
+from pytest_rig.agent.threads import in_background
+from pytest_rig.agent.wire import GREETING, Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.hosts.bundle import BOOTSTRAP, bundle, python_argv
 from pytest_rig.hosts.ssh import Ssh, detached, kill

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO
 
-from pytest_rig.agent.wire import in_background
+from pytest_rig.agent.threads import in_background
 from pytest_rig.hosts.bundle import python_argv
 from pytest_rig.outcomes import Cause, RigFault
 

@@ -9,13 +9,15 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 
 from pytest_rig.llama.reply import Reply
+
+_BURSTS = 32
+_LONGEST_PAUSE = 0.05
 
 
 class Refused(Exception):
@@ -74,6 +76,8 @@ class Client:
         return False
 
     def counters(self) -> dict[str, float]:
+        from prometheus_client.parser import text_string_to_metric_families  # slow to load, and few tests need it
+
         with self._request("/metrics", None, None) as response:
             families = text_string_to_metric_families(response.text)
             return {s.name.removeprefix("llamacpp:"): s.value for family in families for s in family.samples}
@@ -82,11 +86,7 @@ class Client:
         reply, pieces = Reply(sent_at=time.monotonic()), []
         body = {**body, "stream": True, "return_tokens": True, "return_progress": True}
         with self._request("/completion", body, None) as response:
-            for line in response.iter_lines(chunk_size=None, delimiter=b"\n"):
-                if self.abandoned:
-                    break
-                if not line.startswith((b"data: ", b"error: ")):
-                    continue
+            for line in self._events(response):
                 now = self.progress_at = time.monotonic()
                 event = json.loads(line.partition(b" ")[2].decode(errors="replace"))
                 if "error" in event or line.startswith(b"error"):
@@ -100,16 +100,35 @@ class Client:
                     reply.prompt_length = event["tokens_evaluated"] if isinstance(prompt, str) else len(prompt)
                     return reply
                 if "prompt_progress" not in event:
-                    self._add_tokens(reply, event, now)
+                    self.tokens_received += 1
+                    _add_tokens(reply, event, now)
+                    _let_tokens_gather(reply.arrivals, body.get("n_predict", 0) if body.get("ignore_eos") else 0)
         raise Disconnected(f"/completion: the stream broke off after {len(reply.tokens)} tokens")
 
-    def _add_tokens(self, reply: Reply, event: dict[str, Any], now: float) -> None:
-        reply.tokens += event.get("tokens", ())
-        reply.arrivals.append(now)
-        self.tokens_received += 1
-        for step in event.get("completion_probabilities", ()):
-            top = (each for each in step["top_logprobs"] if each["logprob"] is not None)
-            reply.logprobs.append({each["id"]: each["logprob"] for each in top})
+    def _events(self, response: requests.Response) -> Iterator[bytes]:
+        for line in response.iter_lines(chunk_size=None, delimiter=b"\n"):
+            if self.abandoned:
+                return
+            if line.startswith((b"data: ", b"error: ")):
+                yield line
+
+
+def _let_tokens_gather(arrivals: Sequence[float], length: int) -> None:
+    """Waking for every token of a fast stream takes CPU from the server, so the middle of a long one is read in bursts.
+
+    `length` is 0 unless the reply is sure to be that long: its first and last tokens must be timed exactly.
+    """
+    burst, count = length // _BURSTS, len(arrivals)
+    if burst > 1 and count % burst == 0 and count + 4 * burst <= length:
+        time.sleep(min(burst * (arrivals[-1] - arrivals[0]) / count, _LONGEST_PAUSE))
+
+
+def _add_tokens(reply: Reply, event: dict[str, Any], now: float) -> None:
+    reply.tokens += event.get("tokens", ())
+    reply.arrivals.append(now)
+    for step in event.get("completion_probabilities", ()):
+        top = (each for each in step["top_logprobs"] if each["logprob"] is not None)
+        reply.logprobs.append({each["id"]: each["logprob"] for each in top})
 
 
 def _error_in(text: str) -> object:

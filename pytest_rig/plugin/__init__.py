@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 
 import pytest
 
@@ -39,9 +42,23 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in (*(f"{marker}: rig gate: {gate.title}" for marker, gate in STANDARD_GATES.items()), *_MARKERS):
         config.addinivalue_line("markers", line)
     if config.option.rig and not config.option.help:
-        from pytest_rig.plugin.activate import activate
+        with _for_keeps():
+            from pytest_rig.plugin.activate import activate
 
-        activate(config)
+            activate(config)
+
+
+@contextlib.contextmanager
+def _for_keeps() -> Iterator[None]:
+    """What is loaded here lives as long as the run. Left to the collector, it costs a quarter of a short run's CPU."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @pytest.hookimpl(trylast=True)

@@ -10,14 +10,14 @@ import pytest
 
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, RigConfig
-from pytest_rig.deploy.launch import Request, resolve
-from pytest_rig.deploy.rig import lack
+from pytest_rig.deploy.launch import Request, resolve, variants_of
+from pytest_rig.deploy.rig import NOT_OURS, lack
 from pytest_rig.outcomes import InputError
 
 _NEEDS: dict[str, tuple[Callable[[RigConfig, Request], object], str]] = {
     "workers": (lambda rig, request: resolve(rig, request).workers, "the rig has no RPC workers"),
     "gpu": (lambda rig, _: any(p.gpu or p.memory for p in rig.processes), "the rig has no GPU"),
-    "ownership": (lambda rig, _: not rig.server.attached, "needs ownership of the server, which is attached"),
+    "ownership": (lambda rig, _: not rig.server.attached, NOT_OURS),
     "language": (lambda rig, request: resolve(rig, request).speaks, "the model's weights are random"),
     "production": (lambda rig, _: rig.production, "the rig has no [production]"),
     "feature": (lambda rig, _: rig.feature, "the rig has no [feature]"),
@@ -47,8 +47,7 @@ def wish_of(item: pytest.Item, rig: RigConfig) -> Wish:
         options |= mark.kwargs
     fresh, any_boot = bool(options.pop("fresh", False)), bool(options.pop("any_boot", False))
     if (variants := options.pop("variants", ())) == "all":
-        names = sorted({CANDIDATE, *rig.variants}, key=lambda name: (name == CANDIDATE, name))
-        variants = [name for name in names if not lack(rig, Request(name))]
+        variants = variants_of(rig)[::-1]
     elif not isinstance(variants, list | tuple):
         raise InputError(f'launch(variants={variants!r}): give a list of names, or "all"')
     if (cell := options.pop("cell_if_defined", None)) in rig.cells and not rig.server.attached:

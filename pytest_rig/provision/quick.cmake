@@ -3,8 +3,10 @@
 if(PROJECT_NAME STREQUAL "ggml")
     add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-O3>)
 elseif(PROJECT_NAME STREQUAL "llama.cpp")
-    # Unoptimised C++ calls thousands of small functions; without this each call goes through the dynamic linker.
-    add_link_options(LINKER:-Bsymbolic-functions)
+    # Unoptimised C++ calls thousands of small functions; without these options each call goes through the dynamic linker.
+    # Their names would also be half of each library, which every boot loads and every run hashes.
+    add_link_options(LINKER:-Bsymbolic-functions LINKER:--strip-all)
+    add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fvisibility-inlines-hidden>)
 
     # The loops over the whole vocabulary: loading it at boot, tokenising, and sampling each token.
     cmake_language(DEFER CALL set_property

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.bars import at_least, at_most
 from pytest_rig.deploy.server import Server
-from pytest_rig.deploy.site import side_by_side
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.outcomes import Cause, Finding
 from pytest_rig.scenarios.conversation import refuse_overflow

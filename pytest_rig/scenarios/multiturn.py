@@ -9,9 +9,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
+from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.bars import at_least, at_most
 from pytest_rig.deploy.server import Server
-from pytest_rig.deploy.site import side_by_side
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, RigFault
