@@ -8,11 +8,13 @@ The server is real. Its model is one recurrent layer, because attention over 500
 import argparse
 import sys
 
+import gguf
+import numpy as np
 from measuring import cost_of, meets, project, scratch
 
 from pytest_rig import provision
-from pytest_rig.provision import tiny
-from pytest_rig.provision.models import Shape
+from pytest_rig.provision.vocabulary import add_tokenizer
+from pytest_rig.provision.writer import Tensor, write_gguf
 
 RIG = """
 [rigs.bench]
@@ -34,6 +36,23 @@ SIZES = {"turns": (1, 10, 100), "depth": (200, 50_000, 500_000), "log": (0, 10, 
 """Next to nothing, then one and ten times the size. The log's is in MB."""
 
 
+def write_model(path):
+    """`builtin:tiny`'s words around one small Mamba block."""
+    header = gguf.GGUFWriter(None, "mamba")
+    sizes = {"context_length": 2**20, "embedding_length": 128, "block_count": 1, "ssm.inner_size": 256}
+    for key, size in (sizes | {"ssm.conv_kernel": 4, "ssm.state_size": 8, "ssm.time_step_rank": 8}).items():
+        header.add_uint32(f"mamba.{key}", size)
+    header.add_layer_norm_rms_eps(1e-6)
+    add_tokenizer(header)
+    tiny = gguf.GGUFReader(provision.builtin_model("tiny")).tensors
+    values = {tensor.name: tensor.data.astype(np.float32) for tensor in tiny if not tensor.name.startswith("blk")}
+    weights = {"attn_norm": 128, "ssm_in": (512, 128), "ssm_conv1d": (256, 4), "ssm_x": (24, 256), "ssm_dt": (256, 8)}
+    block = {f"{name}.weight": shape for name, shape in (weights | {"ssm_out": (128, 256)}).items()}
+    block |= {"ssm_conv1d.bias": 256, "ssm_dt.bias": 256, "ssm_a": (256, 8), "ssm_d": 256}
+    values |= {f"blk.0.{name}": np.full(shape, -0.01, np.float32) for name, shape in block.items()}
+    write_gguf(path, header, [Tensor(name, array.shape, array.copy) for name, array in values.items()], "the model")
+
+
 def cost(folder, case, size):
     chatter = "".join(map(LINE.format, range(1000)))
     (folder / "chatter.log").write_text(chatter * (size * 10**6 // len(chatter) if case == "log" else 0))
@@ -46,7 +65,7 @@ def main():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(SIZES))
     cases, met = parser.parse_args().cases or list(SIZES), []
     with scratch() as folder:
-        tiny.write(Shape(hybrid=True, layers=1, ctx=2**20), folder / "recurrent.gguf")
+        write_model(folder / "recurrent.gguf")
         (folder / "bin").mkdir()
         (folder / "bin/llama-server").write_text(SERVER.format(real=provision.builtin_bin() / "llama-server"))
         (folder / "bin/llama-server").chmod(0o755)

@@ -8,7 +8,10 @@ import pytest
 from faults import altered_model, copied_bin
 from support import eventually, processes_of
 
-from pytest_rig import provision
+from pytest_rig import Verdict, provision
+from pytest_rig.record.folder import read_record
+from pytest_rig.record.ledger import Ledger
+from pytest_rig.record.model import RunRecord, TestRecord
 
 
 def test_the_deadline_ends_the_run_and_restores_production(project, production):
@@ -136,3 +139,16 @@ def test_a_disk_that_fills_up_does_not_stop_the_clean_up(project, production, sm
     assert (production.steps, production.is_up()) == (["stop", "start"], True)
     run.folder = disk / "run"
     assert run.record["verdict"] == "interrupted"
+
+
+def test_a_large_record_catches_up_by_itself_and_is_whole_at_the_end(tmp_path):
+    ledger = Ledger(tmp_path, RunRecord(rigs={"t": {}}), {})
+    ledger.expect([TestRecord(id="test_it", rig="t", description="x" * 1_100_000)], [])
+    ledger.amend("test_it", Verdict.FAIL, "first")
+    ledger.save()
+    eventually(lambda: read_record(tmp_path).tests[0].message == "first")
+    ledger.amend("test_it", Verdict.FAIL, "last")
+    ledger.save()
+    ledger.close(cut_short=False)
+    record = read_record(tmp_path)
+    assert (record.verdict, record.tests[0].message) == (Verdict.FAIL, "last")

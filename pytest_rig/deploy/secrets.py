@@ -20,7 +20,7 @@ _IN_TEXT = re.compile(
     re.I | re.X,
 )
 """A key that its surroundings give away: these, then the key."""
-_SIGNS = ("://", "?", "uthorization", "-Key", "-key", "-token")
+_SIGNS = re.compile(r"://|[?&]|authorization|-key|-token")
 """Spares a log's lines the pattern."""
 _SHORTEST = 6
 """A shorter secret is masked where it is given, but not hunted in text, where it would hit ordinary words."""
@@ -73,7 +73,9 @@ class Secrets:
     def hide(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, MASK)
-        return _IN_TEXT.sub(rf"\1{MASK}", text) if any(sign in text for sign in _SIGNS) else text
+        if not _SIGNS.search(text.lower()):
+            return text
+        return "\n".join(map(self.hide, text.split("\n"))) if "\n" in text else _IN_TEXT.sub(rf"\1{MASK}", text)
 
     def hide_bytes(self, data: bytes) -> bytes:
         return self.hide(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")

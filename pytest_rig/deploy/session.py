@@ -20,6 +20,7 @@ from pytest_rig.deploy.predict import Prediction, predict
 from pytest_rig.deploy.preflight import make_builtins, port_checks, preflight, raise_problems
 from pytest_rig.deploy.site import Site, unfit
 from pytest_rig.deploy.trial import Trial
+from pytest_rig.llama.programs import Usage
 from pytest_rig.outcomes import Cause, RigFault
 
 # Another try may go better: memory and ports come and go.
@@ -54,6 +55,7 @@ class RigSession:
         self._booted: dict[str, Deployment] = {}
         self._unbootable: dict[str, RigFault] = {}
         self._predictions: dict[str, Prediction | None] = {}
+        self._alike: dict[str, set[str]] = {}
         self._models: dict[str, Json] = {}
         self._files: dict[tuple[str | None, str], str | None] = {}
 
@@ -64,11 +66,7 @@ class RigSession:
     @property
     def twins(self) -> list[list[str]]:
         """Pairs of variants that booted with the same code, argv and environment."""
-        seen: dict[str, dict[str, None]] = {}
-        for boot in (boot for boot in self.boots if boot.get("files")):
-            code = {name: sorted(map(str, set(loaded["sha256"].values()))) for name, loaded in boot["files"].items()}
-            seen.setdefault(fingerprint([boot["shape"], code]), {})[boot["variant"]] = None
-        pairs = {pair for variants in seen.values() for pair in itertools.combinations(sorted(variants), 2)}
+        pairs = {pair for variants in self._alike.values() for pair in itertools.combinations(sorted(variants), 2)}
         return [list(pair) for pair in sorted(pairs)]
 
     @contextlib.contextmanager
@@ -92,6 +90,14 @@ class RigSession:
         make_builtins(launches)
         raise_problems(preflight(self.site, launches))
         self._checked |= {launch.key for launch in launches}
+
+    def usage(self, launch: Launch) -> Usage:
+        """The `--help` of a launch's server."""
+        if launch.server.attached:
+            return Usage("")
+        self.inspect()
+        make_builtins([launch])
+        return self.site.usage(launch.server)
 
     def take(self) -> None:
         """Nothing is stopped for a run that could have been refused."""
@@ -203,6 +209,8 @@ class RigSession:
             self._models[launch.model] = model_identity(self.site, launch.server.host, launch.model)
         self.boots[-1] |= {"model": self._models.get(launch.model, {}), "build": deployment.build}
         self.boots[-1]["files"] = {each.process: {"host": each.host, "sha256": each.files} for each in found}
+        if code := {each.process: sorted(map(str, set(each.files.values()))) for each in found}:
+            self._alike.setdefault(fingerprint([launch.shape, code]), set()).add(launch.variant)
         for identity in found:
             for path, digest in identity.files.items():
                 if self._files.setdefault((identity.host, path), digest) != digest:

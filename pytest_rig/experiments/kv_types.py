@@ -67,7 +67,8 @@ def _holders(server: Server) -> list[Server | Worker]:
 def attention_modes(rig: Rig, pair: KvPair) -> AttentionModes:
     """Boots with the pair, and holds each process's mode against what the rig expects."""
     flags = ("-ctkd", "-ctvd") if pair.draft else ("-ctk", "-ctv")
-    launch = rig.plan(args=[flags[0], pair.k, flags[1], pair.v, "-fa", "on"])
+    usage = rig.session.usage(rig.plan())
+    launch = rig.plan(args=[flags[0], pair.k, flags[1], pair.v, *usage.flash_attention_on])
     result = AttentionModes(f"Attention mode of {pair}", launch=launch)
     rig.trial.add(result)
     try:

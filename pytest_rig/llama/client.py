@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -76,11 +77,10 @@ class Client:
         return False
 
     def counters(self) -> dict[str, float]:
-        from prometheus_client.parser import text_string_to_metric_families  # slow to load, and few tests need it
-
+        """By the names that the server gives. Prometheus's own parser would rename those that old builds mistype."""
         with self._request("/metrics", None, None) as response:
-            families = text_string_to_metric_families(response.text)
-            return {s.name.removeprefix("llamacpp:"): s.value for family in families for s in family.samples}
+            samples = re.findall(r"^llamacpp:(\w+)(?:\{.*\})? (\S+)", response.text, re.M)
+            return {name: float(value) for name, value in samples}
 
     def stream(self, body: Mapping[str, Any]) -> Reply:
         reply, pieces = Reply(sent_at=time.monotonic()), []

@@ -33,8 +33,16 @@ class Usage:
 
     @property
     def has_trace_level(self) -> bool:
-        """Such builds print buffer sizes only from level 4 on. In the others, 4 means a line for every token."""
-        return bool(re.search(r"\b4: trace", self.text))
+        """Such builds print buffer sizes only from level 4 on. In the others, 4 means a line for every token.
+
+        The first of them, such as 9222, still call that level "debug", but can already turn their log's prefix off.
+        """
+        return bool(re.search(r"\b4: trace", self.text)) or self.knows("--no-log-prefix")
+
+    @property
+    def flash_attention_on(self) -> list[str]:
+        """Old builds take the flag bare."""
+        return ["-fa"] if re.search(r"--flash-attn {2,}enable", self.text) else ["-fa", "on"]
 
 
 def commit_in(version: str) -> str | None:

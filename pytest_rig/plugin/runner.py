@@ -25,7 +25,7 @@ from pytest_rig.plugin.progress import Progress
 from pytest_rig.plugin.settings import Run, Settings, as_usage_error
 from pytest_rig.plugin.tenure import Tenure
 from pytest_rig.plugin.verdicts import restate
-from pytest_rig.record.evidence import file_name, rig_facts
+from pytest_rig.record.evidence import file_name
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.resume import Earlier
@@ -169,7 +169,7 @@ class Runner:
             )
         if call.when == "teardown":
             report.rig_test = attempt.finish().model_dump(mode="json")  # type: ignore[attr-defined]
-            report.rig_facts = rig_facts(attempt.session)  # type: ignore[attr-defined]
+            report.rig_facts = self._tenure(attempt.case).news()  # type: ignore[attr-defined]
             self._current = self._allure.attempt = None
             del item.stash[ATTEMPT]
         return report
@@ -205,7 +205,7 @@ class Runner:
         try:
             tenure.session.release()
         finally:
-            self._ledger.learn(name, rig_facts(tenure.session))
+            self._ledger.learn(name, tenure.news())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.deploy.session import RigSession
@@ -14,6 +14,7 @@ from pytest_rig.plugin.attempt import Attempt
 from pytest_rig.plugin.collection import Case, Collection
 from pytest_rig.plugin.deadline import Deadline
 from pytest_rig.plugin.settings import Run, Settings
+from pytest_rig.record.evidence import rig_facts
 
 
 class Tenure:
@@ -40,12 +41,18 @@ class Tenure:
         )
         self.count = 0
         self.is_released = False
+        self._known_boots = 0
         self._blockade = Blockade(settings.gates)
         self._out_of_service: str | None = None
         self._last = {scope: case for case in cases if not case.wish.lack for scope in (None, case.cell)}
         """By cell; None stands for the whole rig."""
         self._partial = partial_cells
         self._measured: dict[str | None, set[str]] = collections.defaultdict(set)
+
+    def news(self) -> Mapping[str, object]:
+        """For the ledger: the rig's facts, with the boots since it was last told. At the end, with all."""
+        known, self._known_boots = 0 if self.is_released else self._known_boots, len(self.session.boots)
+        return rig_facts(self.session, known)
 
     def blockage(self, case: Case) -> str | None:
         return self._out_of_service or self._blockade.reason(case.gates)

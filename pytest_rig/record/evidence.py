@@ -104,8 +104,8 @@ def _flatten(results: Sequence[Result], steps: Sequence[Step]) -> dict[str, Metr
     return metrics
 
 
-def rig_facts(session: RigSession) -> Mapping[str, object]:
-    """For `Ledger.learn`; plain JSON, since it may cross from an xdist worker."""
+def rig_facts(session: RigSession, known_boots: int) -> Mapping[str, object]:
+    """For `Ledger.learn`, which has the first `known_boots`. Plain JSON, since it may cross from an xdist worker."""
     site, lease = session.site, session.lease
     keys = ("hostname", "machine", "python", "cores", "cpu", "system")
     hosts = {
@@ -115,7 +115,8 @@ def rig_facts(session: RigSession) -> Mapping[str, object]:
     }
     facts = {
         "hosts": hosts,
-        "launches": session.boots,
+        "known_boots": known_boots,
+        "launches": session.boots[known_boots:],
         "notes": lease.notes,
         "production": lease.production,
         "twins": session.twins,

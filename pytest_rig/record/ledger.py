@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from pytest_rig.record.folder import RECORD, write_atomically
 from pytest_rig.record.model import FindingRecord, GateRecord, RigRecord, RunRecord, TestRecord
 
 _RAN = (Verdict.PASS, Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.KNOWN_FAILURE)
+_LARGE = 1 << 20
+"""A larger record is written at this many bytes a second at most, or the cost would grow as the tests squared."""
 
 
 def roll_up(tests: Iterable[TestRecord]) -> Verdict:
@@ -34,6 +37,9 @@ class Ledger:
         self._texts: list[str] = []
         """Each test's JSON, so that saving does not serialise the whole run again."""
         self._unselected: list[TestRecord] = []
+        self._changing = threading.RLock()
+        self._next_write = 0.0
+        self._deferred: threading.Timer | None = None
 
     def expect(self, selected: Sequence[TestRecord], unselected: Sequence[TestRecord]) -> None:
         for test in selected:
@@ -50,9 +56,10 @@ class Ledger:
         return self.record.tests[self._places[test_id]]
 
     def put(self, test: TestRecord) -> None:
-        place = self._places.setdefault(test.id, len(self._texts))
-        self.record.tests[place : place + 1] = [test]
-        self._texts[place : place + 1] = [test.model_dump_json()]
+        with self._changing:
+            place = self._places.setdefault(test.id, len(self._texts))
+            self.record.tests[place : place + 1] = [test]
+            self._texts[place : place + 1] = [test.model_dump_json()]
 
     def amend(self, test_id: str, verdict: Verdict, message: str, **more: Any) -> None:
         self.put(self[test_id].model_copy(update={"verdict": verdict, "message": message, **more}))
@@ -61,9 +68,11 @@ class Ledger:
         """What the rig's owner says of it. Trouble in giving the rig back is entered as a test of its own."""
         facts = dict(facts)
         problems = [FindingRecord.model_validate(problem) for problem in facts.pop("problems", ())]
-        known = self.record.rigs[rig]
-        self.record.rigs[rig] = RigRecord.model_validate({**dict(known), **facts})
-        self.record.rigs[rig].boots = len(self.record.rigs[rig].launches)
+        if "launches" in facts:
+            facts["launches"] = self.record.rigs[rig].launches[: facts.pop("known_boots", 0)] + facts["launches"]
+        with self._changing:
+            learnt = self.record.rigs[rig] = RigRecord.model_validate({**dict(self.record.rigs[rig]), **facts})
+            learnt.boots = len(learnt.launches)
         if problems:
             first = problems[0]
             entry = TestRecord(id=f"giving_back[rig={rig}]", rig=rig, verdict=Verdict.ERROR, findings=problems)
@@ -80,19 +89,43 @@ class Ledger:
                 rig.gate_details[marker] = GateRecord(title=gate.title, ran=ran, total=total)
 
     def save(self) -> None:
-        self._roll_up()
-        self.record.seconds = round(time.time() - self.record.started, 3)
-        head = self.record.model_dump_json(exclude={"tests"}, indent=1).removesuffix("\n}")
-        tests = ",\n  ".join(self._texts)
-        try:
-            write_atomically(self.folder / RECORD, f'{head},\n "tests": [\n  {tests}\n ]\n}}\n')
-            self.trouble = None
-        except OSError as error:
-            self.trouble = f"{self.folder / RECORD} could not be written: {error.strerror}"
+        """At once, unless the record is large and has only just been written."""
+        with self._changing:
+            if (wait := self._next_write - time.monotonic()) <= 0:
+                self._write()
+            elif self._deferred is None:
+                self._deferred = threading.Timer(wait, self._write)
+                self._deferred.daemon = True
+                self._deferred.start()
+
+    def _write(self) -> None:
+        with self._changing:
+            self._cancel_deferred()
+            self._roll_up()
+            self.record.seconds = round(time.time() - self.record.started, 3)
+            head = self.record.model_dump_json(exclude={"tests"}, indent=1).removesuffix("\n}")
+            tests = ",\n  ".join(self._texts)
+            text = f'{head},\n "tests": [\n  {tests}\n ]\n}}\n'
+            self._next_write = time.monotonic() + (len(text) / _LARGE if len(text) > _LARGE else 0)
+            try:
+                write_atomically(self.folder / RECORD, text)
+                self.trouble = None
+            except OSError as error:
+                self.trouble = f"{self.folder / RECORD} could not be written: {error.strerror}"
+
+    def _cancel_deferred(self) -> None:
+        if self._deferred:
+            self._deferred.cancel()
+        self._deferred = None
 
     def close(self, *, cut_short: bool, other_failures: int = 0) -> None:
         """`other_failures` counts those of tests that belong to no rig."""
-        self._roll_up()
+        with self._changing:
+            self._roll_up()
+            self._conclude(cut_short, other_failures)
+            self._write()
+
+    def _conclude(self, cut_short: bool, other_failures: int) -> None:
         record = self.record
         verdicts = [rig.verdict for rig in record.rigs.values()]
         if other_failures:
@@ -104,7 +137,6 @@ class Ledger:
         if record.strict and record.succeeded and (undecided := self._undecided()):
             record.notes.append(f"--rig-strict fails the run: {'; '.join(undecided)}")
             record.verdict = Verdict.FAIL
-        self.save()
 
     def _undecided(self) -> list[str]:
         loose = (Verdict.INCONCLUSIVE, Verdict.SKIPPED)
@@ -118,6 +150,7 @@ class Ledger:
 
     def discard(self) -> None:
         """For a run that was refused before it began."""
+        self._cancel_deferred()
         (self.folder / RECORD).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.folder.rmdir()
