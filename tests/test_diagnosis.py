@@ -226,3 +226,9 @@ def test_a_log_that_grows_does_not_hide_a_stall_for_ever(bench, sandbox, llama_b
     chatty = wrapper_bin(sandbox / "bin", llama_bin, worker='"$REAL" "$@" & while sleep 0.1; do echo busy; done')
     server = bench(f"variants.candidate.bin = '{chatty}'\ntimeouts.stall = '1 s'").serve()
     assert ending(server.deployment.supervise, lambda: threading.Event().wait(60)).cause is Cause.STALLED
+
+
+def test_no_split_with_no_device_is_a_bad_argument(bench):
+    finding = ending(bench('workers = []\nunset = "-ts"\nargs = "-sm none"').serve)
+    assert (finding.cause, finding.process) == (Cause.BAD_ARGUMENT, "server")
+    assert "main_gpu" in finding.lines[0]

@@ -194,3 +194,10 @@ def test_a_declared_gpu_that_holds_nothing_is_named(bench, cards):
 def test_unknown_placement_is_no_pass(bench):
     b = bench('args = "-lv 3"')
     assert ending(b.judge, composition(b.serve())).cause is Cause.NOT_MEASURED
+
+
+def test_reading_a_long_stream_in_bursts_loses_no_token(bench):
+    server = bench().serve()
+    burst, one_by_one = (server.complete("Once upon a time", 256, ignore_eos=forced) for forced in (True, False))
+    assert len(burst.tokens) == len(burst.arrivals) == burst.generated == 256
+    assert burst.text == one_by_one.text

@@ -136,13 +136,21 @@ def test_drift(flags, log, words):
 
 def test_flags_are_known_from_help_and_removed_ones_are_not():
     usage = Usage("-c,    --ctx-size N    size\n--draft N    the argument has been removed. use --spec-draft-n-max\n")
-    assert [usage.knows(flag) for flag in ("-c", "--ctx-size", "--ctx", "--draft", "--spec-draft-n-max")] == [
-        1,
-        1,
-        0,
-        0,
-        0,
-    ]
+    asked = ("-c", "--ctx-size", "--ctx", "--draft", "--spec-draft-n-max")
+    assert [flag for flag in asked if usage.knows(flag)] == ["-c", "--ctx-size"]
+
+
+@pytest.mark.parametrize(
+    ("text", "attention", "needs_level_4"),
+    [
+        ("-fa,   --flash-attn        enable Flash Attention\n--log-prefix   Enable", ["-fa"], False),
+        ("-fa,   --flash-attn [on|off|auto]  set\n - 4: debug\n--log-prefix   Enable", ["-fa", "on"], False),
+        ("-fa,   --flash-attn [on|off|auto]  set\n - 4: debug\n--log-prefix, --no-log-prefix", ["-fa", "on"], True),
+    ],
+    ids=["6191", "7880", "9222"],
+)
+def test_an_old_builds_ways_are_known_from_its_help(text, attention, needs_level_4):
+    assert (Usage(text).flash_attention_on, Usage(text).has_trace_level) == (attention, needs_level_4)
 
 
 @pytest.mark.parametrize("text", ["version: 0.5.0 (build 0, commit 0c1e570)", "version: 6191 (0c1e570)", "b7-0c1e570"])

@@ -73,7 +73,7 @@ def quality(
     result.measure("perplexity_ratio", ours.perplexity / theirs.perplexity)
     for name in ("kld", "kld_p99", "same_top"):
         result.measure(name, getattr(ours, name))
-    result.measure("scored_tokens", ours.tokens)
+    result.measure("scored_tokens", theirs.tokens)
     if untested := untested_difference("llama-perplexity", *left_out):
         result.findings.append(untested)
     return result

@@ -18,7 +18,7 @@ _NUMBER = r"(-?(?:[\d.]+|nan|inf))"
 class Scores:
     perplexity: float
     tokens: int
-    """How many were scored."""
+    """How many were scored; 0 in a comparison by an old build, which does not say."""
     kld: float | None = None
     kld_p99: float | None = None
     same_top: float | None = None
@@ -47,9 +47,9 @@ def scores_in(output: str) -> Scores | None:
     perplexity = number(r"(?:Final estimate: PPL =|Mean PPL\(Q\) +:) +#")
     if perplexity is None and running and "nan" in running[-1]:
         perplexity = float("nan")  # it gives no final estimate then
-    if perplexity is None or extent is None:
+    if perplexity is None:
         return None
-    chunks, context = int(extent[1]), int(extent[2])
+    chunks, context = map(int, extent.groups()) if extent else (0, 0)
     same_top = number(r"Same top p: +#")
     return Scores(
         perplexity,

@@ -21,7 +21,7 @@ _TABLE = (
     (Cause.UNSUPPORTED, r"does not support split buffers|not implemented for architecture|unknown model architecture"),
     (Cause.UNSUPPORTED, r"RPC not supported in this build|failed to find RPC (?:backend|device add)"),
     (Cause.BAD_ARGUMENT, r"error: (?:invalid|unknown) (?:argument|device|parameter|number)|Invalid parameters"),
-    (Cause.BAD_ARGUMENT, r"error while handling (?:argument|environment variable)"),
+    (Cause.BAD_ARGUMENT, r"error while handling (?:argument|environment variable)|invalid value for main_gpu"),
     (Cause.OUT_OF_MEMORY, r"(?:cudaMalloc\w*|hipMalloc\w*) failed|(?:CUDA|ROCm|HIP|MUSA) error: out of memory"),
     (Cause.OUT_OF_MEMORY, r"ErrorOutOf(?:Device|Host)Memory|Device memory allocation of size \d+ failed"),
     (Cause.OUT_OF_MEMORY, r"kIOGPUCommandBufferCallbackErrorOutOfMemory|[Ii]nsufficient [Mm]emory|std::bad_alloc"),
