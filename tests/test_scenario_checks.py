@@ -246,6 +246,15 @@ def test_the_search_finds_the_stale_checkpoint_and_nothing_without_it(bench):
     b.judge(clean, compared_answers=at_least(60))
 
 
+def test_the_servers_prompt_cache_does_not_hide_answers_from_the_search(bench):
+    b = bench('workers = []\nunset = "-ts"')
+    server, replies = b.serve(), []
+    server.listeners.append(replies)
+    run = independence(server, sequences=20)
+    b.judge(run, compared_answers=at_least(2 * 20))
+    assert any(reply.cached for reply in replies), "the cache was in use"
+
+
 def test_a_restored_slot_goes_on_as_before(bench):
     b = bench('model = "builtin:tiny-hybrid"')
     run = state_round_trip(b.serve())

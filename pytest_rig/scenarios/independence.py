@@ -49,9 +49,20 @@ class Case:
             prompts: tuple[Prompt, ...] = getattr(self, part)
             changes = [prompts[:n] + prompts[n + 1 :] for n in range(len(prompts)) if len(prompts) > 1]
             changes += [prompts[:n] + prompts[n + 2 :] for n in range(len(prompts) - 1) if len(prompts) > 2]
-            longest = max(map(len, prompts))
-            changes += [tuple(prompt[:limit] for prompt in prompts) for limit in (longest // 2, longest - 1) if limit]
+            changes += [tuple(prompt[:limit] for prompt in prompts) for limit in _cuts(max(map(len, prompts)))]
+            changes += [_each(prompts, one, one[:limit]) for one in dict.fromkeys(prompts) for limit in _cuts(len(one))]
             yield from (dataclasses.replace(self, **{part: changed}) for changed in changes)  # type: ignore[arg-type]
+
+
+def _cuts(length: int) -> list[int]:
+    """Every short length, since a fault may need exactly one; then less a half, a quarter, and so on."""
+    halvings = (length - (length >> shift) for shift in range(1, length.bit_length()))
+    return sorted({*range(1, min(length, _SHORT + 1)), *halvings})
+
+
+def _each(prompts: tuple[Prompt, ...], old: Prompt, new: Prompt) -> tuple[Prompt, ...]:
+    """A repeated prompt stays a repetition."""
+    return tuple(new if prompt == old else prompt for prompt in prompts)
 
 
 def _prompts(rng: random.Random, count: int, longest: int) -> tuple[Prompt, ...]:
@@ -68,6 +79,10 @@ def _prompts(rng: random.Random, count: int, longest: int) -> tuple[Prompt, ...]
     return tuple(prompts)
 
 
+def _spelt(prompts: Sequence[Prompt], alphabet: Sequence[int]) -> list[Prompt]:
+    return [tuple(alphabet[letter] for letter in prompt) for prompt in prompts]
+
+
 class _Player:
     def __init__(self, server: Server, rng: random.Random) -> None:
         self._server = server
@@ -76,15 +91,29 @@ class _Player:
         self.compared = 0
 
     def play(self, case: Case, alphabet: Sequence[int]) -> list[Reply]:
+        earlier, requests = _spelt(case.earlier, alphabet), _spelt(case.requests, self.own)
+        self._erase(case)
+        for prompt in earlier:
+            self._ask(prompt, case.earlier_slot)
+        replies = [self._ask(prompt, 0) for prompt in requests]
+        self._erase(case)
+        self._forget([*earlier, *requests[:-1]])
+        return replies
+
+    def _ask(self, prompt: Prompt, slot: int) -> Reply:
+        return self._server.complete(prompt, _GENERATED, id_slot=slot, ignore_eos=True, n_probs=TOP)
+
+    def _erase(self, case: Case) -> None:
         for slot in {0, case.earlier_slot}:
             self._server.slot_action(slot, "erase")
-        for prompt in case.earlier:
-            self._ask(alphabet, prompt, case.earlier_slot)
-        return [self._ask(self.own, prompt, 0) for prompt in case.requests]
 
-    def _ask(self, alphabet: Sequence[int], prompt: Prompt, slot: int) -> Reply:
-        tokens = [alphabet[letter] for letter in prompt]
-        return self._server.complete(tokens, _GENERATED, id_slot=slot, ignore_eos=True, n_probs=TOP)
+    def _forget(self, prompts: Sequence[Prompt]) -> None:
+        """The server keeps displaced prompts in host memory, and would answer the next play from this one's state.
+
+        Nothing clears that cache, but a request that names no slot moves its entry into one, which can be erased.
+        """
+        for prompt in dict.fromkeys(prompts):
+            self._server.slot_action(self._server.complete(prompt, 1, ignore_eos=True).slot or 0, "erase")
 
     def dependence(self, case: Case, alphabets: Sequence[Sequence[int]] | None = None) -> str | None:
         one, other = (self.play(case, alphabet) for alphabet in alphabets or self.others)
@@ -105,7 +134,7 @@ class _Player:
 
     def recipe(self, case: Case) -> list[str]:
         def ids(alphabet: Sequence[int], prompts: Sequence[Prompt]) -> str:
-            return ", then ".join(str([alphabet[letter] for letter in prompt]) for prompt in prompts)
+            return ", then ".join(str(list(prompt)) for prompt in _spelt(prompts, alphabet))
 
         return [
             f"on erased slot {case.earlier_slot}, send {ids(self.others[0], case.earlier)}",
