@@ -190,8 +190,9 @@ def test_a_start_that_a_dead_agent_began_is_not_run_again(project, production, s
     process = project.start()
     eventually(lambda: "start" in production.steps)
     os.kill(int((project.folder / "agent").read_text()), signal.SIGKILL)
-    project.finish(process)
+    run = project.finish(process)
     assert (production.steps, production.is_up()) == (["stop", "start"], True)
+    assert run.record["rigs"]["t"]["production"]["is_up"], "the run waits for the guardian, and knows how it ended"
 
 
 def test_a_test_that_boots_by_hand_is_refused_before_the_stop_too(project, production):

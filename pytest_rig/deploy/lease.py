@@ -188,7 +188,7 @@ class Lease:
             self._close(self._site.links[production.host])  # its agent has begun the restore already
         try:
             self._follow_up_on_lost_agents()
-            self.restore()
+            self._restore_even_if_the_agent_dies()
         except RigFault as fault:
             finding = fault.finding
             if finding.cause not in (Cause.RESTORE_FAILED, Cause.PRODUCTION_UNHEALTHY):
@@ -197,6 +197,15 @@ class Lease:
             self.problems.append(finding)
         side_by_side(self._close, self._site.reachable)
         self._locked = False
+
+    def _restore_even_if_the_agent_dies(self) -> None:
+        try:
+            self.restore()
+        except RigFault as fault:
+            if fault.finding.cause is not Cause.HOST_LOST:
+                raise
+            self._follow_up_on_lost_agents()
+            self.restore()
 
     def _follow_up_on_lost_agents(self) -> None:
         """A new agent gets the lock only once the old one, or its guardian, has cleaned up."""
