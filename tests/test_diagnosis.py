@@ -228,7 +228,7 @@ def test_a_log_that_grows_does_not_hide_a_stall_for_ever(bench, sandbox, llama_b
     assert ending(server.deployment.supervise, lambda: threading.Event().wait(60)).cause is Cause.STALLED
 
 
-def test_no_split_with_no_device_is_a_bad_argument(bench):
-    finding = ending(bench('workers = []\nunset = "-ts"\nargs = "-sm none"').serve)
+def test_a_main_device_that_is_not_there_is_a_bad_argument(bench):
+    finding = ending(bench('unset = "-ts"\nargs = "-sm none -mg 5"').serve)
     assert (finding.cause, finding.process) == (Cause.BAD_ARGUMENT, "server")
     assert "main_gpu" in finding.lines[0]

@@ -76,6 +76,7 @@ def test_what_adds_up_and_what_does_not():
         ("llama_model_load: error loading model: unable to allocate CUDA0 buffer", Cause.OUT_OF_MEMORY),
         ("llama_model_load: error loading model: unknown model architecture: 'x'", Cause.UNSUPPORTED),
         ("gguf_init_from_file_impl: invalid magic characters: 'html', expected 'GGUF'", Cause.BAD_MODEL),
+        ("llama_model_load: invalid value for main_gpu: 0 (available devices: 0)", Cause.BAD_ARGUMENT),
         ("RPC server version mismatch: 3.0.0", Cause.RPC_VERSION_MISMATCH),
         ("srv start: couldn't bind HTTP server socket, hostname: 127.0.0.1, port: 8080", Cause.PORT_IN_USE),
         ("ggml_cuda_init: failed to initialize CUDA: no CUDA-capable device is detected", Cause.CPU_FALLBACK),

@@ -15,6 +15,9 @@ elseif(PROJECT_NAME STREQUAL "llama.cpp")
 
     # Small files spend their time reading the same headers, so those of one kind are compiled as one.
     function(rig_compile_together target pattern)
+        if(NOT TARGET ${target})
+            return()
+        endif()
         file(GLOB files "${CMAKE_SOURCE_DIR}/${pattern}")
         set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
         string(MAKE_C_IDENTIFIER "${pattern}" group)

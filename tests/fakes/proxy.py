@@ -19,6 +19,12 @@ with socket.create_server(("127.0.0.1", 0)) as probe:
 planted = []
 
 
+def is_part_of_a_long_history(body):
+    """Its first, short pieces count too: a start that changed on the way would show as a cache miss instead."""
+    length = len(body["prompt"]) if isinstance(body.get("prompt"), list) else 0
+    return length > (70 if body.get("cache_prompt", True) else 110)
+
+
 def meddle_with_request(path, body):
     if fault == "always-cached":
         body.pop("cache_prompt", None)
@@ -31,7 +37,7 @@ def meddle_with_request(path, body):
         file = Path(argv[argv.index("--slot-save-path") + 1], body["filename"])
         data = file.read_bytes()
         file.write_bytes(data[:-4096] + bytes(4096))
-    elif fault == "forgets-the-start" and isinstance(body.get("prompt"), list) and len(body["prompt"]) > 110:
+    elif fault == "forgets-the-start" and is_part_of_a_long_history(body):
         body["prompt"][:64] = body["prompt"][70:71] * 64
     elif path == "/tokenize":
         planted.extend(re.findall(r'password for .* is "([a-z]+)"', body["content"]) if fault == "leaks" else [])
@@ -40,7 +46,7 @@ def meddle_with_request(path, body):
 
 def meddle_with_line(line, body):
     if fault == "leaks" and planted and body.get("id_slot") == 1 and b'"stop":true' in line:
-        return line.replace(b'"content":""', f'"content":" {planted[0]} {planted[-1]}"'.encode(), 1)
+        return line.replace(b'"content":""', b'"content":" %s"' % " ".join(planted).encode(), 1)
     if fault.startswith("commit="):
         return re.sub(rb'"build_info":"[^"]*"', f'"build_info":"b1-{fault[7:]}"'.encode(), line)
     if fault == "says-nothing" and body.get("n_probs"):
