@@ -228,6 +228,23 @@ def test_a_log_that_grows_does_not_hide_a_stall_for_ever(bench, sandbox, llama_b
     assert ending(server.deployment.supervise, lambda: threading.Event().wait(60)).cause is Cause.STALLED
 
 
+@pytest.mark.parametrize(
+    ("args", "cut_logs", "cause", "boots"),
+    [("-sm row", 1, Cause.UNSUPPORTED, 2), ("-sm row", 9, Cause.SERVER_DIED, 3), ("", 1, Cause.SERVER_DIED, 2)],
+    ids=["a whole log names the cause", "no log is ever whole", "a boot that then works has still failed"],
+)
+def test_a_server_that_exits_before_its_log_is_written(bench, sandbox, llama_bin, args, cut_logs, cause, boots):
+    script = f"""
+        echo >> {sandbox}/boots
+        [ $(wc -l < {sandbox}/boots) -gt {cut_logs} ] && exec "$REAL" "$@"
+        echo "load_model: loading model 'tiny'"; exit 1
+    """
+    wrapper_bin(sandbox / "bin", llama_bin, server=script)
+    b = bench(f'args = "{args}"\nvariants.candidate.bin = "{sandbox}/bin"')
+    assert [ending(b.serve).cause for _ in range(2)] == [cause, cause]
+    assert (len(b.session.boots), b.session.is_serving) == (boots, False)
+
+
 def test_a_main_device_that_is_not_there_is_a_bad_argument(bench):
     finding = ending(bench('unset = "-ts"\nargs = "-sm none -mg 5"').serve)
     assert (finding.cause, finding.process) == (Cause.BAD_ARGUMENT, "server")

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_rig.deploy.process import Process
 from pytest_rig.llama.reading import Reading, Sign
+from pytest_rig.llama.signs import LAST_WORDS
 from pytest_rig.outcomes import Cause, Finding, RigFault
 
 # These are seen in processes that live on, and so explain no death.
@@ -35,6 +36,13 @@ def _sign(process: Process) -> Sign | None:
 
 def has_trouble(process: Process) -> bool:
     return process.exited.is_set() or process.frozen or any(sign.fatal for sign in reading_of(process).signs)
+
+
+def lost_its_last_words(server: Process | None) -> bool:
+    """It gave up by itself, and its log ends before it says why."""
+    if server is None or server.exit_code != 1 or _sign(server):
+        return False
+    return not any(re.search(LAST_WORDS, line) for line in reading_of(server).tail)
 
 
 def _own_fault(process: Process, died: Cause) -> Finding:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.agent.wire import Json
-from pytest_rig.config.rig import RigConfig
+from pytest_rig.config.rig import SERVER, RigConfig
 from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.deploy.diagnosis import lost_its_last_words
 from pytest_rig.deploy.identity import model_identity
 from pytest_rig.deploy.launch import Launch, Request, fingerprint, resolve
 from pytest_rig.deploy.lease import Lease
@@ -25,6 +26,7 @@ from pytest_rig.outcomes import Cause, RigFault
 
 # Another try may go better: memory and ports come and go.
 _PASSING = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE, Cause.RIG_BUSY)
+_SPARE_BOOTS = 2
 
 
 class RigSession:
@@ -124,6 +126,31 @@ class RigSession:
             live.sync()
             if launch.server.attached or live.erase_slots():
                 return live
+        try:
+            return self._boot(launch, trial, fresh=fresh)
+        except RigFault as fault:
+            if self.live is live:  # nothing was started
+                raise
+            raise self._heard_out(fault, launch, trial) from None
+
+    def _heard_out(self, fault: RigFault, launch: Launch, trial: Trial) -> RigFault:
+        """Boots again only to learn the cause of a failure. One that then boots has still failed."""
+        for _ in range(_SPARE_BOOTS):
+            server = self.live.processes.get(SERVER) if self.live else None
+            if fault.finding.cause is not Cause.SERVER_DIED or not lost_its_last_words(server):
+                break
+            del self._unbootable[launch.key]
+            try:
+                self._boot(launch, trial, fresh=True)
+            except RigFault as again:
+                fault = again
+            else:
+                self.stop_live()
+                self._unbootable[launch.key] = fault
+                break
+        return fault
+
+    def _boot(self, launch: Launch, trial: Trial, *, fresh: bool) -> Deployment:
         deployment = self.start_workers(launch, trial, fresh=fresh)
         with self._booting(deployment):
             deployment.start_server()

@@ -12,6 +12,9 @@ LOST_WORKER = r"Remote RPC server crashed|Failed to connect to \S+:\d+|GGML_ASSE
 NOT_A_SIGN = r" - kv +\d+:|pinned memory"
 """A model's metadata may say anything, and llama.cpp goes on without pinned memory."""
 
+LAST_WORDS = r"exiting due to"
+"""What a server logs before it gives up loading. Newer builds exit without waiting for their logger."""
+
 _TABLE = (
     (Cause.WRONG_BUILD, r"error while loading shared libraries|symbol lookup error|version `\S+' not found"),
     (Cause.WRONG_BUILD, r"no kernel image is available|Illegal instruction|PTX was compiled with an unsupported"),
