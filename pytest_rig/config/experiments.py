@@ -32,10 +32,13 @@ class Workload(Table):
     pairs: Annotated[int, Field(ge=2, strict=True)] = 16
     budget: Duration = 1800.0
 
-    @model_validator(mode="after")
-    def _source_can_measure_it(self) -> Self:
+    def refuse_unmeasurable(self) -> None:
         if self.source == "llama-bench" and (set(self.concurrency) != {1} or set(self.metrics) == {"ttft"}):
             raise ValueError('llama-bench measures neither `concurrency` nor ttft; use source = "server"')
+
+    @model_validator(mode="after")
+    def _source_can_measure_it(self) -> Self:
+        self.refuse_unmeasurable()
         return self
 
 
@@ -68,7 +71,7 @@ class Perf(Workload):
     @model_validator(mode="after")
     def _cells_can_be_measured(self) -> Self:
         for cell in self.cells:
-            Workload.model_construct(**self.changes(cell))._source_can_measure_it()  # type: ignore[operator]
+            Workload.model_construct(**self.changes(cell)).refuse_unmeasurable()
         return self
 
 

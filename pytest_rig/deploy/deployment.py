@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from pytest_rig.agent.threads import future_of, is_done_within, side_by_side
-from pytest_rig.config.rig import BASELINE, SERVER, ServerProcess, WorkerProcess
+from pytest_rig.config.rig import SERVER, ServerProcess, WorkerProcess
 from pytest_rig.deploy import diagnosis
 from pytest_rig.deploy.commands import LOOPBACK, Command, server_command, worker_command
 from pytest_rig.deploy.drift import drift
@@ -136,7 +135,7 @@ class Deployment:
         self.sync()
         with_gpu = [process.name for process in self.launch.owned if self.site.gpus_of(process.config)]
         if findings := drift(self.launch, self.readings, self.slots, self.slot_context, with_gpu):
-            raise self._blamed(*findings)
+            raise self.launch.fault(*findings)
         if SERVER in self.processes and self.readings[SERVER].lost_pipeline:
             self.notes.append(
                 "the server ran short of memory and gave up pipeline parallelism, which changes its speed"
@@ -186,16 +185,11 @@ class Deployment:
 
     # Watch
 
-    def _blamed(self, *findings: Finding) -> RigFault:
-        if self.launch.variant != BASELINE:
-            return RigFault(*findings)
-        return RigFault(*(dataclasses.replace(f, message=f"baseline: {f.message}", blameless=True) for f in findings))
-
     def _fail(self, finding: Finding) -> None:
         """The first fault is the launch's last word; every later request gets it again."""
         with self._diagnosing:
             if self.fault is None:
-                self.fault = self._blamed(finding)
+                self.fault = self.launch.fault(finding)
                 self.stop(grace=0)
         raise self.fault
 
@@ -270,7 +264,7 @@ class Deployment:
         if self._forward and not self._forward.is_open:
             self._fail(Finding(Cause.HOST_LOST, f"{self.launch.server.host}: the forward to the server broke"))
         died = self.launch.server.attached and not self.client.is_healthy()
-        return self._blamed(Finding(Cause.SERVER_DIED if died else Cause.REQUEST_FAILED, str(error), SERVER))
+        return self.launch.fault(Finding(Cause.SERVER_DIED if died else Cause.REQUEST_FAILED, str(error), SERVER))
 
     def _explain_refusal(self, error: Refused) -> RigFault:
         if error.status in (401, 403):
@@ -280,7 +274,7 @@ class Deployment:
         for name, reading in self.readings.items():
             if error.status >= 500 and (lines := reading.lines_for(Cause.OUT_OF_MEMORY)):
                 self._fail(Finding(Cause.OUT_OF_MEMORY, str(error), name, lines))
-        return self._blamed(Finding(Cause.REQUEST_FAILED, str(error), SERVER))
+        return self.launch.fault(Finding(Cause.REQUEST_FAILED, str(error), SERVER))
 
     def erase_slots(self) -> bool:
         """False if the server cannot. Its host-side prompt cache stays, so this never makes a request cold."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable
@@ -13,10 +14,10 @@ from pydantic import ValidationError
 from pytest_rig import provision
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.layers import FlagEdits, Layer, Overrides, Sizes, Switch, Variant
-from pytest_rig.config.rig import CANDIDATE, CONTROL, RigConfig, ServerProcess, WorkerProcess
+from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.variables import expand, expand_path
 from pytest_rig.llama.flags import Flags
-from pytest_rig.outcomes import InputError
+from pytest_rig.outcomes import Finding, InputError, RigFault
 
 BUILTIN = "builtin"
 
@@ -118,6 +119,12 @@ class Launch:
 
     def is_twin_of(self, other: Launch) -> bool:
         return self.shape == other.shape and [p.bin for p in self.owned] == [p.bin for p in other.owned]
+
+    def fault(self, *findings: Finding) -> RigFault:
+        """What goes wrong with the baseline says nothing about the candidate."""
+        if self.variant != BASELINE:
+            return RigFault(*findings)
+        return RigFault(*(dataclasses.replace(f, message=f"baseline: {f.message}", blameless=True) for f in findings))
 
     def __str__(self) -> str:
         return self.variant + (f", cell {self.cell}" if self.cell else "")

@@ -147,7 +147,3 @@ class SafetyFloor:
         """Since this test began."""
         self.session.site.sample()
         return {name: min(value for _, value in trace.points) for name, trace in self.window.traces.items()}
-
-    @property
-    def breached(self) -> bool:
-        return self.session.site.alarm is not None

@@ -17,7 +17,7 @@ from pytest_rig.deploy.rig import NOT_OURS, Rig
 from pytest_rig.deploy.site import unfit
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.experiments.basefile import BaseFile
-from pytest_rig.experiments.tools import blamed, run_tool, untested_difference
+from pytest_rig.experiments.tools import run_tool, untested_difference
 from pytest_rig.llama import perplexity
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.perplexity import Scores
@@ -125,7 +125,7 @@ def _scores(launch: Launch, output: str) -> Scores:
         raise InputError(f"{launch.rig.where('quality')}: {problem}; give a longer `text`, or lower `context`")
     if (scores := perplexity.scores_in(output)) is None:
         lines = tuple(line for line in output.splitlines() if " E " in line or "failed" in line)[-3:]
-        raise blamed(launch, Finding(Cause.NOT_MEASURED, "llama-perplexity ended without a result", SERVER, lines))
+        raise launch.fault(Finding(Cause.NOT_MEASURED, "llama-perplexity ended without a result", SERVER, lines))
     return scores
 
 

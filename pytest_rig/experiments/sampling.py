@@ -13,7 +13,7 @@ from pytest_rig.deploy.commands import model_flags
 from pytest_rig.deploy.launch import Launch
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.deploy.site import Site
-from pytest_rig.experiments.tools import blamed, run_tool
+from pytest_rig.experiments.tools import run_tool
 from pytest_rig.experiments.workload import Case, Prompts, timed
 from pytest_rig.judge.bars import kind_of, rule
 from pytest_rig.llama import bench
@@ -59,7 +59,7 @@ def serve_and_time(rig: Rig, side: Side, work: Workload, cases: Sequence[Case], 
         result = timed(server, work, cases, prompts)
     if findings := rule(result, {}, {})[1]:
         result.texts["warm-up reply"] = result.answer.text
-        raise blamed(side.launch, *findings)
+        raise side.launch.fault(*findings)
     rig.trial.results.pop()  # a sound boot is a row of the comparison, not a step of its own
     settings = server.log.reading.settings
     side.answer = side.answer or result.answer
@@ -87,7 +87,7 @@ def bench_once(rig: Rig, side: Side, work: Workload, cases: Sequence[Case]) -> S
     }
     if len(timings) != len(cases) or rates.keys() != set(cases):
         message = f"llama-bench was asked for {len(cases)} results and gave {len(timings)}; see {log.path}"
-        raise blamed(launch, Finding(Cause.NOT_MEASURED, message, SERVER))
+        raise launch.fault(Finding(Cause.NOT_MEASURED, message, SERVER))
     return Sample(deployment.number, rates, flags=flags)
 
 

@@ -6,27 +6,19 @@ import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
-from pytest_rig.config.rig import BASELINE, SERVER
+from pytest_rig.config.rig import SERVER
 from pytest_rig.deploy import diagnosis
 from pytest_rig.deploy.commands import Command, at_home, environment
 from pytest_rig.deploy.deployment import Deployment
 from pytest_rig.deploy.drift import drift
 from pytest_rig.deploy.identity import model_identity
-from pytest_rig.deploy.launch import Launch
 from pytest_rig.deploy.log import Log
 from pytest_rig.deploy.process import Process
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.placement import Buffers
 from pytest_rig.llama.reading import Reading
-from pytest_rig.outcomes import Cause, Finding, RigFault
-
-
-def blamed(launch: Launch, *findings: Finding) -> RigFault:
-    """What goes wrong with the baseline says nothing about the candidate."""
-    if launch.variant != BASELINE:
-        return RigFault(*findings)
-    return RigFault(*(dataclasses.replace(f, message=f"baseline: {f.message}", blameless=True) for f in findings))
+from pytest_rig.outcomes import Cause, Finding
 
 
 def run_tool(rig: Rig, deployment: Deployment, program: Sequence[str], words: Sequence[str]) -> Log:
@@ -50,9 +42,9 @@ def run_tool(rig: Rig, deployment: Deployment, program: Sequence[str], words: Se
     if process.exit_code:
         finding = diagnosis.diagnose(process, [], deployment.endpoints)
         assert finding is not None
-        raise blamed(launch, dataclasses.replace(finding, message=f"{program[0]} as the {finding.message}"))
+        raise launch.fault(dataclasses.replace(finding, message=f"{program[0]} as the {finding.message}"))
     if findings := list(_misplacement(deployment, process.log.reading)):
-        raise blamed(launch, *findings)
+        raise launch.fault(*findings)
     return process.log
 
 
@@ -65,7 +57,7 @@ def _wait(deployment: Deployment, process: Process, name: str) -> None:
         if process.frozen or time.monotonic() - process.log.grew_at > limit:
             why = "is frozen" if process.frozen else f"wrote nothing for {limit:g} s, which is timeouts.boot"
             lines = tuple(process.log.reading.tail)[-3:]
-            raise blamed(deployment.launch, Finding(Cause.STALLED, f"{name} {why}", SERVER, lines))
+            raise deployment.launch.fault(Finding(Cause.STALLED, f"{name} {why}", SERVER, lines))
 
 
 def _misplacement(deployment: Deployment, reading: Reading) -> Iterator[Finding]:
