@@ -3,6 +3,7 @@
     python benchmarks/scaling.py [CASE...]
 
 The server is real. Its model is one recurrent layer, because attention over 500,000 tokens takes hours on a CPU.
+Its prompt cache is off, since it logs every entry at every request, and the log would grow as the tests squared.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pytest_rig.provision.writer import Tensor, write_gguf
 RIG = """
 [rigs.bench]
 model = "recurrent.gguf"
-args = "-np 2 -c 1048576 -t 1"
+args = "-np 2 -c 1048576 -t 1 --cache-ram 0"
 floor = "256 MiB"
 timeouts.stall = "10 min"
 variants.candidate.bin = "bin"

@@ -20,7 +20,7 @@ _IN_TEXT = re.compile(
     re.I | re.X,
 )
 """A key that its surroundings give away: these, then the key."""
-_SIGNS = re.compile(r"://|[?&]|authorization|-key|-token")
+_SIGNS = ("://", "?", "&", "authorization", "-key", "-token")
 """Spares a log's lines the pattern."""
 _SHORTEST = 6
 """A shorter secret is masked where it is given, but not hunted in text, where it would hit ordinary words."""
@@ -73,7 +73,8 @@ class Secrets:
     def hide(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, MASK)
-        if not _SIGNS.search(text.lower()):
+        lowered = text.lower()
+        if not any(sign in lowered for sign in _SIGNS):
             return text
         return "\n".join(map(self.hide, text.split("\n"))) if "\n" in text else _IN_TEXT.sub(rf"\1{MASK}", text)
 

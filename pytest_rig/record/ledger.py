@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import time
@@ -25,6 +26,15 @@ def roll_up(tests: Iterable[TestRecord]) -> Verdict:
     if Verdict.NOT_RUN in verdicts and len(verdicts) > 1 and not verdicts & {Verdict.FAIL, Verdict.ERROR}:
         return Verdict.INTERRUPTED
     return worst(verdicts)
+
+
+def _by_gate(tests: Iterable[TestRecord]) -> Mapping[tuple[str, str], list[TestRecord]]:
+    """By rig and marker; empty for any other key."""
+    found = collections.defaultdict(list)
+    for test in tests:
+        for marker in test.gates:
+            found[test.rig, marker].append(test)
+    return found
 
 
 class Ledger:
@@ -79,11 +89,12 @@ class Ledger:
             self.put(entry.model_copy(update={"cause": first.cause, "message": str(first), "started": time.time()}))
 
     def _roll_up(self) -> None:
+        selected, unselected = _by_gate(self.record.tests), _by_gate(self._unselected)
         for name, rig in self.record.rigs.items():
             rig.verdict = roll_up(self.record.tests_of(name))
             for marker, gate in self._gates.items():
-                tests = self.record.tests_of(name, marker)
-                total = len(tests) + sum(test.rig == name and marker in test.gates for test in self._unselected)
+                tests = selected[name, marker]
+                total = len(tests) + len(unselected[name, marker])
                 ran = sum(test.verdict in _RAN for test in tests)
                 rig.gates[marker] = roll_up(tests)
                 rig.gate_details[marker] = GateRecord(title=gate.title, ran=ran, total=total)
