@@ -127,7 +127,8 @@ def play(rounds, seed):
                 wrongs.update(wrong + ["bystanders killed"] * (bystander.poll() is not None))
                 print(f"seed {seed}, round {faults.total()}, {dealt}: {', '.join(wrong) or 'clean'}", flush=True)
                 if wrong:
-                    print(processes_of(game.folder), outcome.output, sep="\n")
+                    production = f"production: up {game.production.is_up()}, pids {game.production.pids}"
+                    print(processes_of(game.folder), production, outcome.output, sep="\n")
         finally:
             game.project.close()
             game.production.kill()

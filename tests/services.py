@@ -95,8 +95,9 @@ class Production:
 
     @property
     def pids(self):
-        """Those still running."""
+        """Those still running. An old one's number may have gone to the new server, or to one of its threads."""
         listed = (self.folder / "pids").read_text().split() if (self.folder / "pids").exists() else []
+        listed = set(listed) & set(os.listdir("/proc"))
         ours = (int(pid) for pid in listed if f"\0{self.port}\0".encode() in procfs.read(f"/proc/{pid}/cmdline"))
         return [pid for pid in ours if is_alive(pid)]
 

@@ -5,9 +5,11 @@ import signal
 
 import pytest
 from services import running
-from support import eventually, processes_of, wrapper_bin
+from support import ending, eventually, processes_of, wrapper_bin
 
+from pytest_rig import Cause
 from pytest_rig.agent import procfs
+from pytest_rig.hosts import link
 
 DECODES = """
 def test_decodes(rig, llama_server):
@@ -94,6 +96,13 @@ def test_when_heartbeats_stop_the_agent_gives_the_rig_back(project, production, 
     assert_left_as_found(project, production, sandbox)
     os.kill(process.pid, signal.SIGCONT)
     assert project.finish(process).ending("test_decodes")[:2] == ("error", "host-lost")
+
+
+def test_an_agent_that_freezes_before_it_has_a_guardian(bench, sandbox, monkeypatch):
+    monkeypatch.setattr(link, "BOOTSTRAP", f"import os;os.kill(os.getpid(),{signal.SIGSTOP:d});{link.BOOTSTRAP}")
+    monkeypatch.setattr(link, "_START_TIMEOUT", 1)
+    assert ending(bench('timeouts.link = "1 s"').serve).cause is Cause.HOST_LOST
+    eventually(lambda: not processes_of(sandbox), 5)
 
 
 def test_a_reused_pid_is_never_taken_for_ours():

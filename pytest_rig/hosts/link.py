@@ -167,7 +167,7 @@ class Link:
             if not self._closing:
                 self._on_event(self, {"event": "lost", "t": time.monotonic()})
         self._outgoing.put(None)
-        if self.ssh:
+        if self.ssh or not self._greeted:  # before its greeting an agent holds nothing, and has no guardian to end it
             kill(self._process)
         while self._pending:
             self._pending.popitem()[1].set_exception(RigFault(self.lost))
