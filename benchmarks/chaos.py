@@ -25,6 +25,7 @@ from support import Project, eventually, processes_of, wrapper_bin
 
 from pytest_rig import provision
 from pytest_rig.agent import locks, procfs
+from pytest_rig.agent.threads import wait_until
 
 TESTS = """
 def test_first(llama_server, judge): judge(multiturn(llama_server, 1, 1))
@@ -100,6 +101,8 @@ class Chaos:
             eventually(lambda: not processes_of(self.folder), 60)
         except AssertionError:
             wrong.append("orphans")
+        # An exiting process loses its environment, by which it is found, a moment before its locks.
+        wait_until(lambda: locks.status("rig-t")["state"] != "held", 1)
         if locks.status("rig-t")["state"] != "free":
             wrong.append("stuck locks")
         if not self.production.is_up() or len(self.production.pids) != 1:
@@ -128,7 +131,7 @@ def play(rounds, seed):
                 print(f"seed {seed}, round {faults.total()}, {dealt}: {', '.join(wrong) or 'clean'}", flush=True)
                 if wrong:
                     production = f"production: up {game.production.is_up()}, pids {game.production.pids}"
-                    print(processes_of(game.folder), production, outcome.output, sep="\n")
+                    print(processes_of(game.folder), production, locks.status("rig-t"), outcome.output, sep="\n")
         finally:
             game.project.close()
             game.production.kill()
