@@ -2,13 +2,16 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 from services import running
 from support import ending, eventually, processes_of, wrapper_bin
 
 from pytest_rig import Cause
-from pytest_rig.agent import procfs
+from pytest_rig.agent import procfs, recovery
+from pytest_rig.agent.journal import Journal
+from pytest_rig.agent.processes import Child
 from pytest_rig.hosts import link
 
 DECODES = """
@@ -103,6 +106,22 @@ def test_an_agent_that_freezes_before_it_has_a_guardian(bench, sandbox, monkeypa
     monkeypatch.setattr(link, "_START_TIMEOUT", 1)
     assert ending(bench('timeouts.link = "1 s"').serve).cause is Cause.HOST_LOST
     eventually(lambda: not processes_of(sandbox), 5)
+
+
+def test_a_process_that_a_dying_agent_had_not_yet_written_down(sandbox, monkeypatch):
+    """As between fork and exec, it has no mark in its environment."""
+    journal, started, popen = Journal.create(), [], subprocess.Popen
+
+    def start_and_die(argv, env, **options):
+        started.append(popen(argv, **options))
+        raise SystemExit
+
+    with running("sleep", "60") as bystander:
+        monkeypatch.setattr(subprocess, "Popen", start_and_die)
+        with pytest.raises(SystemExit):
+            Child("worker", ["sleep", "60"], {}, "/", journal, None)
+        recovery.finish(journal.reread())
+        assert (started[0].wait(5), bystander.poll()) == (-signal.SIGKILL, None)
 
 
 def test_a_reused_pid_is_never_taken_for_ours():

@@ -46,24 +46,36 @@ def kill_family(leaders: dict[int, int], mark: str, patience: float = 60) -> lis
 
 
 class Child:
-    def __init__(self, key: str, argv: list[str], env: dict[str, str], cwd: str, mark: str, outbox: Outbox) -> None:
+    def __init__(
+        self, key: str, argv: list[str], env: dict[str, str], cwd: str, journal: Journal, outbox: Outbox
+    ) -> None:
+        mark = f"{journal.token}/{key}/"
         self.key, self._mark, self._outbox = key, f"{MARK}={mark}", outbox
-        self._popen = subprocess.Popen(
-            argv,
-            env={**env, MARK: mark},
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        reading, writing = os.pipe()
+        try:
+            # Until it has exec'd, a child has no mark. Should we die now, it is known by its output.
+            journal.note("starting", pipe=os.fstat(writing).st_ino)
+            self._popen = subprocess.Popen(
+                argv,
+                env={**env, MARK: mark},
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=writing,
+                stderr=writing,
+                start_new_session=True,
+            )
+        except BaseException:
+            os.close(reading)
+            raise
+        finally:
+            os.close(writing)
         self.leader = self.pid = self._popen.pid
         """`pid` becomes the process that owns the port, which differs behind a wrapper."""
         self.start = procfs.start_time(self.leader)
+        journal.note("process", pid=self.leader, start=self.start)
         self.survivors: list[int] = []
         self.gone = threading.Event()
-        assert self._popen.stdout
-        self._pipe = self._popen.stdout
+        self._pipe = os.fdopen(reading, "rb", buffering=0)
         os.set_blocking(self._pipe.fileno(), False)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._reading, self._reaping = threading.Lock(), threading.Lock()
@@ -163,10 +175,9 @@ class Processes:
             if self._closed:
                 raise Refusal("host-lost", "the agent has given the host back")
             try:
-                child = Child(key, argv, env, cwd, f"{self._journal.token}/{key}/", self._outbox)
+                child = Child(key, argv, env, cwd, self._journal, self._outbox)
             except (OSError, ValueError) as error:
                 raise Refusal("wrong-build", f"{argv[0]} cannot be run: {error}") from None
-            self._journal.note("process", pid=child.leader, start=child.start)
             self._children[key] = child
             child.attend()
             return child

@@ -82,6 +82,16 @@ def family(leaders: dict[int, int], mark: str) -> list[Stat]:
     return [table[pid] for pid in sorted(pids) if table[pid].alive]
 
 
+def writers_to(pipe: int) -> dict[int, int]:
+    """The processes whose standard output is the pipe with this inode (pid: start time)."""
+    found = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/fd/1") == f"pipe:[{pipe}]":
+                found[pid] = start_time(pid)
+    return found
+
+
 def memory(pid: int) -> dict[str, int]:
     """Bytes. CUDA's pinned host buffers are counted by the kernel as shared memory, not as locked."""
     rows = (line.split() for line in read(f"/proc/{pid}/status").splitlines())

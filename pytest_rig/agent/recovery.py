@@ -19,6 +19,8 @@ def clean_up(journal: Journal) -> None:
     survivors = []
     if journal.is_from_this_boot:
         leaders = {entry["pid"]: entry["start"] for entry in journal.of("process")}
+        for last in journal.of("starting", "process")[-1:]:
+            leaders.update(procfs.writers_to(last["pipe"]) if last["kind"] == "starting" else {})
         survivors = kill_family(leaders, f"{MARK}={journal.token}/")
     for entry in journal.of("scratch"):
         shutil.rmtree(entry["path"], ignore_errors=True)
