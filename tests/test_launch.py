@@ -196,7 +196,7 @@ def test_unknown_placement_is_no_pass(bench):
     assert ending(b.judge, composition(b.serve())).cause is Cause.NOT_MEASURED
 
 
-def test_reading_a_long_stream_in_bursts_loses_no_token(bench):
+def test_a_long_stream_loses_no_token(bench):
     server = bench().serve()
     burst, one_by_one = (server.complete("Once upon a time", 256, ignore_eos=forced) for forced in (True, False))
     assert len(burst.tokens) == len(burst.arrivals) == burst.generated == 256

@@ -10,15 +10,12 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import requests
 
 from pytest_rig.llama.reply import Reply
-
-_BURSTS = 32
-_LONGEST_PAUSE = 0.05
 
 
 class Refused(Exception):
@@ -102,7 +99,6 @@ class Client:
                 if "prompt_progress" not in event:
                     self.tokens_received += 1
                     _add_tokens(reply, event, now)
-                    _let_tokens_gather(reply.arrivals, body.get("n_predict", 0) if body.get("ignore_eos") else 0)
         raise Disconnected(f"/completion: the stream broke off after {len(reply.tokens)} tokens")
 
     def _events(self, response: requests.Response) -> Iterator[bytes]:
@@ -111,16 +107,6 @@ class Client:
                 return
             if line.startswith((b"data: ", b"error: ")):
                 yield line
-
-
-def _let_tokens_gather(arrivals: Sequence[float], length: int) -> None:
-    """Waking for every token of a fast stream takes CPU from the server, so the middle of a long one is read in bursts.
-
-    `length` is 0 unless the reply is sure to be that long: its first and last tokens must be timed exactly.
-    """
-    burst, count = length // _BURSTS, len(arrivals)
-    if burst > 1 and count % burst == 0 and count + 4 * burst <= length:
-        time.sleep(min(burst * (arrivals[-1] - arrivals[0]) / count, _LONGEST_PAUSE))
 
 
 def _add_tokens(reply: Reply, event: dict[str, Any], now: float) -> None:
