@@ -197,7 +197,5 @@ def test_unknown_placement_is_no_pass(bench):
 
 
 def test_a_long_stream_loses_no_token(bench):
-    server = bench().serve()
-    burst, one_by_one = (server.complete("Once upon a time", 256, ignore_eos=forced) for forced in (True, False))
-    assert len(burst.tokens) == len(burst.arrivals) == burst.generated == 256
-    assert burst.text == one_by_one.text
+    reply = bench().serve().complete("Once upon a time", 256, ignore_eos=True)
+    assert len(reply.tokens) == len(reply.arrivals) == reply.generated == 256

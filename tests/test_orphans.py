@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from services import running
@@ -122,6 +123,17 @@ def test_a_process_that_a_dying_agent_had_not_yet_written_down(sandbox, monkeypa
             Child("worker", ["sleep", "60"], {}, "/", journal, None)
         recovery.finish(journal.reread())
         assert (started[0].wait(5), bystander.poll()) == (-signal.SIGKILL, None)
+
+
+def test_the_guardian_cleans_up_after_an_agent_that_goes_just_as_it_is_signalled(sandbox):
+    script = """if True:
+        import os
+        from pytest_rig.agent import journal, procfs, recovery, threads
+        procfs.is_running = lambda pid, start: threads.wait_until(lambda: not os.path.exists(f"/proc/{pid}"), 5)
+        recovery.Guardian(journal.Journal.create(), 5)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+    eventually(lambda: not list(Journal.tokens()), 10)
 
 
 def test_a_reused_pid_is_never_taken_for_ours():

@@ -85,6 +85,7 @@ def _guard(line: socket.socket, journal: Journal, agent: tuple[int, int], patien
                 for descriptor in held:
                     os.close(descriptor)
                 held = message[1]
-    if procfs.is_running(*agent):
-        os.kill(agent[0], signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):  # a dying agent may go between the look and the signal
+        if procfs.is_running(*agent):
+            os.kill(agent[0], signal.SIGKILL)
     finish(journal.reread())
