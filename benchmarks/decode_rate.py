@@ -11,7 +11,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from measuring import HERE, PYTEST, REPOSITORY, cost_of, scratch
+from measuring import HERE, PYTEST, REPOSITORY, cost_of, scratch, taping
 
 from pytest_rig.config.load import load_config
 from pytest_rig.judge.ratio import Samples, boot_order, compare
@@ -48,7 +48,7 @@ def main():
     with scratch() as folder:
         (folder / "test_it.py").write_text(TEST.replace("CELL", repr(args.cell)))
         harness = [*PYTEST, "-p", "rig", "test_it.py", f"--rig={args.rig}", f"--rig-config={args.config.resolve()}"]
-        cost_of([*harness, "-p", "tape"], folder, {"PYTHONPATH": str(HERE), "TAPE": "tape"}, sample=False)
+        cost_of([*harness, "-p", "tape"], folder, taping("tape"), sample=False)
         bare = [sys.executable, HERE / "bare.py", "tape", "timings"]
         sides = {"bare": bare, "harness": harness, "bare again": bare}
         rates = {side: [] for side in sides}

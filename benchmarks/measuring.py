@@ -90,6 +90,11 @@ def cost_of(argv, folder, env=None, *, sample=True):
     return Cost(wall, sum(ticks.values()) / os.sysconf("SC_CLK_TCK"), sum(peaks[pid] for pid in peaks if ticks[pid]))
 
 
+def taping(path):
+    """The environment in which `-p tape` writes a run down."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])), "TAPE": str(path)}
+
+
 def meets(what, ratio, goal):
     print(f"{what}: {ratio:.3f} x; the goal is at most {goal:g} x{'' if ratio <= goal else ': MISSED'}")
     return ratio <= goal

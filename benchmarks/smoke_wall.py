@@ -7,7 +7,7 @@ import argparse
 import statistics
 import sys
 
-from measuring import HERE, PYTEST, REPOSITORY, cost_of, meets, scratch
+from measuring import HERE, PYTEST, REPOSITORY, cost_of, meets, scratch, taping
 
 from pytest_rig.judge.ratio import boot_order
 
@@ -19,7 +19,7 @@ def main():
     with scratch() as folder:
         smoke = [*PYTEST, "-p", "rig", "rigtests", "-m", "smoke", "--rig=local", "--rig-seed=1", f"--rig-out={folder}"]
         sides = {"harness": smoke, "bare": [sys.executable, HERE / "bare.py", folder / "tape"]}
-        cost_of([*smoke, "-p", "tape"], REPOSITORY, {"PYTHONPATH": str(HERE), "TAPE": f"{folder}/tape"}, sample=False)
+        cost_of([*smoke, "-p", "tape"], REPOSITORY, taping(folder / "tape"), sample=False)
         ratios = []
         for pair in range(args.pairs):
             wall = {side: cost_of(sides[side], REPOSITORY, sample=False).wall for side in boot_order(pair, list(sides))}

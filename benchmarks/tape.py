@@ -30,10 +30,10 @@ def pytest_configure():
         return start(site, command, log_path)
 
     @contextlib.contextmanager
-    def noted_request(client, path, body, timeout):
+    def noted_request(client, path, body=None, **options):
         began = time.monotonic()
-        with request(client, path, body, timeout) as response:
-            yield response
+        with request(client, path, body, **options) as pieces:
+            yield pieces
         if path != "/health":
             _note("request", began, url=client.url + path, body=body)
 

@@ -52,9 +52,9 @@ def project(sandbox):
 
 @pytest.fixture
 def cards(sandbox, monkeypatch):
-    bundle._sources.cache_clear()
+    bundle._modules.cache_clear()
     yield FakeCards(sandbox, monkeypatch)
-    bundle._sources.cache_clear()
+    bundle._modules.cache_clear()
 
 
 @pytest.fixture

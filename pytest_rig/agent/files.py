@@ -6,10 +6,12 @@ import functools
 import hashlib
 import os
 import struct
+import threading
 
 from .wire import Json
 
 _CHUNK = 1 << 20
+_hashing = threading.Lock()
 
 
 def inspect(path: str) -> Json | None:
@@ -44,9 +46,11 @@ def sampled_digest(path: str) -> str:
 
 
 def digest(path: str) -> str | None:
+    """A library has three names, several processes ask at once, and CUDA's is large: so it is read only once."""
     try:
-        info = os.stat(path)
-        return _digest(path, (info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
+        with _hashing:
+            info = os.stat(real := os.path.realpath(path))
+            return _digest(real, (info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns))
     except OSError:
         return None
 

@@ -28,10 +28,13 @@ class Stat(NamedTuple):
 
 
 def read(path: str) -> bytes:
-    """Empty if the file is gone or is not ours to read."""
+    """Empty if the file is gone or is not ours to read. `open` would double the cost of a look at every process."""
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""
 

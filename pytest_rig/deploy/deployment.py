@@ -23,6 +23,7 @@ from pytest_rig.hosts.ssh import Forward
 from pytest_rig.llama.client import Client, Disconnected, Refused
 from pytest_rig.llama.reading import Reading
 from pytest_rig.llama.reply import Reply
+from pytest_rig.llama.transport import direct
 from pytest_rig.outcomes import Cause, Finding, RigFault
 
 T = TypeVar("T")
@@ -149,7 +150,7 @@ class Deployment:
             address, port = LOOPBACK, self._forward.port
         key = plan.config.api_key or (plan.flags.value("--api-key") or plan.env.get("LLAMA_API_KEY", "")).split(",")[0]
         prefix = plan.flags.value("--api-prefix") or ""
-        self.client = Client(f"http://{f'[{address}]' if ':' in address else address}:{port}{prefix}", key)
+        self.client = Client(f"http://{f'[{address}]' if ':' in address else address}:{port}{prefix}", key, direct)
 
     def _start(self, command: Command) -> None:
         self.commands.append(self.site.secrets.masked(command))
@@ -181,7 +182,7 @@ class Deployment:
                 self._fail(Finding(Cause.STALLED, message, name, tuple(reading.tail)[-3:]))
             if not reading.began_loading and self._quiet_for(start) > self._timeouts.stall:
                 self._fail(self._stall())
-            time.sleep(min(0.2, 0.005 + waited / 20))
+            time.sleep(min(0.2, 0.005 + waited / 100))
 
     # Watch
 

@@ -120,6 +120,8 @@ class Site:
 
     def find_program(self, process: ProcessPlan, names: Sequence[str]) -> str | None:
         paths = [posixpath.join(self.path(process.host, process.bin), name) for name in names]
+        if (process.host, paths[0]) in self._usages:  # it has run; should it go, its next start says so
+            return paths[0]
         found = self.links[process.host].call("inspect", paths=paths)
         return next((path for path, facts in zip(paths, found, strict=True) if facts and facts["executable"]), None)
 

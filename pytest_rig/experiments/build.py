@@ -13,8 +13,9 @@ from pytest_rig.config.variables import expand
 from pytest_rig.deploy.commands import Command, at_home, environment
 from pytest_rig.deploy.deployment import Deployment
 from pytest_rig.deploy.identity import Identity
-from pytest_rig.deploy.launch import Launch, ProcessPlan, variants_of
+from pytest_rig.deploy.launch import Launch, ProcessPlan, fingerprint, variants_of
 from pytest_rig.deploy.rig import NOT_OURS, Rig
+from pytest_rig.deploy.site import Site
 from pytest_rig.deploy.trial import Measure, Result, measures
 from pytest_rig.experiments.parity import variant_of
 from pytest_rig.llama import programs
@@ -31,16 +32,19 @@ class _Rank:
     hardware: tuple[str, ...]
 
 
-def _ranks(boot: Deployment) -> dict[str, _Rank]:
+def _version_beside(site: Site, worker: ProcessPlan, known: dict[str, str]) -> str:
+    """A worker has no --version; the server in its folder has."""
+    key = fingerprint([worker.host, worker.bin, worker.env])
+    if key not in known and site.find_program(worker, programs.SERVER):
+        known[key] = site.ask(worker, site.binding(worker, programs.SERVER), ["--version"]).output
+    return known.get(key, "")
+
+
+def _ranks(boot: Deployment, versions: dict[str, str]) -> dict[str, _Rank]:
     site, ranks = boot.site, {}
     for plan in boot.launch.owned:
         identity = boot.identity(plan.name)
-        if plan.name == SERVER:
-            version = boot.build or ""
-        elif site.find_program(plan, programs.SERVER):  # a worker has no --version; the server beside it has
-            version = site.ask(plan, site.binding(plan, programs.SERVER), ["--version"]).output
-        else:
-            version = ""
+        version = (boot.build or "") if plan.name == SERVER else _version_beside(site, plan, versions)
         hardware = (identity.machine, *sorted({gpu["name"] for gpu in site.gpus_of(plan.config)}))
         ranks[plan.name] = _Rank(plan, identity, programs.commit_in(version), hardware)
     return ranks
@@ -109,10 +113,10 @@ def build_identity(rig: Rig) -> Result:
     """What each process of each variant has really loaded. Boots those that this run has not booted yet."""
     if rig.config.server.attached:
         raise NotApplicable(NOT_OURS)
-    result, builds = Result("Identity of the builds"), {}
+    result, builds, versions = Result("Identity of the builds"), {}, dict[str, str]()
     for variant in reversed(variants_of(rig.config)):  # the candidate last, so that it is left running
         boot = rig.session.any_boot(rig.plan(variant), rig.trial)
-        ranks = builds[variant] = _ranks(boot)
+        ranks = builds[variant] = _ranks(boot, versions)
         result.findings += [*_skew(ranks), *_as_declared(boot.launch, ranks)]
         result.findings += _requirements(boot, ranks) if variant == CANDIDATE else ()
         result.measure("ranks_identified", len(ranks), of=variant)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib.util
 import json
+import marshal
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from pytest_rig import agent
@@ -12,7 +14,7 @@ from pytest_rig import agent
 BOOTSTRAP = (
     'sys.version_info<(3,9) and sys.exit("Python 3.9 or newer is needed, not "+sys.version.split()[0]);'
     "import json;b=json.loads(sys.stdin.buffer.readline());"
-    'exec(b["sources"]["rig_agent.loader"]);start(**b)'
+    'exec(b["modules"]["rig_agent.loader"]["source"]);start(**b)'
 )
 
 
@@ -25,15 +27,21 @@ def python_argv(python: str, code: str) -> list[str]:
 
 
 @functools.cache
-def _sources(with_nvml: bool) -> dict[str, str]:
-    sources = {
-        "rig_agent" if path.stem == "__init__" else f"rig_agent.{path.stem}": path.read_text(encoding="utf-8")
+def _modules(with_nvml: bool, compiled: bool) -> dict[str, dict[str, str]]:
+    paths = {
+        "rig_agent" if path.stem == "__init__" else f"rig_agent.{path.stem}": path
         for path in Path(agent.__file__).parent.glob("*.py")
     }
     if with_nvml and (spec := importlib.util.find_spec("pynvml")) and spec.origin:
-        sources["pynvml"] = Path(spec.origin).read_text(encoding="utf-8")
-    return sources
+        paths["pynvml"] = Path(spec.origin)
+    return {
+        name: {"code": marshal.dumps(SourceFileLoader(name, str(path)).get_code(name)).hex()}
+        if compiled and name != "rig_agent.loader"
+        else {"source": path.read_text(encoding="utf-8")}
+        for name, path in paths.items()
+    }
 
 
-def bundle(settings: dict[str, float], *, with_nvml: bool) -> bytes:
-    return json.dumps({"sources": _sources(with_nvml), "settings": settings}).encode() + b"\n"
+def bundle(settings: dict[str, float], *, with_nvml: bool, compiled: bool) -> bytes:
+    """`compiled` spares the agent that work, but fits only the Python that runs us."""
+    return json.dumps({"modules": _modules(with_nvml, compiled), "settings": settings}).encode() + b"\n"

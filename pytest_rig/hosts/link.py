@@ -60,7 +60,7 @@ class Link:
             raise RigFault.of(Cause.HOST_LOST, f"{self.name}: cannot run {error.filename}: {error.strerror}") from None
         settings = {"link": rig.timeouts.link, "sensor": rig.timeouts.sensor}
         wants_nvml = any(process.gpu or process.memory for process in rig.processes if process.host == host)
-        self._outgoing.put(bundle(settings, with_nvml=wants_nvml))
+        self._outgoing.put(bundle(settings, with_nvml=wants_nvml, compiled=not self.ssh))
         self._listener = in_background(self._collect_complaints)
         for task in (self._write, self._read, self._beat):
             in_background(task)

@@ -1,7 +1,7 @@
 """llama-server's HTTP interface.
 
-Each request has a connection of its own, because kept-alive ones lose streams. Nothing here is retried, and nothing
-waits with a deadline: keep-alive comments defeat read time-outs, so the caller judges a stall by `progress_at`.
+Nothing here is retried, and nothing waits with a deadline: keep-alive comments defeat read time-outs, so the caller
+judges a stall by `progress_at`.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ import json
 import re
 import time
 from collections.abc import Iterator, Mapping
+from http.client import HTTPException
 from typing import Any
 
-import requests
-
 from pytest_rig.llama.reply import Reply
+from pytest_rig.llama.transport import Pieces, Request, Transport, through_gateways
 
 
 class Refused(Exception):
@@ -36,77 +36,83 @@ class Disconnected(Exception):
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = url.rstrip("/")
-        self._headers = {"Connection": "close"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    def __init__(self, url: str, api_key: str | None = None, transport: Transport = through_gateways) -> None:
+        self.url, self._transport = url.rstrip("/"), transport
+        self._headers = {"Connection": "close", "Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.progress_at = time.monotonic()
         """When a token, a prefill step or a whole answer last came."""
         self.tokens_received = 0
         self.abandoned = False
-        """Set it, and open streams hang up at their next line."""
+        """Set it, and open streams hang up when they next hear from the server."""
 
     @contextlib.contextmanager
-    def _request(self, path: str, body: object, timeout: float | None) -> Iterator[requests.Response]:
+    def _request(self, path: str, body: object = None, **options: Any) -> Iterator[Pieces]:
+        data = None if body is None else json.dumps(body, allow_nan=False).encode()
         try:
-            with requests.Session() as session:
-                session.trust_env = self.url.startswith("https:")  # no proxy between us and our own server
-                method = "GET" if body is None else "POST"
-                with session.request(
-                    method, self.url + path, json=body, headers=self._headers, stream=True, timeout=(10, timeout)
-                ) as response:
-                    if not response.ok:
-                        raise Refused(path, response.status_code, _error_in(response.text))
-                    yield response
-        except requests.RequestException as error:
+            with self._transport(Request(self.url + path, self._headers, data, **options)) as (status, pieces):
+                if not 200 <= status < 300:
+                    raise Refused(path, status, _error_in(_text_of(pieces)))
+                yield pieces
+        except (OSError, HTTPException) as error:
             raise Disconnected(f"{path}: {_innermost(error)}") from None
         except (ValueError, KeyError, TypeError) as error:
             raise Disconnected(f"{path}: not an answer of llama-server ({error!r})") from None
 
     def call(self, path: str, body: object = None, *, timeout: float | None = None) -> Any:
-        with self._request(path, body, timeout) as response:
-            answer = json.loads(response.content)
+        with self._request(path, body, timeout=timeout) as pieces:
+            answer = json.loads(_text_of(pieces))
         self.progress_at = time.monotonic()
         return answer
 
     def is_healthy(self, timeout: float = 2) -> bool:
-        with contextlib.suppress(Refused, Disconnected), self._request("/health", None, timeout):
+        with contextlib.suppress(Refused, Disconnected), self._request("/health", timeout=timeout):
             return True
         return False
 
     def counters(self) -> dict[str, float]:
         """By the names that the server gives. Prometheus's own parser would rename those that old builds mistype."""
-        with self._request("/metrics", None, None) as response:
-            samples = re.findall(r"^llamacpp:(\w+)(?:\{.*\})? (\S+)", response.text, re.M)
+        with self._request("/metrics") as pieces:
+            samples = re.findall(r"^llamacpp:(\w+)(?:\{.*\})? (\S+)", _text_of(pieces), re.M)
             return {name: float(value) for name, value in samples}
 
     def stream(self, body: Mapping[str, Any]) -> Reply:
-        reply, pieces = Reply(sent_at=time.monotonic()), []
+        reply, texts = Reply(sent_at=time.monotonic()), []
         body = {**body, "stream": True, "return_tokens": True, "return_progress": True}
-        with self._request("/completion", body, None) as response:
-            for line in self._events(response):
-                now = self.progress_at = time.monotonic()
+        with self._request("/completion", body, listener=self._hear_tokens) as pieces:
+            for arrival, line in self._events(pieces):
                 event = json.loads(line.partition(b" ")[2].decode(errors="replace"))
                 if "error" in event or line.startswith(b"error"):
                     error = event.get("error", event)
                     raise Refused("/completion", error.get("code", 500) if isinstance(error, dict) else 500, error)
-                pieces.append(event.get("content", ""))
+                texts.append(event.get("content", ""))
                 if event.get("stop"):
-                    reply.text, reply.timings = "".join(pieces), event["timings"]
+                    reply.text, reply.timings = "".join(texts), event["timings"]
                     reply.slot, reply.truncated = event.get("id_slot"), bool(event.get("truncated"))
                     prompt = body["prompt"]
                     reply.prompt_length = event["tokens_evaluated"] if isinstance(prompt, str) else len(prompt)
                     return reply
                 if "prompt_progress" not in event:
-                    self.tokens_received += 1
-                    _add_tokens(reply, event, now)
+                    _add_tokens(reply, event, arrival)
         raise Disconnected(f"/completion: the stream broke off after {len(reply.tokens)} tokens")
 
-    def _events(self, response: requests.Response) -> Iterator[bytes]:
-        for line in response.iter_lines(chunk_size=None, delimiter=b"\n"):
+    def _hear_tokens(self, data: bytes) -> bool:
+        """Keeps the progress current while a stream waits to be parsed. A model's text has its quotes escaped."""
+        if steps := data.count(b'"stop":false'):
+            self.progress_at = time.monotonic()
+            self.tokens_received += steps - data.count(b'"prompt_progress":')
+        return bool(steps) and not self.abandoned
+
+    def _events(self, pieces: Pieces) -> Pieces:
+        rest = b""
+        for arrival, piece in pieces:
             if self.abandoned:
                 return
-            if line.startswith((b"data: ", b"error: ")):
-                yield line
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                if line.startswith((b"data: ", b"error: ")):
+                    self.progress_at = max(self.progress_at, arrival)
+                    yield arrival, line
 
 
 def _add_tokens(reply: Reply, event: dict[str, Any], now: float) -> None:
@@ -115,6 +121,10 @@ def _add_tokens(reply: Reply, event: dict[str, Any], now: float) -> None:
     for step in event.get("completion_probabilities", ()):
         top = (each for each in step["top_logprobs"] if each["logprob"] is not None)
         reply.logprobs.append({each["id"]: each["logprob"] for each in top})
+
+
+def _text_of(pieces: Pieces) -> str:
+    return b"".join(piece for _, piece in pieces).decode(errors="replace")
 
 
 def _error_in(text: str) -> object:

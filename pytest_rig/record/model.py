@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from pytest_rig.outcomes import Finding, Verdict
 
@@ -12,7 +12,7 @@ FORMAT = 1
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(extra="allow", defer_build=True)
+    model_config = ConfigDict(extra="allow")
 
 
 class MetricRecord(_Record):
@@ -33,7 +33,7 @@ class FindingRecord(_Record):
     cause: str | None = None
     process: str | None = None
     message: str = ""
-    lines: list[str] = Field(default_factory=list)
+    lines: list[str] = []
 
     @classmethod
     def of(cls, finding: Finding) -> FindingRecord:
@@ -62,11 +62,11 @@ class Step(_Record):
     title: str
     judged: bool = False
     seconds: float = 0.0
-    metrics: dict[str, MetricRecord] = Field(default_factory=dict)
-    bars: list[BarRecord] = Field(default_factory=list)
-    findings: list[FindingRecord] = Field(default_factory=list)
-    notes: list[str] = Field(default_factory=list)
-    attachments: list[Attachment] = Field(default_factory=list)
+    metrics: dict[str, MetricRecord] = {}
+    bars: list[BarRecord] = []
+    findings: list[FindingRecord] = []
+    notes: list[str] = []
+    attachments: list[Attachment] = []
 
 
 class LaunchRecord(_Record):
@@ -81,11 +81,11 @@ class BootRecord(LaunchRecord):
     fresh: bool = False
     """Its test needed a boot of its own, so no running launch would have done."""
     seconds: float = 0.0
-    commands: list[dict[str, Any]] = Field(default_factory=list)
+    commands: list[dict[str, Any]] = []
     """process, host, argv and env of each."""
-    files: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    files: dict[str, dict[str, Any]] = {}
     """By process: its host, and the sha256 by path of what it loaded."""
-    model: dict[str, Any] = Field(default_factory=dict)
+    model: dict[str, Any] = {}
     build: str | None = None
     """As the server gives it, with the commit."""
 
@@ -99,23 +99,23 @@ class TestRecord(_Record):
     cause: str | None = None
     process: str | None = None
     message: str = ""
-    metrics: dict[str, MetricRecord] = Field(default_factory=dict)
+    metrics: dict[str, MetricRecord] = {}
     description: str = ""
-    gates: list[str] = Field(default_factory=list)
+    gates: list[str] = []
     cell: str | None = None
     started: float | None = None
     """Seconds since the epoch."""
     seconds: float = 0.0
-    findings: list[FindingRecord] = Field(default_factory=list)
-    notes: list[str] = Field(default_factory=list)
-    steps: list[Step] = Field(default_factory=list)
-    attachments: list[Attachment] = Field(default_factory=list)
-    launches: list[LaunchRecord] = Field(default_factory=list)
-    boots: list[int] = Field(default_factory=list)
+    findings: list[FindingRecord] = []
+    notes: list[str] = []
+    steps: list[Step] = []
+    attachments: list[Attachment] = []
+    launches: list[LaunchRecord] = []
+    boots: list[int] = []
     """Numbers, from 1, in the rig's `launches`."""
     pre_existing: bool = False
     carried_from: str | None = None
-    rested_on: list[BootRecord] = Field(default_factory=list)
+    rested_on: list[BootRecord] = []
     """For a pass that was carried over: the earlier run's boots."""
     basis: str | None = None
     """A digest of the test's source, launches and bars, for `--rig-resume`."""
@@ -134,16 +134,16 @@ class GateRecord(_Record):
 
 class RigRecord(_Record):
     verdict: Verdict = Verdict.NOT_RUN
-    gates: dict[str, Verdict] = Field(default_factory=dict)
+    gates: dict[str, Verdict] = {}
     boots: int = 0
-    gate_details: dict[str, GateRecord] = Field(default_factory=dict)
-    not_selected: list[str] = Field(default_factory=list)
-    notes: list[str] = Field(default_factory=list)
-    twins: list[list[str]] = Field(default_factory=list)
+    gate_details: dict[str, GateRecord] = {}
+    not_selected: list[str] = []
+    notes: list[str] = []
+    twins: list[list[str]] = []
     """Pairs of variants with the same binaries, argv and environment: A/A."""
-    hosts: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    launches: list[BootRecord] = Field(default_factory=list)
-    production: dict[str, Any] = Field(default_factory=dict)
+    hosts: dict[str, dict[str, Any]] = {}
+    launches: list[BootRecord] = []
+    production: dict[str, Any] = {}
 
 
 class RunRecord(_Record):
@@ -151,13 +151,13 @@ class RunRecord(_Record):
     verdict: Verdict = Verdict.INTERRUPTED
     seed: int = 0
     version: str = ""
-    command: list[str] = Field(default_factory=list)
+    command: list[str] = []
     started: float = 0.0
     seconds: float = 0.0
     strict: bool = False
-    notes: list[str] = Field(default_factory=list)
-    rigs: dict[str, RigRecord] = Field(default_factory=dict)
-    tests: list[TestRecord] = Field(default_factory=list)
+    notes: list[str] = []
+    rigs: dict[str, RigRecord] = {}
+    tests: list[TestRecord] = []
 
     @property
     def succeeded(self) -> bool:
