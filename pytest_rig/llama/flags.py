@@ -27,7 +27,7 @@ class StockFlag:
     variable: str | None = None
     """The environment variable that sets it too."""
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return _positive(next(spelling for spelling in self.spellings if spelling.startswith("--")))
 

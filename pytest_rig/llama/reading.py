@@ -93,6 +93,8 @@ class Reading:
     @property
     def signs(self) -> list[Sign]:
         """The most telling first."""
+        if not self._signs:  # asked several times a second
+            return []
         found = (pattern for pattern in (*self._own_signs, *SIGNS) if pattern in self._signs)
         return [Sign(pattern.cause, pattern.fatal, tuple(self._signs[pattern])) for pattern in found]
 
