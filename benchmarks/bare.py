@@ -2,7 +2,8 @@
 
     python benchmarks/bare.py TAPE [TIMINGS]
 
-Requests that overlapped on the tape overlap here. TIMINGS gets the server's `timings` of every completion.
+Requests that overlapped on the tape overlap here. TIMINGS gets the server's `timings` of every completion,
+with its `url` and when it `began` and `ended`.
 """
 
 import json
@@ -40,12 +41,14 @@ def wait_for(booting):
 
 
 def send(step):
+    began = time.monotonic()
     response = requests.request("GET" if step["body"] is None else "POST", step["url"], json=step["body"], stream=True)
     response.raise_for_status()
     if not step["url"].endswith("/completion"):
         return response.content and None
     lines = response.iter_lines(chunk_size=None, delimiter=b"\n")
-    return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")][-1]["timings"]
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    return events[-1]["timings"] | {"url": step["url"], "began": began, "ended": time.monotonic()}
 
 
 def stop(running):

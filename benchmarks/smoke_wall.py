@@ -1,31 +1,52 @@
 """The smoke run's wall time against that of a bare script that makes the same boots and requests.
 
-python benchmarks/smoke_wall.py [--pairs N]
+    python benchmarks/smoke_wall.py [--pairs N]
+
+Most of the noise is the server's, so the time in which no completion is under way is given as well.
 """
 
 import argparse
+import json
 import statistics
 import sys
 
 from measuring import HERE, PYTEST, REPOSITORY, cost_of, meets, scratch, taping
 
-from pytest_rig.judge.ratio import boot_order
+from pytest_rig.judge.ratio import Samples, boot_order, compare
+
+
+def seconds_in_completions(path):
+    """From a tape, or from the bare script's timings. Those that overlap count once."""
+    seconds = counted_until = 0
+    for step in sorted(json.loads(path.read_text()), key=lambda step: step["began"]):
+        if step.get("url", "").endswith("/completion"):
+            seconds += max(0, step["ended"] - max(step["began"], counted_until))
+            counted_until = max(step["ended"], counted_until)
+    return seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=24)
     args = parser.parse_args()
     with scratch() as folder:
-        smoke = [*PYTEST, "-p", "rig", "rigtests", "-m", "smoke", "--rig=local", "--rig-seed=1", f"--rig-out={folder}"]
-        sides = {"harness": smoke, "bare": [sys.executable, HERE / "bare.py", folder / "tape"]}
-        cost_of([*smoke, "-p", "tape"], REPOSITORY, taping(folder / "tape"), sample=False)
-        ratios = []
+        tape, steps = folder / "tape", folder / "steps"
+        smoke = [*PYTEST, "-p", "rig", "-p", "tape", "rigtests", "-m", "smoke", "--rig=local", "--rig-seed=1"]
+        sides = {"harness": [*smoke, f"--rig-out={folder}"], "bare": [sys.executable, HERE / "bare.py", tape, steps]}
+        cost_of(sides["harness"], REPOSITORY, taping(tape), sample=False)
+        wall, idle = {side: [] for side in sides}, {side: [] for side in sides}
         for pair in range(args.pairs):
-            wall = {side: cost_of(sides[side], REPOSITORY, sample=False).wall for side in boot_order(pair, list(sides))}
-            ratios.append(wall["harness"] / wall["bare"])
-            print(f"harness {wall['harness']:.2f} s, bare {wall['bare']:.2f} s: {ratios[-1]:.3f}", flush=True)
-    return not meets("wall time, median of the pairs", statistics.median(ratios), 1.05)
+            for side in boot_order(pair, list(sides)):
+                wall[side].append(cost_of(sides[side], REPOSITORY, taping(steps), sample=False).wall)
+                idle[side].append(wall[side][-1] - seconds_in_completions(steps))
+            print(", ".join(f"{side} {wall[side][-1]:.2f} s" for side in sides), flush=True)
+    for side in sides:
+        whole, outside = statistics.median(wall[side]), statistics.median(idle[side])
+        print(f"{side}: a median of {whole:.2f} s, and {outside:.2f} s outside completions")
+    samples = {"wall": Samples(wall["bare"], wall["harness"], higher_is_better=False)}
+    ratio = compare(samples, max_pairs=args.pairs).ratios["wall"]
+    print(ratio)
+    return not meets("wall time", ratio.ratio, 1.05)
 
 
 if __name__ == "__main__":
