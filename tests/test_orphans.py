@@ -10,7 +10,7 @@ from services import running
 from support import ending, eventually, processes_of, wrapper_bin
 
 from pytest_rig import Cause
-from pytest_rig.agent import procfs, recovery
+from pytest_rig.agent import locks, procfs, recovery
 from pytest_rig.agent.journal import Journal
 from pytest_rig.agent.processes import Child
 from pytest_rig.hosts import link
@@ -107,6 +107,39 @@ def test_an_agent_that_freezes_before_it_has_a_guardian(bench, sandbox, monkeypa
     monkeypatch.setattr(link, "_START_TIMEOUT", 1)
     assert ending(bench('timeouts.link = "1 s"').serve).cause is Cause.HOST_LOST
     eventually(lambda: not processes_of(sandbox), 5)
+
+
+@pytest.mark.parametrize("step", ["locks.Locks.release", "wire.Outbox.close"])
+def test_an_agent_that_freezes_after_its_clean_up(bench, sandbox, monkeypatch, step):
+    freeze = f"import os,rig_agent.main;rig_agent.{step}=lambda _:os.kill(os.getpid(),{signal.SIGSTOP:d})"
+    prepare = f'sys.meta_path.insert(0,_Bundle(b["modules"]));{freeze};start(**b)'
+    monkeypatch.setattr(link, "BOOTSTRAP", link.BOOTSTRAP.replace("start(**b)", prepare))
+    rig = bench('timeouts.link = "3 s"')
+    rig.serve()
+    rig.session.release()
+    eventually(lambda: not processes_of(sandbox), 15)
+    eventually(lambda: locks.status("rig-t")["state"] == "free", 5)
+
+
+def test_a_frozen_guardian_is_not_left_behind(bench, sandbox):
+    rig = bench()
+    rig.serve()
+    os.kill(guardian_of(rig.session.site.links[None].facts["pid"], sandbox), signal.SIGSTOP)
+    rig.session.release()
+    eventually(lambda: not processes_of(sandbox), 15)
+
+
+def test_a_relieved_guardian_leaves_the_journal_to_the_next_holder_of_the_locks(sandbox):
+    script = """if True:  # found by the word rig_agent
+        import os
+        from pytest_rig.agent import journal, recovery
+        guardian = recovery.Guardian(journal.Journal.create(), 5)
+        guardian.relieve()
+        os._exit(0)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+    eventually(lambda: not processes_of(sandbox), 10)
+    assert len(list(Journal.tokens())) == 1
 
 
 def test_a_process_that_a_dying_agent_had_not_yet_written_down(sandbox, monkeypatch):

@@ -66,10 +66,11 @@ class Guardian:
         with contextlib.suppress(OSError):
             socket.send_fds(self._line, [b"hold"], descriptors)
 
-    def dismiss(self) -> None:
+    def relieve(self) -> None:
+        """The clean-up is over. The guardian stays until we exit, because we could still freeze."""
         with contextlib.suppress(OSError):
-            os.kill(self.pid, signal.SIGKILL)  # our own child, not yet reaped
-            os.waitpid(self.pid, 0)
+            os.kill(self.pid, signal.SIGCONT)  # our own child, never reaped; if stopped, it would not see us go
+            self._line.send(b"relieved")
 
 
 def _guard(line: socket.socket, journal: Journal, agent: tuple[int, int], patience: float) -> None:
@@ -79,8 +80,10 @@ def _guard(line: socket.socket, journal: Journal, agent: tuple[int, int], patien
         os.dup2(nowhere, descriptor)
     line.settimeout(patience)
     held: list[int] = []
+    is_relieved = False
     with contextlib.suppress(OSError):
         while (message := socket.recv_fds(line, 16, 250))[0]:
+            is_relieved |= message[0] == b"relieved"
             if message[1]:  # the newest locks stay open, and so held, until we exit
                 for descriptor in held:
                     os.close(descriptor)
@@ -88,4 +91,5 @@ def _guard(line: socket.socket, journal: Journal, agent: tuple[int, int], patien
     with contextlib.suppress(ProcessLookupError):  # a dying agent may go between the look and the signal
         if procfs.is_running(*agent):
             os.kill(agent[0], signal.SIGKILL)
-    finish(journal.reread())
+    if not is_relieved:
+        finish(journal.reread())

@@ -283,7 +283,7 @@ class Service:
                         self._journal.close(finished=False)
                 except Refusal as refusal:
                     self._ending = {"problem": str(refusal)}
-                self._guardian.dismiss()
+                self._guardian.relieve()
                 self._locks.release()
             return self._ending
 
