@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -72,7 +73,7 @@ def _python_family(pid):
 
 def cost_of(argv, folder, env=None, *, sample=True):
     """Without `sample`, only the wall time is taken, and nothing disturbs it."""
-    ticks, peaks = {}, {}
+    ticks, peaks, sightings = {}, {}, Counter()
     with tempfile.TemporaryFile("w+") as output:
         start = time.monotonic()
         process = subprocess.Popen(argv, cwd=folder, env=os.environ | (env or {}), stdout=output, stderr=output)
@@ -81,13 +82,15 @@ def cost_of(argv, folder, env=None, *, sample=True):
                 stat, status = procfs.stat(pid), procfs.read(f"/proc/{pid}/status").partition(b"VmHWM:")[2].split()
                 if stat and status:
                     ticks[pid], peaks[pid] = stat.cpu, int(status[0]) / 1024
+                    sightings[pid] += 1
             time.sleep(0.02)
         wall, ticks[process.pid] = time.monotonic() - start, procfs.stat(process.pid).cpu
         if process.wait():
             output.seek(0)
             sys.exit(f"{' '.join(map(str, argv))} failed:\n{output.read()[-4000:]}")
-    # A child that was caught between fork and exec shows its parent's memory, and has used no time.
-    return Cost(wall, sum(ticks.values()) / os.sysconf("SC_CLK_TCK"), sum(peaks[pid] for pid in peaks if ticks[pid]))
+    # A child that was caught between fork and exec shows its parent's memory. The guardian is as idle, but stays.
+    counted = [pid for pid in peaks if ticks[pid] or sightings[pid] >= 5]
+    return Cost(wall, sum(ticks.values()) / os.sysconf("SC_CLK_TCK"), sum(peaks[pid] for pid in counted))
 
 
 def taping(path):
