@@ -29,7 +29,8 @@ from pytest_rig import (
 from pytest_rig.experiments.baseline import ask_baseline
 from pytest_rig.experiments.recording import LONGEST_LINE, recorded_requests
 from pytest_rig.llama.client import Client
-from pytest_rig.scenarios.chat import sessions
+from pytest_rig.scenarios.chat import batching, sessions
+from pytest_rig.scenarios.chat.checks import reporting
 from pytest_rig.scenarios.chat.structure import TOOLS
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:pytest_rig")
@@ -161,6 +162,38 @@ def test_an_answer_that_changes_in_a_batch(bench, monkeypatch):
     monkeypatch.setattr(Client, "stream", spoilt)
     monkeypatch.setattr("pytest_rig.scenarios.chat.batching.token_overlap", lambda _: asked.extend([1, 2]) or 1)
     assert [finding.cause for finding in pytest_rig.concurrent_answers(server).findings] == [Cause.PARITY_BROKEN]
+
+
+@pytest.mark.parametrize(
+    ("cache", "rounding", "gap", "passes"),
+    [
+        ("q4_0", 1.0, 1.4, True),
+        ("q4_0", 0.0, 1.4, False),
+        ("q4_0", 1.0, 2.5, False),
+        ("q4_0", 9.0, 3.1, False),
+        ("f16", 1.0, 1.4, False),
+    ],
+)
+def test_only_a_quantised_caches_own_rounding_is_allowed_for(bench, monkeypatch, cache, rounding, gap, passes):
+    """The CPU's kernels round nearly alike in every batch, so CUDA's rounding is put in."""
+    server, stream = bench(ALONE).serve(args=f"-fa on -ctk {cache} -ctv {cache}"), Client.stream
+    prompt, cached = list(range(300, 340)), []
+    reply = server.complete(prompt, 8, **batching.UNPENALISED)
+
+    def rounded(client, body):
+        step = stream(client, body)
+        if body["cache_prompt"]:
+            step.logprobs[0][step.tokens[0]] += rounding
+            cached.append(step.prefilled)
+        return step
+
+    monkeypatch.setattr(Client, "stream", rounded)
+    monkeypatch.setattr(batching, "widest_gap", lambda *_: gap)
+    with reporting(server, result := pytest_rig.Result("Rounding")):
+        batching.expect_only_rounding(server, result, prompt, reply, "among 2 at once")
+    assert [finding.cause for finding in result.findings] == [Cause.PARITY_BROKEN] * (not passes)
+    assert ["rounding alone moves such odds by 1" in note for note in result.notes] == [True] * passes
+    assert cached == [1] * 7 * (cache != "f16")
 
 
 def test_the_key_is_enforced_and_a_failure_can_be_sent_again_without_showing_it(bench, tamper, monkeypatch):

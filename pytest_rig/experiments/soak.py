@@ -23,6 +23,7 @@ from pytest_rig.results import Measure, Result, measures
 from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.chat.sessions import busy_slot
 from pytest_rig.scenarios.greedy import difference, logprob_drift
+from pytest_rig.scenarios.rounding import own_rounding
 from pytest_rig.scenarios.scenario import check_in_common, logged_events
 from pytest_rig.scenarios.traffic import Traffic
 
@@ -48,7 +49,9 @@ class _Probe:
 
     def __init__(self, server: Server) -> None:
         self._prompt = prose.prompt(server, server.test.random("probe"), min(128, server.slot_context // 2))
-        self.first = self.ask(server)
+        self.first, self._slack = self.ask(server), 0.0
+        if speculates(server.launch.server.settings):  # drafts may follow from earlier requests, and rounding from them
+            self._slack = server.launch.tolerances.logprob + own_rounding(server, self._prompt, self.first.tokens)
         self.early = _usual([self.time(server) for _ in range(_TIMINGS)])
         self.seconds: list[float] = []
 
@@ -59,11 +62,9 @@ class _Probe:
         return _seconds(self.ask(server))
 
     def check(self, server: Server, requests: int) -> Reply:
-        """What a server drafts may follow from earlier requests, and with it how it rounds."""
-        reply = self.ask(server)
+        reply, slack = self.ask(server), self._slack
         self.seconds.append(_seconds(reply))
         differs, drift = difference(self.first, reply), logprob_drift(self.first, reply) or 0
-        slack = server.launch.tolerances.logprob if speculates(server.launch.server.settings) else 0
         if differs and not (slack and (differs.gap or 0) <= slack):
             message = f"after {requests} requests the probe gets another answer, {differs}"
             raise server.launch.fault(Finding(Cause.PARITY_BROKEN, message, SERVER, differs.shown("first", "now")))

@@ -20,11 +20,13 @@ from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.chat.checks import Broken, api_check, expect
 from pytest_rig.scenarios.conversation import refuse_overflow, require_slots
 from pytest_rig.scenarios.multiturn import token_overlap
+from pytest_rig.scenarios.rounding import own_rounding
 
 UNPENALISED = {"ignore_eos": True, "cache_prompt": False, "samplers": ["top_k", "temperature"]}
 """A penalty would count a token otherwise once it is part of the prompt."""
 _MOST_STREAMS, _MOST_SLOTS = 4, 32
 _TRIES = 4
+_SCORED = {"n_predict": 1, "n_probs": 40, "top_k": 40, "temperature": 1, "post_sampling_probs": True}
 
 
 def widest_gap(server: Server, prompt: Sequence[int], reply: Reply, **options: Any) -> float:
@@ -36,10 +38,8 @@ def widest_gap(server: Server, prompt: Sequence[int], reply: Reply, **options: A
         solo = server.complete([*prompt, *tokens[:done]], len(tokens) - done, **options).tokens
         done += next((n for n, (a, b) in enumerate(zip(solo, tokens[done:], strict=False)) if a != b), len(solo))
         if done < len(tokens):
-            step = {"prompt": [*prompt, *tokens[:done]], "n_predict": 1, "n_probs": 10, "post_sampling_probs": True}
-            (odds,) = server.call("/completion", options | step | {"temperature": 1, "top_k": 10})[
-                "completion_probabilities"
-            ]
+            step = options | _SCORED | {"prompt": [*prompt, *tokens[:done]]}
+            (odds,) = server.call("/completion", step)["completion_probabilities"]
             chances = {each["id"]: each["prob"] for each in odds["top_probs"]}
             own = chances.get(tokens[done])
             widest, done = max(widest, math.log(max(chances.values()) / own) if own else math.inf), done + 1
@@ -49,7 +49,8 @@ def widest_gap(server: Server, prompt: Sequence[int], reply: Reply, **options: A
 def expect_only_rounding(
     server: Server, result: Result, prompt: Sequence[int], reply: Reply, how: str, **options: Any
 ) -> None:
-    gap, launch = widest_gap(server, prompt, reply, **options), server.launch
+    gap, tolerance = widest_gap(server, prompt, reply, **options), server.launch.tolerances.logprob
+    rounding = own_rounding(server, prompt, reply.tokens) if tolerance < gap < math.inf else 0
     result.measure("logprob_gap", max(gap, result["logprob_gap"] if "logprob_gap" in result.metrics else 0))
     body = {"prompt": list(prompt), "n_predict": reply.generated, **GREEDY, **options}
     exchange = Exchange(
@@ -58,7 +59,9 @@ def expect_only_rounding(
     exchange.add(reply.text.encode(errors="replace"))
     server.test.exchanges.append(exchange)
     message = f"{how}, an answer has a token that is {gap:.3g} nats less likely than the best when asked plainly"
-    expect(gap <= launch.tolerances.logprob, message, Cause.PARITY_BROKEN)
+    message += f"; with this quantised cache, rounding alone moves such odds by {rounding:.3g}" * bool(rounding)
+    expect(gap <= tolerance + rounding, message, Cause.PARITY_BROKEN)
+    result.notes += [message] * bool(rounding)
 
 
 @api_check
