@@ -1,9 +1,11 @@
 """Whether `pytest-rig tune` finds what slow searches find, and claims no gain where there is none.
 
     python benchmarks/tuning.py [--runs N] [--real N] [context] [card] [split] [simulated] [planted] [equal]
+    python benchmarks/tuning.py gpu --bin ~/llama-cuda
 
 `card` and `split` run real workers on stand-in cards, whose free memory follows the workers' own. There the slow
-searches raise the floor by the headroom, and see whether a full context breaches it.
+searches raise the floor by the headroom, and see whether a full context breaches it. `gpu` does the same on the
+first NVIDIA card, with a floor that leaves 4 GiB of it.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import pynvml
 import pytest
 from measuring import HERE, PYTEST, REPOSITORY, scratch
 
@@ -41,11 +44,11 @@ def test_it(llama_server):
 """
 
 
-def write_rig(folder, model, args, bin="builtin", floor=256, cards=()):
+def write_rig(folder, model, args, bin="builtin", floor=256, cards=(), more=""):
     workers = ", ".join(f'{{ name = "w{n}", gpu = "{card}" }}' for n, card in enumerate(cards))
     (folder / "rigs.toml").write_text(
         f'format = 1\n[rigs.r]\nmodel = "builtin:{model}"\nargs = "{args} -t 1"\nworker_args = "-t 1"\n'
-        f'floor = "{floor} MiB"\nworkers = [{workers}]\nvariants.candidate.bin = "{bin}"\n'
+        f'floor = "{floor} MiB"\nworkers = [{workers}]\nvariants.candidate.bin = "{bin}"\n{more}'
     )
 
 
@@ -96,10 +99,13 @@ def scan(rig, args, start, fits):
     return last, boots
 
 
-def fit_params(rig, rooms, fits, unset=("-c",)):
-    """Its devices all report the host's total as free, so its margins are set to leave it the same room."""
-    launch, tool, total = rig.plan(unset=list(unset)), ("llama-fit-params",), HostMemory().read()[1] // MIB
-    programs, margins = rig.session.hosts.programs, ",".join(str(total - room) for room in rooms)
+def leaving(*rooms):
+    """Margins for llama-fit-params on CPU devices, which all report the host's total as free."""
+    return ",".join(str(HostMemory().read()[1] // MIB - room) for room in rooms)
+
+
+def fit_params(rig, margins, fits, unset=("-c",)):
+    launch, tool, programs = rig.plan(unset=list(unset)), ("llama-fit-params",), rig.session.hosts.programs
     with rig.workers_only(launch, loads_model=False) as deployment:
         binding, flags = programs.binding(launch.server, tool), model_flags(launch, deployment.endpoints)
         argv = [binding.program, *flags.without(["-kvu"]).argv, "-fitt", margins, "-fitc", "256"]
@@ -108,8 +114,8 @@ def fit_params(rig, rooms, fits, unset=("-c",)):
     print(f"  llama-fit-params: {said}, which {'fits' if fits(rig, said.split()) else 'does not fit'} when filled")
 
 
-def context_on(folder, device, headroom, describe, judge):
-    """`describe(args)` writes the rig, and `judge(room)` says what fits."""
+def context_on(folder, device, headroom, describe, judge, margins=leaving):
+    """`describe(args)` writes the rig, `judge(room)` says what fits, and `margins(room)` are llama-fit-params'."""
     describe("")
     found = tune(folder, "--for=context", f"--headroom={headroom}MiB")
     context, room = found["context"], found["devices"][device]["room_mib"]
@@ -121,7 +127,7 @@ def context_on(folder, device, headroom, describe, judge):
     with open_rig("r", folder / "rigs.toml") as rig:
         slow, _ = scan(rig, [], int(context * 0.98) // 256 * 256, judge(room))
         print(f"  slow scan: -c {slow}; tune's is {context / max(slow, 1):.1%} of it")
-        fit_params(rig, [room], judge(room))
+        fit_params(rig, margins(room), judge(room))
     return abs(context - slow) <= 0.03 * slow and found["boots"] <= 5 and not run.returncode
 
 
@@ -145,6 +151,17 @@ def card(folder, options):
         return context_on(folder, "gpu0", 8, describe, lambda _: under_floor(1024 + 8))
 
 
+def gpu(folder, options):
+    pynvml.nvmlInit()
+    floor = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).free // MIB - 4096
+    more, clear = 'server.gpu = 0\nenv.LD_LIBRARY_PATH = "${LD_LIBRARY_PATH:-}"\n', floor + options.headroom
+
+    def describe(args):
+        write_rig(folder, "tiny?width=2048&layers=16", f"-ngl 99 -np 2 -fa on {args}", options.bin, floor, more=more)
+
+    return context_on(folder, "gpu0", options.headroom, describe, lambda _: under_floor(clear), lambda _: str(clear))
+
+
 def split(folder, options):
     layers = 16
     with pytest.MonkeyPatch.context() as patch:
@@ -160,7 +177,7 @@ def split(folder, options):
             best, boots = max(scans, key=lambda each: scans[each][0]), sum(boots for _, boots in scans.values())
             held = {each: context for each, (context, _) in scans.items() if context}
             print(f"  all {len(splits)} splits, from that context up, in {boots} boots: {held}; the others breach")
-            fit_params(rig, [52, 26], under_floor(1024 + 8), ("-c", "-ts", "-ngl"))
+            fit_params(rig, leaving(52, 26), under_floor(1024 + 8), ("-c", "-ts", "-ngl"))
     return best in found["args"] and 3 * found["boots"] <= boots
 
 
@@ -222,12 +239,15 @@ def equal(folder, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (context, card, split, simulated, planted, equal)}
+    parts = {part.__name__: part for part in (context, card, split, simulated, planted, equal, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts))
+    parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts)[:-1])
+    parser.add_argument("--bin", default="~/llama-cuda", help="a CUDA build, for `gpu`")
     parser.add_argument("--runs", type=int, default=1000, help="simulated, for each figure")
     parser.add_argument("--real", type=int, default=20, help="runs on real boots")
-    parser.add_argument("--headroom", type=int, default=128, help="MiB, on the host; more on a machine that is in use")
+    parser.add_argument(
+        "--headroom", type=int, default=128, help="MiB, on the host or a real card; more on a machine that is in use"
+    )
     parser.add_argument("--loss", type=float, default=0.5, help="of all values but the planted one")
     options, missed = parser.parse_args(), False
     for name in options.parts:

@@ -1,7 +1,7 @@
 """How far a server's rounding alone moves its logprobs, where a quantised cache makes that far.
 
-A last bit that depends on the size of a batch can send a cached value to another of q4_0's 16 levels. On CUDA that moves
-logprobs by over a nat, against a few hundredths with f16.
+A last bit that depends on the size of a batch can send a cached value to another of q4_0's 16 levels. On CUDA that
+moves logprobs by over a nat, against a few hundredths with f16.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _MOST = 2.5
 
 
 def own_rounding(server: Server, prompt: Sequence[int], answer: Sequence[int]) -> float:
-    """The most nats by which the odds of two tokens differ between a prefill and single steps; 0 if the cache is floats.
+    """The most nats by which the odds of two tokens differ between a prefill and single steps; 0 for a float cache.
 
     Each request runs alone, so what streams do to each other cannot widen it.
     """
