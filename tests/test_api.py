@@ -196,6 +196,17 @@ def test_only_a_quantised_caches_own_rounding_is_allowed_for(bench, monkeypatch,
     assert cached == [1] * 7 * (cache != "f16")
 
 
+@pytest.mark.parametrize(("rounding", "causes"), [(0.0, [Cause.KV_LOST]), (0.3, [Cause.KV_LOST]), (1.0, [])])
+def test_a_session_from_the_host_cache_may_move_as_far_as_rounding_does(bench, monkeypatch, rounding, causes):
+    server, drifts = bench(ALONE).serve(), iter([0.0, 0.5, 0.0])
+    monkeypatch.setattr(sessions, "likeliest_drift", lambda *_: next(drifts))
+    monkeypatch.setattr(sessions, "own_rounding", lambda *_: rounding)
+    result = pytest_rig.host_cache(server)
+    assert [finding.cause for finding in result.findings] == causes
+    assert "has moved by 0.5 nats" in str(result.findings or result.notes)
+    assert server.test.exchanges[-1] is server.test.exchanges[-3]
+
+
 def test_the_key_is_enforced_and_a_failure_can_be_sent_again_without_showing_it(bench, tamper, monkeypatch):
     b = bench(ALONE)
     with pytest.raises(NotApplicable, match="no API key"):

@@ -17,7 +17,7 @@ from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, NotApplicable
 from pytest_rig.results import Result
 from pytest_rig.scenarios import prose
-from pytest_rig.scenarios.chat.checks import Broken, api_check, expect
+from pytest_rig.scenarios.chat.checks import Broken, api_check, expect, expect_within
 from pytest_rig.scenarios.conversation import refuse_overflow, require_slots
 from pytest_rig.scenarios.multiturn import token_overlap
 from pytest_rig.scenarios.rounding import own_rounding
@@ -59,9 +59,7 @@ def expect_only_rounding(
     exchange.add(reply.text.encode(errors="replace"))
     server.test.exchanges.append(exchange)
     message = f"{how}, an answer has a token that is {gap:.3g} nats less likely than the best when asked plainly"
-    message += f"; with this quantised cache, rounding alone moves such odds by {rounding:.3g}" * bool(rounding)
-    expect(gap <= tolerance + rounding, message, Cause.PARITY_BROKEN)
-    result.notes += [message] * bool(rounding)
+    expect_within(result, gap - tolerance, rounding, message, Cause.PARITY_BROKEN)
 
 
 @api_check

@@ -36,6 +36,13 @@ def expect_equal(what: str, found: object, wanted: object) -> None:
     expect(found == wanted, f"{what} is {str(found)[:300]!r}, and should be {str(wanted)[:300]!r}")
 
 
+def expect_within(result: Result, excess: float, rounding: float, otherwise: str, cause: Cause) -> None:
+    """Nats beyond a tolerance pass, with a note, only if the server's own rounding is as large."""
+    otherwise += f"; with this quantised cache, rounding alone moves such odds by {rounding:.3g}" * bool(rounding)
+    expect(excess <= rounding, otherwise, cause)
+    result.notes += [otherwise] * (excess > 0)
+
+
 def api_check(function: Callable[Concatenate[Server, Result, P], None]) -> Callable[Concatenate[Server, P], Result]:
     """Makes a scenario of a function that fills a result in, or raises Broken."""
 

@@ -12,10 +12,11 @@ from pytest_rig.outcomes import Cause, NotApplicable, RequestFailed
 from pytest_rig.results import Result
 from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.chat.answers import COUNT, Answer, ask, completion, with_cache
-from pytest_rig.scenarios.chat.checks import Broken, answered, api_check, expect
+from pytest_rig.scenarios.chat.checks import Broken, answered, api_check, expect, expect_within
 from pytest_rig.scenarios.chat.structure import tools_if_any
 from pytest_rig.scenarios.conversation import CACHE_SLACK, refuse_overflow
 from pytest_rig.scenarios.greedy import shared_start
+from pytest_rig.scenarios.rounding import own_rounding
 
 _TURNS = 3
 _ROUNDING = 0.1
@@ -103,14 +104,18 @@ def host_cache(server: Server, result: Result) -> None:
         raise NotApplicable("the slots share a context that is too small for a session in each")
     options = {"logprobs": True, "top_logprobs": 10}
     warm = [[session.ask(**options) for _ in range(2)][-1] for session in sessions]
+    moves = []
     for session, before in zip(sessions, warm, strict=True):
         after = session.ask(**options)
         _expect_cached(server, after, before.usage["prompt_tokens"], f"after {server.slots} other sessions")
         expect(before.steps and after.steps, "logprobs were asked for, and none came")
-        drift = likeliest_drift(before, after)
-        expect(
-            drift <= _ROUNDING, f"back from the cache, a session's answer has moved by {drift:.3g} nats", Cause.KV_LOST
-        )
+        moves.append((likeliest_drift(before, after), session, server.test.exchanges[-1]))
+    drift, session, exchange = max(moves, key=lambda move: move[0])
+    if drift > _ROUNDING:
+        end = session.tokens()[-96:]
+        message = f"back from the cache, a session's answer has moved by {drift:.3g} nats"
+        server.test.exchanges.append(exchange)
+        expect_within(result, drift - _ROUNDING, own_rounding(server, end[:-32], end[-32:]), message, Cause.KV_LOST)
 
 
 def likeliest_drift(one: Answer, other: Answer) -> float:
