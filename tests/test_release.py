@@ -54,6 +54,12 @@ def release(project):
     return run
 
 
+def test_equal_builds_are_not_told_that_the_release_gate_does_not_apply(release):
+    run = release(rig=RIG.replace("--seed 7", ""))
+    assert run.word == "deploy"
+    assert "not covered the baseline and the candidate are the same" in run.screen
+
+
 def test_what_does_not_apply_or_fails_on_both_builds_does_not_block_and_what_is_mended_is_told(release):
     more = """
 @pytest.mark.gate_t

@@ -71,7 +71,7 @@ def _better(folder: Path, tests: Sequence[TestRecord]) -> Iterator[str]:
 
 def _not_covered(tests: Sequence[TestRecord], waiting: Sequence[TestRecord]) -> list[str]:
     """Gates of which nothing applied are only named."""
-    gates = dict.fromkeys(gate for test in tests for gate in test.gates)
+    gates = dict.fromkeys(gate for test in tests for gate in test.gates if gate != "gate_release")
     idle = [gate for gate in gates if all(test.verdict is Verdict.SKIPPED for test in tests if gate in test.gates)]
     skipped = [test for test in tests if test.verdict is Verdict.SKIPPED and not {*test.gates} <= {*idle}]
     left = ", ".join(dict.fromkeys(gate for test in waiting for gate in test.gates))
