@@ -200,7 +200,7 @@ def test_only_a_quantised_caches_own_rounding_is_allowed_for(bench, monkeypatch,
 def test_a_session_from_the_host_cache_may_move_as_far_as_rounding_does(bench, monkeypatch, rounding, causes):
     server, drifts = bench(ALONE).serve(), iter([0.0, 0.5, 0.0])
     monkeypatch.setattr(sessions, "likeliest_drift", lambda *_: next(drifts))
-    monkeypatch.setattr(sessions, "own_rounding", lambda *_: rounding)
+    monkeypatch.setattr(sessions, "rounding_behind", lambda *_: rounding)
     result = pytest_rig.host_cache(server)
     assert [finding.cause for finding in result.findings] == causes
     assert "has moved by 0.5 nats" in str(result.findings or result.notes)

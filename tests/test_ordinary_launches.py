@@ -25,6 +25,7 @@ from pytest_rig import (
     tensor_overrides,
 )
 from pytest_rig.config.protocol import KvPair
+from pytest_rig.llama.client import Client
 from pytest_rig.scenarios import prose
 
 DEFAULT = 'model = "builtin:tiny-recall?ctx=4096"\nunset = "-ngl -ts -np -c"\n'
@@ -71,6 +72,29 @@ def test_a_sliding_window_models_slot_is_restored(bench, args):
     run = state_round_trip(b.serve(), tokens=700)
     b.judge(run)
     assert run["restored_tokens"] == 700
+
+
+@pytest.mark.parametrize(
+    ("model", "moved", "passes"), [("tiny-swa", 0.05, True), ("tiny-swa", 0.5, False), ("tiny", 0.05, False)]
+)
+def test_only_a_restored_window_may_round_otherwise(bench, monkeypatch, model, moved, passes):
+    """As it does on CUDA, where the order of the cells counts."""
+    b = bench(f'model = "builtin:{model}"\nargs = "--swa-full"')
+    server, stream, answers = b.serve(), Client.stream, []
+
+    def rounded(client, body):
+        answers.append(reply := stream(client, body))
+        if len(answers) == 3:
+            reply.logprobs[0][reply.tokens[0]] -= moved
+        return reply
+
+    monkeypatch.setattr(Client, "stream", rounded)
+    run = state_round_trip(server, tokens=700)
+    assert run["restore_drift"] == pytest.approx(moved, abs=0.01)
+    if passes:
+        b.judge(run)
+    else:
+        assert ending(b.judge, run).cause is Cause.KV_LOST
 
 
 def test_a_sliding_window_models_damaged_restore_is_still_found(bench, sandbox):

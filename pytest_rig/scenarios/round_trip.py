@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from pytest_rig.config.bars import at_most
 from pytest_rig.deploy.server import Server
 from pytest_rig.llama.client import TOP
+from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, Finding
 from pytest_rig.results import Measure, Result, measures
 from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.conversation import refuse_overflow
-from pytest_rig.scenarios.greedy import difference, logprob_drift
+from pytest_rig.scenarios.greedy import difference, fill_in_logprobs, lacks_logprobs, logprob_drift
+from pytest_rig.scenarios.rounding import IN_OTHER_CELLS, rounding_behind
 from pytest_rig.scenarios.scenario import scenario
 
 measures(restored_tokens=Measure("tokens"), restore_drift=Measure("nats", Cause.KV_LOST))
@@ -29,6 +34,17 @@ def _saved_digest(server: Server) -> str:
         state.remove()
 
 
+def _distance(server: Server, prompt: Sequence[int], direct: Reply, resumed: Reply) -> float:
+    """In nats: the drift, or the gap where they part."""
+    drift, differs = logprob_drift(direct, resumed) or 0.0, difference(direct, resumed)
+    if differs is None:
+        return drift
+    for reply in (reply for reply in (direct, resumed) if lacks_logprobs(reply, differs.index)):
+        fill_in_logprobs(server, prompt, reply, differs.index)
+    gap = (difference(direct, resumed) or differs).gap
+    return math.inf if gap is None else max(drift, gap)
+
+
 @scenario
 def state_round_trip(server: Server, tokens: int | None = None) -> Result:
     tokens, generated = tokens or server.sizes.prompt, server.sizes.generated
@@ -36,7 +52,7 @@ def state_round_trip(server: Server, tokens: int | None = None) -> Result:
     prompt = prose.prompt(server, server.test.random("round trip"), tokens + _MORE)
     server.complete(prompt[:tokens], 1, id_slot=0, cache_prompt=False)
     saved = server.save_state(0)
-    digest = saved.digest() if server.caching.window else None
+    digest = saved.digest() if int(server.log.reading.settings.get("n_swa", 0)) else None
     direct = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
     server.erase(0)
     restored = server.slot_action(0, "restore", saved.name)["n_restored"]
@@ -47,7 +63,7 @@ def state_round_trip(server: Server, tokens: int | None = None) -> Result:
 
     result = Result("Save, erase and restore", texts={"direct": direct.text, "after the restore": resumed.text})
     result.measure("restored_tokens", restored)
-    if digest and resumed.cached != tokens:
+    if server.caching.window and resumed.cached != tokens:
         result.notes.append(_PREFILLS_AGAIN)
         if not is_whole or not is_intact:
             problem = f"of {tokens} tokens, {restored} were restored, and the slot then saves another state"
@@ -58,6 +74,10 @@ def state_round_trip(server: Server, tokens: int | None = None) -> Result:
         result.find(Cause.KV_LOST, f"of {tokens} tokens, {restored} were restored and {resumed.cached} then reused")
     elif not direct.text:
         result.find(Cause.DEGENERATE_OUTPUT, "the continuation is empty, which matches nothing")
+    elif is_intact and 0 < (moved := _distance(server, prompt, direct, resumed)) < math.inf:
+        result.notes.append("a sliding window is restored into other cells, which round otherwise; its state is intact")
+        result.measure("restore_drift", moved)
+        result.bars["restore_drift"] = at_most(IN_OTHER_CELLS + rounding_behind(server, prompt))
     elif differs := difference(direct, resumed):
         result.find(
             Cause.KV_LOST,

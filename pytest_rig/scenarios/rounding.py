@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from pytest_rig.deploy.server import Server
 from pytest_rig.llama.client import TOP
 
+IN_OTHER_CELLS = 0.1
+"""Nats. A cache that comes back into other cells is summed in another order."""
 _FLOATS = {"f32", "f16", "bf16"}
 _MOST_STEPS = 64
 _MOST = 2.5
@@ -34,6 +36,12 @@ def own_rounding(server: Server, prompt: Sequence[int], answer: Sequence[int]) -
     stepped = [likeliest(text, cached=bool(place)) for place, text in enumerate(texts)]
     whole = [likeliest(text, cached=False) for text in texts]
     return min(_MOST, max(map(_spread, stepped, whole), default=0.0))
+
+
+def rounding_behind(server: Server, prompt: Sequence[int]) -> float:
+    """For an answer that is too short to tell: the prompt's last tokens stand in for it."""
+    end = prompt[-96:]
+    return own_rounding(server, end[: -(len(end) // 3)], end[-(len(end) // 3) :])
 
 
 def _spread(one: Mapping[int, float], other: Mapping[int, float]) -> float:

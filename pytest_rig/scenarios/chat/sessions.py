@@ -16,11 +16,9 @@ from pytest_rig.scenarios.chat.checks import Broken, answered, api_check, expect
 from pytest_rig.scenarios.chat.structure import tools_if_any
 from pytest_rig.scenarios.conversation import CACHE_SLACK, refuse_overflow
 from pytest_rig.scenarios.greedy import shared_start
-from pytest_rig.scenarios.rounding import own_rounding
+from pytest_rig.scenarios.rounding import IN_OTHER_CELLS, rounding_behind
 
 _TURNS = 3
-_ROUNDING = 0.1
-"""Nats. A cache that comes back into other cells is summed in another order."""
 _FULL = r"cache size limit|cache token limit"
 _NOTICED = 5.0
 """Seconds. llama.cpp looks every second whether a client is still there."""
@@ -111,11 +109,10 @@ def host_cache(server: Server, result: Result) -> None:
         expect(before.steps and after.steps, "logprobs were asked for, and none came")
         moves.append((likeliest_drift(before, after), session, server.test.exchanges[-1]))
     drift, session, exchange = max(moves, key=lambda move: move[0])
-    if drift > _ROUNDING:
-        end = session.tokens()[-96:]
+    if drift > IN_OTHER_CELLS:
         message = f"back from the cache, a session's answer has moved by {drift:.3g} nats"
         server.test.exchanges.append(exchange)
-        expect_within(result, drift - _ROUNDING, own_rounding(server, end[:-32], end[-32:]), message, Cause.KV_LOST)
+        expect_within(result, drift - IN_OTHER_CELLS, rounding_behind(server, session.tokens()), message, Cause.KV_LOST)
 
 
 def likeliest_drift(one: Answer, other: Answer) -> float:
