@@ -42,6 +42,8 @@ def write_rigs(folder, name, loss, budget):
         "slower": rig | {"variants": rig["variants"] | {"baseline": old, "candidate": new}},
     }
     (folder / "rigs.toml").write_text(tomlkit.dumps({"rigs": rigs}))
+    rig["perf"].pop("one_core", None)
+    (folder / "released.toml").write_text(tomlkit.dumps({"rigs": rigs}))
     (folder / "pytest.ini").write_text("[pytest]\n")
     shutil.copy(REPOSITORY / "rigtests/test_gate_perf.py", folder)
 
@@ -52,6 +54,7 @@ def by_gate(folder, rig, code=None):
     path = os.pathsep.join(filter(None, [code and str(code), os.environ.get("PYTHONPATH")]))
     shutil.rmtree(folder / "run", ignore_errors=True)
     argv += ["test_gate_perf.py", f"--rig={rig}", f"--rig-out={folder}/run"]
+    argv += ["--rig-config=released.toml"] * bool(code)
     subprocess.run(argv, cwd=folder, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
     record = json.loads((folder / "run/run.json").read_text())
     (test,) = record["tests"]

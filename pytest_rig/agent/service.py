@@ -176,6 +176,10 @@ class Service:
     def usage(self, key: str, of_router: bool = False) -> dict[str, float]:
         return self._processes[key].usage(of_router)
 
+    def hold_to_one_core(self, key: str, is_held: bool) -> None:
+        for child in (child for child in self._processes.running if child.key == key):
+            child.hold_to_one_core(is_held)
+
     def connections(self, key: str, endpoints: list[str]) -> list[Json]:
         """The counters of a process's connections to these, each with its `endpoint`."""
         peers = {}

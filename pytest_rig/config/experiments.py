@@ -33,6 +33,8 @@ class Workload(Table):
     budget: Duration = 1800.0
     together: bool = True
     """Whether the sides may be alive at once, where they fit."""
+    one_core: bool | None = None
+    """Whether both sides are held to the same core while timed. By default, only a lone CPU server with `-t 1`."""
 
     def refuse_unmeasurable(self) -> None:
         if self.source == "llama-bench" and (set(self.concurrency) != {1} or set(self.metrics) == {"ttft"}):

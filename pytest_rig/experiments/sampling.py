@@ -16,6 +16,7 @@ from pytest_rig.config.rig import SERVER
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.deploy.server import Server
 from pytest_rig.experiments.company import Company
+from pytest_rig.experiments.one_core import on_one_core
 from pytest_rig.experiments.tools import run_tool
 from pytest_rig.experiments.workload import Prompts, Sample, SpeedCase, Stopwatch
 from pytest_rig.hosts import Hosts
@@ -51,12 +52,14 @@ class Side:
 class Pairs:
     """Takes pairs from servers: side by side where `company` has room for that, and else one after the other."""
 
-    def __init__(self, rig: Rig, work: Workload, cases: Sequence[SpeedCase], company: Company | None) -> None:
+    def __init__(
+        self, rig: Rig, work: Workload, cases: Sequence[SpeedCase], company: Company | None, *, one_core: bool
+    ) -> None:
         self._rig, self._work, self._cases, self.company = rig, work, cases, company
         self._prompts = Prompts(rig.test.random("speed").random())
         self.side_by_side = 0
         """How many were taken so."""
-        self._first = rig.session.live
+        self._first, self._one_core = rig.session.live, one_core
 
     def boot(self, side: Side, *, beside: bool = False) -> Stopwatch:
         """The deployment that an earlier test left running serves once, as its boot is as good as another."""
@@ -108,7 +111,8 @@ class Pairs:
         like: Sample | None = None,
     ) -> None:
         """As many rounds as the race wants, or as the sample `like` has. `boots` is what these boots cost."""
-        with _disturbances(self._rig.session.hosts) as flags:
+        held = [watch.server.deployment for watch in watches if self._one_core]
+        with on_one_core(held), _disturbances(self._rig.session.hosts) as flags:
             for request in cast(list[SpeedCase], race.requests):
                 start, rounds, is_done = time.monotonic(), 0, False
                 while not is_done:

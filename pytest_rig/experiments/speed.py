@@ -13,6 +13,7 @@ from pytest_rig.config.experiments import Workload
 from pytest_rig.config.rig import BASELINE
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.experiments.company import Company, Crowded, why_apart
+from pytest_rig.experiments.one_core import wants_one_core
 from pytest_rig.experiments.sampling import Pairs, Side, bench_once
 from pytest_rig.experiments.standings import SpeedResult, conclude, sample_rows
 from pytest_rig.experiments.workload import LEAD_IN, SpeedCase, cases_of
@@ -37,6 +38,7 @@ class WorkloadChanges(TypedDict, total=False):
     pairs: int
     budget: float | str
     together: bool
+    one_core: bool
 
 
 def speed(
@@ -63,6 +65,7 @@ def speed(
     if run and isinstance(known := run.speeds.get(key), SpeedResult):
         rig.test.notes.append("this comparison was made earlier in the run")
         return dataclasses.replace(known, tables={}, notes=[])
+    one_core = wants_one_core(work, [side.launch for side in sides])
     work = _within_context(rig, sides[1].launch, work)
     cases = cases_of(work) + (_deep_decode(rig, sides[1].launch, work) if run else [])
 
@@ -72,7 +75,7 @@ def speed(
     terms = Terms(work.margin, work.pairs, family=len(cases) * len(others) * len(perf.gated_cells))
     budget = min(work.budget, rig.session.time_left * (_BEFORE_A_SOAK if run and rig.config.soak.duration else 0.9))
     end, apart = time.monotonic() + budget, _why_apart(rig, sides, work)
-    pairs = Pairs(rig, work, cases, None if apart else Company(rig))
+    pairs = Pairs(rig, work, cases, None if apart else Company(rig), one_core=one_core)
     try:
         try:
             race = _race(rig, pairs, sides, work, cases, terms, end)
@@ -85,6 +88,7 @@ def speed(
     result.measure("pairs_side_by_side", pairs.side_by_side)
     if work.together and work.source == "server" and not pairs.side_by_side:
         result.notes.append(f"the sides were booted in turn: {apart or 'together they might breach a floor'}")
+    result.notes += ["on a Linux host, both sides were held to the same core while timed (perf.one_core)"] * one_core
     if run:
         run.speeds[key] = result
     return result

@@ -61,6 +61,9 @@ class Process:
         """`cpu` in seconds; `peak` and `private` in bytes; `threads`; and `files`, where the host counts them."""
         return self.link.agent.usage(self.key, of_router)
 
+    def hold_to_one_core(self, is_held: bool) -> None:
+        self.link.agent.hold_to_one_core(self.key, is_held)
+
     def connections(self, endpoints: list[str]) -> list[Json]:
         return self.link.agent.connections(key=self.key, endpoints=endpoints)
 

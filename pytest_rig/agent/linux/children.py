@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from ..threads import in_background, wait_until
 from ..wire import MARK, Json, Outbox, Refusal
-from . import procfs, tcp
+from . import cores, procfs, tcp
 
 _FROZEN_AFTER = 2.0
 
@@ -83,6 +83,7 @@ class Child:
         self.start = procfs.start_time(self.leader)
         note("process", pid=self.leader, start=self.start)
         self.survivors: list[int] = []
+        self._cores: dict[int, set[int]] = {}
         self.gone = threading.Event()
         self._pipe = os.fdopen(reading, "rb", buffering=0)
         os.set_blocking(self._pipe.fileno(), False)
@@ -221,6 +222,11 @@ class Child:
             "cpu": sum(each.cpu for each in self.members()) / os.sysconf("SC_CLK_TCK"),
             **procfs.holdings(self.pid if of_router else self.subject),
         }
+
+    def hold_to_one_core(self, is_held: bool) -> None:
+        pids = [each.pid for each in self.members()]
+        cores.widen(pids, self._cores)
+        self._cores = cores.narrow(pids) if is_held else {}
 
     def connections(self) -> list[Json]:
         return tcp.connections(set(procfs.sockets_of(self.subject)))

@@ -204,6 +204,9 @@ class Child:
         held = {"peak": sizes["peak"], "private": sizes["private"], "threads": task.threads()}
         return {"cpu": sum(each.cpu for each in self._job.members()), **held, **({"files": handles} if handles else {})}
 
+    def hold_to_one_core(self, is_held: bool) -> None:
+        """It stays where Windows puts it, on both sides of a comparison."""
+
     def connections(self) -> list[Json]:
         """Windows counts a connection's traffic only once an administrator has asked it to."""
         return []

@@ -1,0 +1,45 @@
+"""Holds the sides of a speed comparison to the same core while they are timed.
+
+Left to the scheduler, each side settles on a core of its own. On a shared machine those differ in speed from second
+to second, and taking turns cancels none of that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from pytest_rig.config.experiments import Workload
+from pytest_rig.deploy.deployment import Deployment
+from pytest_rig.outcomes import InputError, RigFault
+from pytest_rig.plan.launch import Launch, ProcessPlan
+
+_MORE_THREADS = ("-tb", "-td", "-tbd")
+
+
+def _has_one_thread(process: ProcessPlan) -> bool:
+    return process.settings.number("-t") == 1 and all(process.settings.number(f) in (None, 1) for f in _MORE_THREADS)
+
+
+def wants_one_core(work: Workload, launches: Sequence[Launch]) -> bool:
+    """Unasked, only where one thread computes it all, so that no overlap is hidden."""
+    if work.source != "server" or work.one_core is False:
+        return False
+    wider = [process.name for launch in launches for process in launch.owned if not _has_one_thread(process)]
+    if work.one_core and wider:
+        raise InputError(f"{launches[0].rig.where('perf.one_core')}: {wider[0]} must then run with -t 1")
+    is_alone = not any(launch.workers or launch.router or launch.server.config.gpu for launch in launches)
+    return bool(work.one_core) or (is_alone and not wider)
+
+
+@contextlib.contextmanager
+def on_one_core(deployments: Sequence[Deployment]) -> Iterator[None]:
+    processes = [process for deployment in deployments for process in deployment.processes.values()]
+    try:
+        for process in processes:
+            process.hold_to_one_core(True)
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(RigFault):  # its host is lost, which has been reported
+                process.hold_to_one_core(False)
