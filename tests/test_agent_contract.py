@@ -254,6 +254,12 @@ def test_the_locks_stay_with_the_guardian_until_it_has_restored(service, connect
     eventually(lambda: other.status(["card"])[0]["state"] == "free")
 
 
+def test_a_free_port_is_not_given_twice(connect):
+    """The two sides of a speed comparison ask before either has bound its own."""
+    agent = connect()
+    assert len({agent.free_port("127.0.0.1", 0) for _ in range(256)}) == 256
+
+
 def test_a_start_that_hangs_is_ended_and_the_next_run_restores(service, connect, system):
     (served, spec), agent = service, connect()
     hung = agent.free_port("127.0.0.1", 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import collections
 import errno
 import itertools
 import os
@@ -32,6 +33,8 @@ class Service:
         self._processes = Processes(journal, outbox)
         self._floor = Floor(self._processes, outbox, sensor_timeout)
         self._scratch = ""
+        self._ports: collections.deque[int] = collections.deque(maxlen=256)
+        """The last that were found free. Their processes may not have bound them yet."""
         self._changing = threading.RLock()
         """Held by whatever locks, stops or restores, so that the clean-up comes after it and nothing follows."""
         self._sampling = threading.Lock()
@@ -113,6 +116,15 @@ class Service:
 
     def free_port(self, address: str, port: int) -> int:
         """Checks the given port, or finds one if it is 0."""
+        found = self._bound(address, port)
+        for _ in range(20):  # a host with few ports gives one again in the end
+            if port or found not in self._ports:
+                break
+            found = self._bound(address, port)
+        self._ports.append(found)
+        return found
+
+    def _bound(self, address: str, port: int) -> int:
         try:
             family, kind, _, _, target = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
             with socket.socket(family, kind) as probe:
