@@ -43,6 +43,7 @@ def write_rigs(folder, name, loss, budget):
     }
     (folder / "rigs.toml").write_text(tomlkit.dumps({"rigs": rigs}))
     rig["perf"].pop("one_core", None)
+    rig["perf"]["pairs"] = 200  # the release gives up after 16, with most of the budget left
     (folder / "released.toml").write_text(tomlkit.dumps({"rigs": rigs}))
     (folder / "pytest.ini").write_text("[pytest]\n")
     shutil.copy(REPOSITORY / "rigtests/test_gate_perf.py", folder)
