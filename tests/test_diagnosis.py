@@ -65,6 +65,14 @@ def test_a_worker_that_dies_idle_is_named_though_the_server_looks_healthy(bench)
     assert "SIGKILL" in finding.message
 
 
+def test_a_wrapper_that_we_end_after_its_process_is_not_said_to_be_killed_by_another(bench, sandbox, llama_bin):
+    folder = wrapper_bin(sandbox / "bin", llama_bin, worker='"$REAL" "$@"; sleep 1000')
+    server = bench(f"variants.candidate.bin = '{folder}'").serve()
+    os.kill(server.workers[1].pid, signal.SIGTERM)
+    finding = ending(server.complete, "Go")
+    assert (finding.cause, finding.message) == (Cause.WORKER_DIED, "w2 ended behind a wrapper that lived on")
+
+
 def impatient(server):
     """From now on. A boot on a busy machine may well be silent for longer."""
     vars(server.launch.rig.timeouts)["stall"] = 1

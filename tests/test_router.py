@@ -99,6 +99,12 @@ def test_each_check_finds_its_fault(routed, planted, fault, check, cause, said):
     assert said in finding.message
 
 
+def test_a_child_that_still_holds_the_routers_socket_is_not_taken_for_the_router(routed, planted):
+    made = routed(planted("slow-to-exec"), preset=PRESET.replace("load-on-startup = true", ""))
+    made.judge(result := router_memory(made.rig))
+    assert result["models_checked"] == 2
+
+
 def test_a_model_that_the_router_begins_to_load_just_before_we_ask_is_served(routed, monkeypatch):
     call, refused = Client.call, []
 

@@ -33,6 +33,8 @@ class Process:
         self.exited_at = float("inf")
         self.frozen = self.is_contained = False
         self.oom_killed = False
+        self.was_outlived = False
+        """By its wrapper, which we then ended. The exit code is that one's."""
         self.missing: list[str] = []
         """The DLLs for want of which it did not start."""
         if log is not None:
@@ -46,6 +48,7 @@ class Process:
                 self.log.end(event["t"])
             self.exit_code, self.exited_at = event["code"], event["t"]
             self.oom_killed, self.missing = event.get("oom", False), event.get("missing", [])
+            self.was_outlived = event.get("outlived", False)
             self.exited.set()
         elif self.log is None:
             self.output = (self.output + event["text"])[-(1 << 22) :]
@@ -83,6 +86,8 @@ class Process:
                 "was ended by the kernel's OOM killer"
                 + ", which a container's memory limit also calls" * self.is_contained
             )
+        if self.was_outlived:
+            return "ended behind a wrapper that lived on"
         if status := status_of(code):
             which = f": {', '.join(self.missing)}" * bool(self.missing)
             return f"exited with status 0x{code & 0xFFFFFFFF:08X} ({status.means}{which})"

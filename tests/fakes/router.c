@@ -23,8 +23,18 @@ __attribute__((constructor)) static void begin(void) {
     }
 }
 
+/* A child has its parent's sockets from fork to exec. Here that moment lasts until the next child starts. */
+static pid_t holder;
+
+int listen(int socket, int backlog) {
+    if (is("slow-to-exec") && !getenv("LLAMA_SERVER_ROUTER_PORT") && !(holder = fork())) pause();
+    if (holder) usleep(200000);
+    return ((typeof(&listen))dlsym(RTLD_NEXT, "listen"))(socket, backlog);
+}
+
 int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
                 const posix_spawnattr_t *attributes, char *const argv[], char *const envp[]) {
+    if (holder) kill(holder, SIGKILL), holder = 0;
     for (char **word = (char **)argv; *word; word++)
         if (is("confused") && !strcmp(*word, "--model")) word[1] = getenv("MODEL");
     return ((typeof(&posix_spawn))dlsym(RTLD_NEXT, "posix_spawn"))(pid, path, actions, attributes, argv, envp);

@@ -92,6 +92,7 @@ class Child:
         self._stopped_since: tuple[float, int] | None = None
         self._oom_kills = procfs.oom_kills()
         """Those that it has outlived."""
+        self._was_outlived = False
 
     @property
     def subject(self) -> int:
@@ -152,9 +153,10 @@ class Child:
 
     def ending(self, code: int) -> Json:
         oom = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and procfs.oom_kills() > self._oom_kills
-        return {"code": code, "oom": oom}
+        return {"code": code, "oom": oom, "outlived": self._was_outlived and code == -signal.SIGKILL}
 
     def lost_its_process(self) -> None:
+        self._was_outlived = self._was_outlived or procfs.is_running(self.leader, self.start)
         self.kill()
 
     def look(self) -> None:
@@ -176,9 +178,13 @@ class Child:
             self._outbox.event("frozen", key=self.key)
 
     def _listening(self, port: int) -> procfs.Stat | None:
-        ours = {inode: member for member in self.members() for inode in procfs.sockets_of(member.pid)}
+        """The first of a line: until it has exec'd, a router's child has the router's socket too."""
+        held = {member: set(procfs.sockets_of(member.pid)) for member in self.members()}
+        ours = set().union(*held.values())
         sockets = procfs.sockets_on(port) if ours else ()
-        return next((ours[each.inode] for each in sockets if each.listening and each.inode in ours), None)
+        inode = next((each.inode for each in sockets if each.listening and each.inode in ours), None)
+        holders = {member.pid: member for member, inodes in held.items() if inode in inodes}
+        return next((member for member in holders.values() if member.parent not in holders), None)
 
     def listener(self, port: int) -> int | None:
         """The pid of the one among its processes that listens on the port."""
@@ -236,6 +242,8 @@ class Child:
         found = procfs.stat(self.pid)
         if not found or found.state in "ZX" or procfs.is_doomed(self.pid):
             self.gone.wait(1)  # so that it ends by its own signal, and a wrapper can say so
+            if self.pid != self.leader:
+                self.lost_its_process()
             self.stop(0)
         self.flush()
 

@@ -74,7 +74,7 @@ class Child:
             os.close(writing)
         self.leader = self._leader.pid
         self._followed: Task | None = None
-        self._note = note
+        self._note, self._was_outlived = note, False
         self._ports: set[int] = set()
         self._seen: dict[int, Task] = {}
         """A process may leave its job's list before it has given its memory back."""
@@ -142,13 +142,15 @@ class Child:
         memory.OURS.discard(self._job)
         self.flush()
         missing = pe.missing_libraries(self._program, self._env) if code == _DLL_NOT_FOUND else []
-        self._outbox.event("exit", key=self.key, t=died, code=code, missing=missing)
+        outlived = self._was_outlived and code == tasks.KILLED
+        self._outbox.event("exit", key=self.key, t=died, code=code, missing=missing, outlived=outlived)
         self.gone.set()
 
     def look(self) -> None:
         """Notices a process that died behind a launcher that lives on."""
         self._members()
         if self._real.pid != self.leader and self._real.has_ended():
+            self._was_outlived = self._was_outlived or not self._leader.has_ended()
             self.kill()
 
     def _listening(self, port: int) -> Task | None:
@@ -215,6 +217,7 @@ class Child:
         """Sends its lines until now, and its death if that is under way."""
         if self._real.status() != _STILL_ACTIVE:
             self.gone.wait(1)
+            self.look()
             self.stop(0)
         self.flush()
 
