@@ -9,7 +9,7 @@ from faults import FAKES
 from support import ending, wrapper_bin
 
 from pytest_rig import Result, soak
-from pytest_rig.experiments import holdings
+from pytest_rig.experiments import holdings, probe
 from pytest_rig.experiments import soak as soaking
 from pytest_rig.experiments.eviction import overfill_cache
 from pytest_rig.experiments.recording import recorded_requests
@@ -37,7 +37,7 @@ def leaks(tmp_path_factory):
 def brief(monkeypatch):
     monkeypatch.setattr(soaking, "_ENOUGH", 70)
     monkeypatch.setattr(holdings, "_FEWEST", 70)
-    monkeypatch.setattr(soaking, "_seconds", lambda reply: 1.0)
+    monkeypatch.setattr(probe, "_seconds", lambda reply: 1.0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -143,6 +143,16 @@ def test_a_probe_that_changes_its_answer_fails(bench, monkeypatch):
     assert ending(soak, made.rig).cause == "parity-broken"
 
 
+def test_a_probe_that_has_slowed_down_fails_the_soak(bench, brief, monkeypatch):
+    made = bench(ALONE)
+    monkeypatch.setattr(holdings.Standing, "is_flat", True)
+    monkeypatch.setattr(
+        probe.Probe, "_time", lambda self, server: 1.0 + (server.deployment.number == 1) * made.test.tokens
+    )
+    monkeypatch.setattr(probe, "_seconds", lambda reply: 1.0 + made.test.tokens)
+    assert [each.cause for each in soak(made.rig).findings if each.cause] == ["slower"]
+
+
 def test_another_conversations_word_in_a_reply_is_a_leak(bench, monkeypatch):
     made = bench(ALONE)
 
@@ -154,21 +164,6 @@ def test_another_conversations_word_in_a_reply_is_a_leak(bench, monkeypatch):
 
     altered(monkeypatch, soaking.Server, "call", tells)
     assert ending(soak, made.rig).cause == "leak"
-
-
-@pytest.mark.parametrize(("whole_machine", "causes"), [(False, ["slower"]), (True, [])])
-def test_a_probe_that_slows_down_fails_unless_a_fresh_boot_does_too(bench, brief, monkeypatch, whole_machine, causes):
-    made, asked = bench(ALONE), []
-
-    def by_age(reply):
-        asked.append(reply)
-        is_young = len(asked) <= 3 or (len(made.session.boots) > 1 and not whole_machine)
-        return 1.0 if is_young else 2.0
-
-    monkeypatch.setattr(holdings.Standing, "is_flat", True)
-    monkeypatch.setattr(soaking, "_TIMINGS", 3)
-    monkeypatch.setattr(soaking, "_seconds", by_age)
-    assert [each.cause for each in soak(made.rig).findings if each.cause] == causes
 
 
 @pytest.mark.parametrize("value", ["0", "soon", "10"])

@@ -21,6 +21,11 @@ def _has_one_thread(process: ProcessPlan) -> bool:
     return process.settings.number("-t") == 1 and all(process.settings.number(f) in (None, 1) for f in _MORE_THREADS)
 
 
+def computes_on_one_thread(launch: Launch) -> bool:
+    """Each of its processes does, so a request of one micro-batch loses nothing on one core."""
+    return all(_has_one_thread(process) and not process.config.gpu for process in launch.owned)
+
+
 def wants_one_core(work: Workload, launches: Sequence[Launch]) -> bool:
     """Unasked, only where one thread computes it all, so that no overlap is hidden."""
     if work.source != "server" or work.one_core is False:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Sequence
-from statistics import median
 
 from pytest_rig.config.rig import SERVER
 from pytest_rig.config.units import parse_duration
@@ -15,19 +13,14 @@ from pytest_rig.deploy.server import Server
 from pytest_rig.deploy.slots import erase_slots
 from pytest_rig.experiments.eviction import overfill_cache
 from pytest_rig.experiments.holdings import Holdings
-from pytest_rig.experiments.speculation import speculates
-from pytest_rig.llama.client import TOP
-from pytest_rig.llama.reply import Reply
+from pytest_rig.experiments.probe import Probe
 from pytest_rig.outcomes import Cause, Finding, InputError, NotApplicable, RigFault
 from pytest_rig.results import Measure, Result, measures
-from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.chat.sessions import busy_slot
-from pytest_rig.scenarios.greedy import difference, logprob_drift
-from pytest_rig.scenarios.rounding import own_rounding
 from pytest_rig.scenarios.scenario import check_in_common, logged_events
 from pytest_rig.scenarios.traffic import Traffic
 
-measures(requests=Measure(), soaked=Measure("s"), probe_speed=Measure("ratio", Cause.SLOWER))
+measures(requests=Measure(), soaked=Measure("s"))
 
 _LONGEST = 1800.0
 """Seconds, where no duration is given."""
@@ -39,43 +32,6 @@ _BURST = 1 / 40
 """Of the requests so far, so that a soak of any length has only hundreds of readings."""
 _FILLING = 60.0
 """Seconds for filling the host cache, or a tenth of a longer soak."""
-_ROUNDING = 0.1
-_DECAYED = 0.75
-_TIMINGS = 9
-
-
-class _Probe:
-    """One cold, greedy request to an idle server."""
-
-    def __init__(self, server: Server) -> None:
-        self._prompt = prose.prompt(server, server.test.random("probe"), min(128, server.slot_context // 2))
-        self.first, self._slack = self.ask(server), 0.0
-        if speculates(server.launch.server.settings):  # drafts may follow from earlier requests, and rounding from them
-            self._slack = server.launch.tolerances.logprob + own_rounding(server, self._prompt, self.first.tokens)
-        self.early = _usual([self.time(server) for _ in range(_TIMINGS)])
-        self.seconds: list[float] = []
-
-    def ask(self, server: Server) -> Reply:
-        return server.complete(self._prompt, 24, id_slot=0, cache_prompt=False, ignore_eos=True, n_probs=TOP)
-
-    def time(self, server: Server) -> float:
-        return _seconds(self.ask(server))
-
-    def check(self, server: Server, requests: int) -> Reply:
-        reply, slack = self.ask(server), self._slack
-        self.seconds.append(_seconds(reply))
-        differs, drift = difference(self.first, reply), logprob_drift(self.first, reply) or 0
-        if differs and not (slack and (differs.gap or 0) <= slack):
-            message = f"after {requests} requests the probe gets another answer, {differs}"
-            raise server.launch.fault(Finding(Cause.PARITY_BROKEN, message, SERVER, differs.shown("first", "now")))
-        if drift > max(slack, _ROUNDING):
-            message = f"after {requests} requests the probe's logprobs have moved by {drift:.3g} nats"
-            raise server.launch.fault(Finding(Cause.PARITY_BROKEN, message, SERVER))
-        return reply
-
-
-def _seconds(reply: Reply) -> float:
-    return (reply.arrivals[-1] if reply.arrivals else time.monotonic()) - reply.sent_at
 
 
 def soak(rig: Rig, duration: float | str | None = None) -> Result:
@@ -93,7 +49,7 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
     allowed = min(wanted or _LONGEST, rig.session.time_left * (_BEFORE_SPEED if is_first else 0.85))
     try:
         _settle(server)
-        probe = _Probe(server)
+        probe = Probe(server)
         _run(server, traffic, probe, holdings, result, start + allowed, may_end_early=not wanted)
     except RigFault:
         _leave_requests(server, traffic, result)
@@ -106,7 +62,7 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
     check_in_common(result, server, [probe.first], events)
     if holdings.standings():  # in a shorter run, one disturbance would read as decay
         overfill_cache(server, result, min(max(_FILLING, result.seconds / 10), rig.session.time_left / 10))
-        _judge_speed(rig, server, probe, result)
+        probe.judge_speed(rig, result)
     if wanted and allowed < wanted:
         result.find(None, f"--rig-deadline left {allowed:.0f} s of the {wanted:.0f} s that were asked for")
     if result.on_miss or any(finding.cause for finding in result.findings):
@@ -117,7 +73,7 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
 def _run(
     server: Server,
     traffic: Traffic,
-    probe: _Probe,
+    probe: Probe,
     holdings: Holdings,
     result: Result,
     end: float,
@@ -137,7 +93,7 @@ def _run(
         if rng.random() < 0.2:
             time.sleep(max(0.0, min(_BURST * elapsed, end - time.monotonic(), 120)))
         _settle(server)
-        reply = probe.check(server, traffic.requests)
+        reply = probe.check(traffic.requests)
         erase_slots(server.deployment)
         rows.append({"requests": traffic.requests, "seconds": round(time.monotonic() - start, 2)})
         rows[-1] |= {"probe decode_rate": reply.decode_rate or 0} | holdings.read(traffic.requests)
@@ -158,30 +114,6 @@ def _settle(server: Server) -> None:
                 raise server.launch.fault(Finding(Cause.STALLED, "a slot stays taken, with no client left", SERVER))
             time.sleep(0.02)
     erase_slots(server.deployment)
-
-
-def _usual(seconds: Sequence[float]) -> float:
-    """A disturbance only adds."""
-    return median(sorted(seconds)[: len(seconds) // 2 + 1])
-
-
-def _judge_speed(rig: Rig, server: Server, probe: _Probe, result: Result) -> None:
-    """A machine may slow down too, so a decay counts only if a fresh boot beside that moment does not show it."""
-    early, late = probe.early, probe.seconds[-max(1, len(probe.seconds) // 4) :]
-    late += [probe.time(server) for _ in range(_TIMINGS - len(late))]
-    result.measure("probe_speed", ratio := early / _usual(late))
-    if ratio >= _DECAYED:
-        return
-    aged = _usual([*late[-_TIMINGS:], *(probe.time(server) for _ in range(_TIMINGS))])
-    if early / aged >= _DECAYED:
-        return
-    young = rig.serve(server.launch, fresh=True)
-    fresh = _usual([probe.time(young) for _ in range(2 * _TIMINGS)])
-    said = f"the probe took {early:.3g} s at first and {aged:.3g} s at the end; on a fresh boot, {fresh:.3g} s"
-    if fresh / aged < _DECAYED:
-        result.find(Cause.SLOWER, f"the server slows down as it ages: {said}")
-    else:
-        result.notes.append(f"the machine has slowed down, and not the server: {said}")
 
 
 def _leave_requests(server: Server, traffic: Traffic, result: Result) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -145,3 +146,14 @@ def fill_in_logprobs(server: Server, prompt: Sequence[int], reply: Reply, index:
     step = server.complete([*prompt, *before], 1, cache_prompt=False, ignore_eos=True, n_probs=TOP)
     if step.piece_logprobs:
         reply.logprobs[index], reply.piece_logprobs[index] = step.logprobs[0], step.piece_logprobs[0]
+
+
+def distance(server: Server, prompt: Sequence[int], one: Reply, other: Reply) -> float:
+    """In nats: the drift, or the gap where they part. A gap that cannot be measured is infinite."""
+    drift, differs = logprob_drift(one, other) or 0.0, difference(one, other)
+    if differs is None:
+        return drift
+    for reply in (reply for reply in (one, other) if lacks_logprobs(reply, differs.index)):
+        fill_in_logprobs(server, prompt, reply, differs.index)
+    gap = (difference(one, other) or differs).gap
+    return math.inf if gap is None else max(drift, gap)

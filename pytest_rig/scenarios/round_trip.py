@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from pytest_rig.config.bars import at_most
 from pytest_rig.deploy.server import Server
 from pytest_rig.llama.client import TOP
-from pytest_rig.llama.reply import Reply
 from pytest_rig.outcomes import Cause, Finding
 from pytest_rig.results import Measure, Result, measures
 from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.conversation import refuse_overflow
-from pytest_rig.scenarios.greedy import difference, fill_in_logprobs, lacks_logprobs, logprob_drift
+from pytest_rig.scenarios.greedy import difference, distance, logprob_drift
 from pytest_rig.scenarios.rounding import IN_OTHER_CELLS, rounding_behind
 from pytest_rig.scenarios.scenario import scenario
 
@@ -32,17 +30,6 @@ def _saved_digest(server: Server) -> str:
         return state.digest()
     finally:
         state.remove()
-
-
-def _distance(server: Server, prompt: Sequence[int], direct: Reply, resumed: Reply) -> float:
-    """In nats: the drift, or the gap where they part."""
-    drift, differs = logprob_drift(direct, resumed) or 0.0, difference(direct, resumed)
-    if differs is None:
-        return drift
-    for reply in (reply for reply in (direct, resumed) if lacks_logprobs(reply, differs.index)):
-        fill_in_logprobs(server, prompt, reply, differs.index)
-    gap = (difference(direct, resumed) or differs).gap
-    return math.inf if gap is None else max(drift, gap)
 
 
 @scenario
@@ -74,7 +61,7 @@ def state_round_trip(server: Server, tokens: int | None = None) -> Result:
         result.find(Cause.KV_LOST, f"of {tokens} tokens, {restored} were restored and {resumed.cached} then reused")
     elif not direct.text:
         result.find(Cause.DEGENERATE_OUTPUT, "the continuation is empty, which matches nothing")
-    elif is_intact and 0 < (moved := _distance(server, prompt, direct, resumed)) < math.inf:
+    elif is_intact and 0 < (moved := distance(server, prompt, direct, resumed)) < math.inf:
         result.notes.append("a sliding window is restored into other cells, which round otherwise; its state is intact")
         result.measure("restore_drift", moved)
         result.bars["restore_drift"] = at_most(IN_OTHER_CELLS + rounding_behind(server, prompt))

@@ -1,0 +1,107 @@
+"""The soak's fixed request: it must get the same answer throughout, and as fast."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from statistics import median
+
+from pytest_rig.config.rig import SERVER
+from pytest_rig.deploy.rig import Rig
+from pytest_rig.deploy.server import Server
+from pytest_rig.experiments.company import Company, Crowded, why_apart
+from pytest_rig.experiments.one_core import computes_on_one_thread, on_one_core
+from pytest_rig.experiments.speculation import speculates
+from pytest_rig.judge.ratio import boot_order
+from pytest_rig.llama.client import TOP
+from pytest_rig.llama.reply import Reply
+from pytest_rig.outcomes import Cause, Finding
+from pytest_rig.results import Measure, Result, measures
+from pytest_rig.scenarios import prose
+from pytest_rig.scenarios.greedy import difference, distance
+from pytest_rig.scenarios.rounding import own_rounding
+
+measures(probe_speed=Measure("ratio", Cause.SLOWER))
+
+_ROUNDING = 0.1
+_DECAYED = 0.75
+_TIMINGS = 9
+
+
+class Probe:
+    """One cold, greedy request to an idle server."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._prompt = prose.prompt(server, server.test.random("probe"), min(128, server.slot_context // 2))
+        self.first, self._slack = self._ask(server), 0.0
+        if speculates(server.launch.server.settings):  # drafts may follow from earlier requests, and rounding from them
+            self._slack = server.launch.tolerances.logprob + own_rounding(server, self._prompt, self.first.tokens)
+        self._early = _usual([self._time(server) for _ in range(_TIMINGS)])
+        self._seconds: list[float] = []
+
+    def _ask(self, server: Server) -> Reply:
+        return server.complete(self._prompt, 24, id_slot=0, cache_prompt=False, ignore_eos=True, n_probs=TOP)
+
+    def _time(self, server: Server) -> float:
+        return _seconds(self._ask(server))
+
+    def check(self, requests: int) -> Reply:
+        server, slack = self._server, self._slack
+        reply = self._ask(server)
+        self._seconds.append(_seconds(reply))
+        moved = distance(server, self._prompt, self.first, reply)
+        if (differs := difference(self.first, reply)) and (not slack or differs.gap is None or differs.gap > slack):
+            message = f"after {requests} requests the probe gets another answer, {differs}"
+            raise server.launch.fault(Finding(Cause.PARITY_BROKEN, message, SERVER, differs.shown("first", "now")))
+        if moved > max(slack, _ROUNDING):
+            message = f"after {requests} requests the probe's logprobs have moved by {moved:.3g} nats"
+            raise server.launch.fault(Finding(Cause.PARITY_BROKEN, message, SERVER))
+        return reply
+
+    def judge_speed(self, rig: Rig, result: Result) -> None:
+        """A machine may slow down too, so a decay counts only if a fresh boot does not show it. May end the launch."""
+        server, early, late = self._server, self._early, self._seconds[-max(1, len(self._seconds) // 4) :]
+        late += [self._time(server) for _ in range(_TIMINGS - len(late))]
+        result.measure("probe_speed", ratio := early / _usual(late))
+        if ratio >= _DECAYED:
+            return
+        aged = _usual([*late[-_TIMINGS:], *(self._time(server) for _ in range(_TIMINGS))])
+        if early / aged >= _DECAYED:
+            return
+        if (fresh := self._beside_a_fresh_boot(rig)) is None:
+            young = rig.serve(server.launch, fresh=True)
+            fresh, where = _usual([self._time(young) for _ in range(2 * _TIMINGS)]) / aged, "after"
+        else:
+            where = "beside"
+        said = f"the probe took {early:.3g} s at first and {aged:.3g} s at the end"
+        said += f"; a fresh boot {where} it took {fresh:.2f} times as long"
+        if fresh < _DECAYED:
+            result.find(Cause.SLOWER, f"the server slows down as it ages: {said}")
+        else:
+            result.notes.append(f"the machine has slowed down, and not the server: {said}")
+
+    def _beside_a_fresh_boot(self, rig: Rig) -> float | None:
+        """That one's time over the aged one's. They take turns, so that drift cancels. None if both do not fit."""
+        aged, launch, company = self._server, self._server.launch, Company(rig)
+        if not rig.config.perf.together or why_apart(rig, [launch]) or not company.has_room(aged.deployment, [launch]):
+            return None
+        with contextlib.suppress(Crowded), company.together():
+            young = rig.serve(launch, fresh=True, beside=True)
+            both = [aged.deployment, young.deployment]
+            company.require_peace(both)
+            with on_one_core(both if computes_on_one_thread(launch) else []):
+                turns = (boot_order(turn, [aged, young]) for turn in range(2 * _TIMINGS))
+                rounds = [{each is young: self._time(each) for each in order} for order in turns]
+            return median(took[True] / took[False] for took in rounds)
+        return None
+
+
+def _seconds(reply: Reply) -> float:
+    return (reply.arrivals[-1] if reply.arrivals else time.monotonic()) - reply.sent_at
+
+
+def _usual(seconds: Sequence[float]) -> float:
+    """A disturbance only adds."""
+    return median(sorted(seconds)[: len(seconds) // 2 + 1])
