@@ -34,11 +34,13 @@ class SimulatedRig:
     """Each boot is 0.5% slower than the one before, on top of a random walk of 1% a boot."""
     outliers: bool = False
     """One boot in 20 loses 20 to 50% in every metric."""
+    luck: float = 0
+    """What one boot in four gains in every metric."""
     budget: float = 1800
 
     def __str__(self) -> str:
         parts = [f"bias {self.bias:.1%}", f"jitter {self.jitter:.0%}", self.drift and "drift"]
-        return ", ".join(filter(None, [*parts, self.outliers and "outliers"]))
+        return ", ".join(filter(None, [*parts, self.outliers and "outliers", self.luck and "lucky boots"]))
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ def run_once(rig: SimulatedRig, truths: list[float], rng: np.random.Generator) -
         for sign in boot_order(race.pairs, (-1, 1)):
             level += rng.normal(-0.005, 0.01) * rig.drift
             common += sign * (level + (math.log(rng.uniform(0.5, 0.8)) if rng.random() < 0.05 * rig.outliers else 0))
+            common += rig.luck and sign * rig.luck * (rng.random() < 0.25)
         logs, spent = {}, {}
         for n in race.requests:
             noise = rng.normal(0, rig.jitter, (2, 500)) - 0.4 * (rng.random((2, 500)) < 0.05)
@@ -85,6 +88,7 @@ RIGS = [
     SimulatedRig(1, 0.05, 0.005, 0.03),
     SimulatedRig(1, 0.05, 0.005, 0.03, outliers=True),
     SimulatedRig(1, 0.05, 0.02, 0.10, drift=True, outliers=True),
+    SimulatedRig(1, 0.5, 0.005, 0.05, luck=0.12),
     SimulatedRig(180, 2, 0.005, 0.03, budget=3600),
     SimulatedRig(180, 2, 0.01, 0.03, drift=True, outliers=True, budget=3600),
 ]

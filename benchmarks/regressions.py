@@ -1,10 +1,11 @@
 """gate_release against regressions that are planted in llama.cpp's source, in the shapes of public bug reports.
 
     python benchmarks/regressions.py --work DIR [--bin DIR] [--set NAME] [--only NAME...] [--jobs N] [--keep DIR]
-    python benchmarks/regressions.py --work DIR --same 20
+    python benchmarks/regressions.py --bin DIR --same 20 --deadline 6min [--args FLAGS]
 
 They are listed in regressions.toml. One is caught if the word is do-not-deploy, and a test that the baseline does not
-fail too gives a fitting cause. With --same no fault is switched on, and the word should be deploy.
+fail too gives a fitting cause. With --same no fault is switched on, the launch is llama-server's default, and the word
+should be deploy.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from planting import Edit, planted_build
 from pytest_rig.outcomes import Cause
 
 ROOT = Path(__file__).parent.parent
+WITH_A_FAULT = "--jinja -t 1 -c 16384"
 
 
 @dataclass
@@ -71,8 +73,8 @@ def edit_of(name, file, at, before="", instead=r"\g<0>", after=""):
     return Edit(name, file, re.escape(at), f"{before} {instead} {after}")
 
 
-def rig_of(binaries, fault):
-    rig = {"model": "builtin:tiny", "args": "--jinja -t 1 -c 16384", "build": {"same_binaries": True}}
+def rig_of(binaries, fault, args):
+    rig = {"model": "builtin:tiny", "args": args, "build": {"same_binaries": True}}
     rig["variants"] = {variant: {"bin": str(binaries)} for variant in ("baseline", "candidate")}
     if fault:
         rig["variants"]["candidate"]["env"] = {"FAULT": fault.name}
@@ -87,14 +89,7 @@ def run(folder, rig, more=()):
     folder.mkdir(parents=True)
     (folder / "rigs.toml").write_text(tomlkit.dumps({"rigs": {"r": rig}}))
     argv = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "rig", "-p", "no:cacheprovider"]
-    argv += [
-        "rigtests",
-        "--rig-gate=gate_release",
-        "--rig=r",
-        "--rig-deadline=12min",
-        *more,
-        f"--rig-config={folder}/rigs.toml",
-    ]
+    argv += ["rigtests", "--rig-gate=gate_release", "--rig=r", *more, f"--rig-config={folder}/rigs.toml"]
     env, start = os.environ | {"PYTEST_RIG_STATE_DIR": f"{folder}/state"}, time.monotonic()
     with (folder / "pytest.log").open("w") as log:
         subprocess.run([*argv, f"--rig-out={folder}/run"], cwd=ROOT, env=env, stdout=log, stderr=log)
@@ -155,7 +150,10 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the runs' folders")
     parser.add_argument("--short", action="store_true", help="leave out the long gates, so that a miss is quick")
     parser.add_argument("--area", nargs="+", choices=sorted({each.area for each in every}))
+    parser.add_argument("--deadline", default="12min", metavar="DURATION", help="of each run")
+    parser.add_argument("--args", metavar="FLAGS", help=f"of the server; with a fault, by default {WITH_A_FAULT!r}")
     args = parser.parse_args()
+    flags = ("" if args.same else WITH_A_FAULT) if args.args is None else args.args
     chosen = [each for each in every if args.set in (None, each.set) and each.name in (args.only or [each.name])]
     chosen = [each for each in chosen if each.area in (args.area or [each.area])]
     runs = {f"same-{n + 1}": None for n in range(args.same)} or {each.name: each for each in chosen}
@@ -168,9 +166,10 @@ def main():
     edits = [edit_of(each.name, **edit) for each in every for edit in each.edits]
     binaries = (args.bin or planted_build(args.work, edits)).resolve()
     more = ["-m", "not (gate_release or gate_soak or gate_perf or gate_promote)"] * args.short
+    more.append(f"--rig-deadline={args.deadline}")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         folder = Path(args.keep or scratch).resolve()
-        outcomes = pool.map(lambda name: run(folder / name, rig_of(binaries, runs[name]), more), runs)
+        outcomes = pool.map(lambda name: run(folder / name, rig_of(binaries, runs[name], flags), more), runs)
         return not (tally(outcomes) if args.same else score(chosen, outcomes))
 
 

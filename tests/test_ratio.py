@@ -49,7 +49,7 @@ def test_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass(noise, outlier
     assert at_the_margin[Speed.EQUIVALENT] + at_the_margin[Speed.FASTER] <= 15
 
 
-@pytest.mark.parametrize("rig", [*sim.RIGS[:2], sim.RIGS[3]], ids=str)
+@pytest.mark.parametrize("rig", [*sim.RIGS[:2], sim.RIGS[4]], ids=str)
 def test_a_race_passes_equal_builds_and_finds_a_loss_of_a_tenth(rig):
     assert sim.share(sim.simulate(rig, [1.0] * 3, 60, seed=1), "pass") >= 0.9
     assert sim.share(sim.simulate(rig, [0.9, 1.0, 1.0], 60, seed=1), Speed.SLOWER) >= 0.9
@@ -58,6 +58,11 @@ def test_a_race_passes_equal_builds_and_finds_a_loss_of_a_tenth(rig):
 def test_one_bad_boot_in_twenty_does_not_double_the_time():
     clean, with_outliers = (sim.simulate(rig, [1.0] * 3, 100, seed=1) for rig in sim.RIGS[:2])
     assert median(each.seconds for each in with_outliers) < 2 * median(each.seconds for each in clean)
+
+
+def test_boots_of_two_speeds_get_the_many_pairs_that_they_need():
+    lucky = next(rig for rig in sim.RIGS if rig.luck)
+    assert sim.share(sim.simulate(lucky, [1.0], 30, seed=1), "pass") >= 0.9
 
 
 def planned(boots, bias, jitters, budget=1e6):
@@ -86,7 +91,7 @@ def test_a_decided_metric_is_sampled_no_further_and_a_loss_ends_the_race():
     assert [raced(1), raced(0.6), raced(0.6, one=False)] == [(["b"], False), (["b"], True), (["b"], False)]
 
 
-@pytest.mark.parametrize("final", [2, 4, 8, 48, 150])
+@pytest.mark.parametrize("final", [2, 4, 8, 48, 200])
 def test_the_looks_together_err_in_at_most_one_run_in_a_hundred_wherever_they_end(final):
     draws, erred = numpy.random.default_rng(0).standard_normal((40000, final)), False
     sums, squares = draws.cumsum(axis=1), (draws**2).cumsum(axis=1)

@@ -185,6 +185,18 @@ def test_every_boot_is_fresh_and_gets_the_same_prompts_on_both_clocks(bench, at_
     assert b.test.results == [result]
 
 
+def test_a_deep_request_finds_its_past_where_the_warm_up_left_it(bench, at_each_boot):
+    b, prefilled = bench(SMALL), {}
+
+    @at_each_boot
+    def spy(server):
+        complete, counts = server.complete, prefilled.setdefault(server.pid, [])
+        server.complete = lambda *a, **k: counts.append((reply := complete(*a, **k)).prefilled) or reply
+
+    speed(b.rig, depths=[0, 200], prefill=[200], metrics=["prefill"])
+    assert {tuple(counts[1:]) for counts in prefilled.values()} == {(200, 1, 200, 200)}
+
+
 def in_turn(result):
     return next((note.partition("in turn: ")[2] for note in result.notes if "in turn" in note), None)
 

@@ -29,7 +29,7 @@ class Workload(Table):
     repeats: Count = 3
     """The requests of each kind in a boot. If it is not set, they are as many as decide soonest."""
     margin: Annotated[Limit, Field(gt=0, lt=1)] = 0.05
-    pairs: Annotated[int, Field(ge=2, strict=True)] = 48
+    pairs: Annotated[int, Field(ge=2, strict=True)] = 200
     budget: Duration = 1800.0
     together: bool = True
     """Whether the sides may be alive at once, where they fit."""

@@ -110,10 +110,13 @@ class Pairs:
         boots: float,
         like: Sample | None = None,
     ) -> None:
-        """As many rounds as the race wants, or as the sample `like` has. `boots` is what these boots cost."""
+        """As many rounds as the race wants, or as the sample `like` has. `boots` is what these boots cost.
+
+        The deepest request goes first, as the warm-up has left its past in the slot.
+        """
         held = [watch.server.deployment for watch in watches if self._one_core]
         with on_one_core(held), _disturbances(self._rig.session.hosts) as flags:
-            for request in cast(list[SpeedCase], race.requests):
+            for request in sorted(cast(list[SpeedCase], race.requests), key=lambda case: -case.depth):
                 start, rounds, is_done = time.monotonic(), 0, False
                 while not is_done:
                     for watch in boot_order(rounds, watches):

@@ -37,7 +37,7 @@ class Speed(StrEnum):
 @dataclass(frozen=True)
 class Terms:
     margin: float = 0.05
-    max_pairs: int = 48
+    max_pairs: int = 200
     family: int = 1
     """All the ratios that share the chance of a false loss. A pass needs each of them, and so shares nothing."""
 
