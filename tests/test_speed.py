@@ -217,6 +217,14 @@ def test_sides_that_fit_are_alive_at_once_and_take_turns_and_a_live_boot_is_used
     assert {row["rounds"] for row in result.tables["samples"]} == {4}
 
 
+@pytest.mark.parametrize(("threads", "alive"), [(1, [1, 2, 2, 2]), (2, [1, 2, 1, 2])])
+def test_sides_with_many_threads_are_booted_and_warmed_up_in_turn(bench, at_each_boot, threads, alive):
+    b, seen = bench(SMALL + f'args = "-t {threads}"'), []
+    at_each_boot(lambda server: seen.append(sum(not each.stopped for each in b.session.boots)))
+    assert speed(b.rig, metrics=["decode"], one_core=False)["pairs_side_by_side"] == 2
+    assert seen == alive
+
+
 def test_the_progress_line_shows_the_open_intervals(bench, scripted):
     b, said = bench(), []
     b.test.say = said.append

@@ -26,6 +26,11 @@ def computes_on_one_thread(launch: Launch) -> bool:
     return all(_has_one_thread(process) and not process.config.gpu for process in launch.owned)
 
 
+def computes_on_many_cores(launch: Launch) -> bool:
+    """Such threads spin while they wait for each other. Two launches that do so at once take many times as long."""
+    return any(not _has_one_thread(process) and not process.config.gpu for process in launch.owned)
+
+
 def wants_one_core(work: Workload, launches: Sequence[Launch]) -> bool:
     """Unasked, only where one thread computes it all, so that no overlap is hidden."""
     if work.source != "server" or work.one_core is False:

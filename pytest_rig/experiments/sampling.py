@@ -16,7 +16,7 @@ from pytest_rig.config.rig import SERVER
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.deploy.server import Server
 from pytest_rig.experiments.company import Company
-from pytest_rig.experiments.one_core import on_one_core
+from pytest_rig.experiments.one_core import computes_on_many_cores, computes_on_one_thread, on_one_core
 from pytest_rig.experiments.tools import run_tool
 from pytest_rig.experiments.workload import Prompts, Sample, SpeedCase, Stopwatch
 from pytest_rig.hosts import Hosts
@@ -67,6 +67,16 @@ class Pairs:
         fresh = beside or paid is None or paid is not self._rig.session.live
         return self._warm_up(side, self._rig.serve(side.launch, fresh=fresh, beside=beside))
 
+    def _boot_all(self, order: Sequence[Side]) -> list[Stopwatch]:
+        """At the same time, as far as their threads allow. A launch with a GPU may have experts on the CPU too."""
+        launches = [side.launch for side in order]
+        if any(map(computes_on_many_cores, launches)):
+            return [self.boot(side, beside=True) for side in order]
+        booted = list(zip(order, self._rig.serve_together(launches), strict=True))
+        if all(map(computes_on_one_thread, launches)):
+            return side_by_side(lambda each: self._warm_up(*each), booted)
+        return [self._warm_up(*each) for each in booted]
+
     def _warm_up(self, side: Side, server: Server) -> Stopwatch:
         watch = Stopwatch(server, self._work, self._cases, self._prompts)
         settings = watch.server.log.reading.settings
@@ -83,8 +93,7 @@ class Pairs:
         if company and (company.is_proven or company.has_room(watches[0].server.deployment, launches[1:])):
             with company.together():
                 if company.is_proven:
-                    booted = zip(order, self._rig.serve_together(launches), strict=True)
-                    watches = side_by_side(lambda each: self._warm_up(*each), booted)
+                    watches = self._boot_all(order)
                 else:
                     watches += [self.boot(side, beside=True) for side in order[1:]]
                 company.require_peace([watch.server.deployment for watch in watches])
