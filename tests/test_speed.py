@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+from types import SimpleNamespace
 
 import needs
 import pytest
@@ -223,6 +224,18 @@ def test_sides_with_many_threads_are_booted_and_warmed_up_in_turn(bench, at_each
     at_each_boot(lambda server: seen.append(sum(not each.stopped for each in b.session.boots)))
     assert speed(b.rig, metrics=["decode"], one_core=False)["pairs_side_by_side"] == 2
     assert seen == alive
+
+
+@pytest.mark.parametrize(
+    ("changes", "left", "limit"),
+    [({"pairs": 5}, 1e6, "perf.pairs"), ({"budget": 45}, 1e6, "perf.budget"), ({}, 50, "--rig-deadline")],
+)
+def test_an_undecided_comparison_names_the_limit_that_ended_it(bench, scripted, monkeypatch, changes, left, limit):
+    b, clock = bench(), itertools.count(0, 10)
+    scripted(noise=0.2)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(type(b.session), "time_left", left)
+    assert finding_of(b, speed(b.rig, **changes)).message.endswith(f"(raise {limit})")
 
 
 def test_the_progress_line_shows_the_open_intervals(bench, scripted):

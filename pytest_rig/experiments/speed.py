@@ -84,7 +84,8 @@ def speed(
             race = _race(rig, pairs, sides, work, cases, terms, end)
     finally:
         result.tables["samples"] = sample_rows(sides, cases)
-    conclude(result, sides, work, cases, {name: track.ratio for name, track in race.tracks.items()})
+    limit = "perf.pairs" if race.pairs >= work.pairs else "--rig-deadline" if budget < work.budget else "perf.budget"
+    conclude(result, sides, work, cases, {name: track.ratio for name, track in race.tracks.items()}, limit)
     result.measure("pairs_side_by_side", pairs.side_by_side)
     if work.together and work.source == "server" and not pairs.side_by_side:
         result.notes.append(f"the sides were booted in turn: {apart or 'together they might breach a floor'}")

@@ -57,8 +57,14 @@ def _middle(rounds: Rounds, case: SpeedCase) -> float | None:
 
 
 def conclude(
-    result: SpeedResult, sides: Sequence[Side], work: Workload, cases: Sequence[SpeedCase], found: Mapping[str, Ratio]
+    result: SpeedResult,
+    sides: Sequence[Side],
+    work: Workload,
+    cases: Sequence[SpeedCase],
+    found: Mapping[str, Ratio],
+    limit: str,
 ) -> None:
+    """`limit` names the setting that allows no more pairs."""
     reference, *candidates = sides
     rows = []
     for side in candidates:
@@ -79,7 +85,7 @@ def conclude(
     result.measure("pairs", len(reference.samples))
     result.measure("flagged_samples", sum(bool(sample.flags) for side in sides for sample in side.samples))
     result.notes += _notes(sides)
-    _find(result, len(reference.samples))
+    _find(result, len(reference.samples), limit)
 
 
 def _doubts(reference: Side, side: Side) -> Iterator[tuple[Speed, str]]:
@@ -165,7 +171,7 @@ def _notes(sides: Sequence[Side]) -> Iterator[str]:
         yield f"llama-bench ran without {', '.join(left_out)}"
 
 
-def _find(result: SpeedResult, pairs: int) -> None:
+def _find(result: SpeedResult, pairs: int, limit: str) -> None:
     ratios = [(name, case, ratio) for name, of in result.ratios.items() for case, ratio in of.items()]
     for name, case, ratio in ratios:
         if ratio.verdict is Speed.SLOWER:
@@ -174,5 +180,5 @@ def _find(result: SpeedResult, pairs: int) -> None:
     if undecided and not result.findings:
         message = f"{len(undecided)} of {len(ratios)} ratios are undecided after {pairs} pair(s) of boots"
         if more := max(ratio.more_boots or 0 for *_, ratio in undecided):
-            message += f"; about {more} more boots would decide them (see perf.pairs and perf.budget)"
+            message += f"; about {more} more boots would decide them (raise {limit})"
         result.find(None, message, lines=[f"{case} of {name} is {ratio}" for name, case, ratio in undecided])
