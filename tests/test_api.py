@@ -52,8 +52,9 @@ def tamper(monkeypatch):
                 request(body := json.loads(data))
                 data = json.dumps(body).encode()
             answer = relay(client, path, headers, data)
-            yield next(answer)
-            yield from (re.sub(*reply, piece) if reply else piece for piece in answer)
+            yield (head := next(answer))
+            pieces = answer if "event-stream" in head[1] else [b"".join(answer)]  # a cut could hide the pattern
+            yield from (re.sub(*reply, piece) if reply else piece for piece in pieces)
 
         monkeypatch.setattr(Client, "relay", tampered)
 

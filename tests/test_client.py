@@ -105,6 +105,39 @@ def test_a_stream_may_be_cut_anywhere(texts, chunk_ends, packet_ends):
     assert reply.arrivals == sorted(reply.arrivals)
 
 
+STREAMING = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+def relayed(body, places):
+    with scripted() as script:
+        script.answer = future_of(list, script.client.relay("/v1/chat/completions", {}, b"{}"))
+        script.accept()
+        return script.end(STREAMING, chunks(*cut(body, places), b""))[1:], script.client.tokens_received
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_a_relayed_stream_loses_no_byte_wherever_it_is_cut(line_end):
+    """Cut before a colon, the rest of an event looks like a keep-alive comment."""
+    events = [token(1, "data: "), b":\n\n: ping\n\n" + token(2), b"event: stop\n" + LAST, b"data: [DO"]
+    events = [each.replace(b"\n", line_end) for each in events]
+    body = b"".join(events)
+    assert relayed(body, range(len(body))) == (events, 4)
+    for place in range(len(body)):
+        pieces, count = relayed(body, [place])
+        assert (b"".join(pieces), count) == (body, 4)
+
+
+def test_a_reader_that_falls_behind_a_real_server_gets_whole_events():
+    """What has piled up is read a buffer at a time, whatever its events."""
+    body = {"prompt": [1, 2], "n_predict": 300, "stream": True, "ignore_eos": True, "grammar": "root ::= [a-z]+"}
+    with foreign_server("--metrics") as server:
+        answer = (client := Client(server.url)).relay("/completion", {}, json.dumps(body).encode())
+        assert next(answer) == (200, "text/event-stream")
+        eventually(lambda: client.counters()["tokens_predicted_total"] == 300)
+        events = [json.loads(line[6:]) for piece in answer for line in piece.splitlines() if line]
+    assert len(events) == client.tokens_received == 301
+
+
 def test_a_token_is_timed_and_counted_when_it_comes():
     with scripted() as script:
         script.ask("stream", ASK)

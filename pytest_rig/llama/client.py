@@ -123,11 +123,11 @@ class Client:
         try:
             with send(self.url + path, {**headers, **ours}, data, None) as (status, kind, pieces):
                 yield status, kind
-                for arrival, piece in itertools.takewhile(lambda _: not self.abandoned, pieces):
-                    if "event-stream" not in kind or not re.fullmatch(rb"(?::[^\n]*\n\n)+", piece):  # a keep-alive
-                        self.progress_at = max(self.progress_at, arrival)
-                        self.tokens_received += piece.count(b"data: ")
-                        yield piece
+                wanted = itertools.takewhile(lambda _: not self.abandoned, pieces)
+                for arrival, piece in _whole_events(wanted) if "event-stream" in kind else wanted:
+                    self.progress_at = max(self.progress_at, arrival)
+                    self.tokens_received += len(re.findall(rb"(?m)^data: ", piece))
+                    yield piece
         except BROKEN as error:
             raise Disconnected(f"{path}: {_innermost(error)}") from None
 
@@ -170,6 +170,18 @@ class Client:
                 if line.startswith((b"data: ", b"error: ")):
                     self.progress_at = max(self.progress_at, arrival)
                     yield arrival, line
+
+
+def _whole_events(pieces: Pieces) -> Pieces:
+    """Every byte, cut anew at the ends of events. A keep-alive comment is no progress, so it waits for the next."""
+    held = b""
+    for arrival, piece in pieces:
+        held += piece
+        if (ended := re.match(rb"(?s).*\n\r?\n", held)) and re.search(rb"(?m)^[^:\r\n]", ended[0]):
+            held = held[ended.end() :]
+            yield arrival, ended[0]
+    if held:
+        yield time.monotonic(), held
 
 
 def _event(path: str, line: bytes) -> Any:
