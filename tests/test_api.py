@@ -27,11 +27,14 @@ from pytest_rig import (
     speculation,
 )
 from pytest_rig.experiments.baseline import ask_baseline
+from pytest_rig.experiments.recital import recital
 from pytest_rig.experiments.recording import LONGEST_LINE, recorded_requests
 from pytest_rig.llama.client import Client
+from pytest_rig.provision import scripted
 from pytest_rig.scenarios.chat import batching, sessions
 from pytest_rig.scenarios.chat.checks import reporting
 from pytest_rig.scenarios.chat.structure import TOOLS
+from pytest_rig.scenarios.chat.transcripts import Transcript
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:pytest_rig")
 
@@ -244,6 +247,19 @@ def test_calls_and_reasoning_are_recited_and_parsed_back(bench, tamper):
     assert (run.findings, run["messages_recited"], run.notes) == ([], 4, [])
     tamper(**swap(b"007", b"7"))
     assert "a call of write_file: the unstreamed arguments" in recited_messages(b.rig).findings[0].message
+
+
+def test_a_text_is_recited_past_the_end_of_one_of_its_parts(bench, sandbox):
+    scripted.write(sandbox / "m.gguf", [text := "One<|end|><|start|>two"], {}, "<s>", "</s>")
+    server = bench(ALONE).serve(model=str(sandbox / "m.gguf"))
+    assert server.call("/completion", {"prompt": "Go", "n_predict": 99, "temperature": 0})["content"] == text
+
+
+def test_a_text_that_is_not_recited_blames_no_build_and_no_earlier_request(bench):
+    server = bench(ALONE).serve()
+    assert pytest_rig.chat_logprobs(server).findings == []
+    (finding,) = recital(server, [Transcript("a call", text="never said")], [300]).findings
+    assert (finding.cause, finding.lines[0]) == (None, "wanted: 'never said'")
 
 
 def test_a_model_that_would_think_for_ever_is_still_held_to_its_schema(bench):

@@ -12,7 +12,7 @@ from pytest_rig.agent.wire import Json
 from pytest_rig.deploy.rig import Rig
 from pytest_rig.deploy.server import Server
 from pytest_rig.llama.flags import stock_flags
-from pytest_rig.outcomes import NotApplicable
+from pytest_rig.outcomes import Finding, NotApplicable
 from pytest_rig.plan.launch import Launch, fingerprint
 from pytest_rig.results import Measure, Result, measures
 from pytest_rig.scenarios.chat.answers import ask, how
@@ -86,7 +86,11 @@ def recital(server: Server, result: Result, transcripts: Sequence[Transcript], f
         choice = {"logit_bias": [[first, _CHOOSING_BIAS]], "samplers": ["temperature"]}
         with reporting(server, result, f"{transcript.name}: "):
             recited = server.call("/completion", {"prompt": "Go", "n_predict": 1000, "temperature": 0, **choice})
-            expect(recited["content"] == transcript.text, "the generated model does not recite its text", None)
+            if recited["content"] != transcript.text:  # not `expect`, which would show an earlier request
+                lines = f"wanted: {transcript.text!r}", f"recited: {recited['content']!r:.600}"
+                message = f"{transcript.name}: the generated model does not recite its text"
+                result.findings.append(Finding(None, message, lines=lines))
+                continue
             options = transcript.options | choice | ({"reasoning_format": "deepseek"} if is_unparsed else {})
             for stream in (False, True):
                 _expect_message(server, transcript, stream, options)

@@ -24,6 +24,8 @@ _SURE, _LIKELY = 100.0, 20.0
 """Logits, of the next piece and of a first one."""
 _PIECE = re.compile(rb"<[^<>\n]{1,40}>|\[[A-Z_/]{3,30}\]|(?s:.)[^<\[]{0,2}")
 """A marker is one token, as in a real model. The rest is cut short, also in the middle of characters."""
+_END_OF_A_PART = b"<|end|>"
+"""gpt-oss and its kin go on after it. As a token of ours, llama.cpp would take it by its name for the end."""
 
 
 def _cut(text: str, taken: set[bytes]) -> list[bytes]:
@@ -44,7 +46,7 @@ def write(path: Path, texts: Sequence[str], templates: Mapping[str, str], start:
     """`start` and `end` are how the templates spell those tokens. Returns each text's first token."""
     spelt = {name: name if len(name) > 1 else f"<unused {n}>" for n, name in enumerate([start, end])}
     controls = list(dict.fromkeys(spelt.values()))
-    taken = {control.encode() for control in controls}
+    taken = {_END_OF_A_PART, *(control.encode() for control in controls)}
     tokens, chains = [*controls, *BYTES], []
     for pieces in (_cut(text, taken) for text in texts):
         chains.append(list(range(len(tokens), len(tokens) + len(pieces))))
