@@ -81,6 +81,15 @@ def test_rounds_go_where_they_narrow_the_interval_most():
     assert planned(5, 0.01, [0.1])[0] > 3 * planned(5, 0.2, [0.1])[0]  # noise that only boots average out
 
 
+@pytest.mark.parametrize("bad_boots", [0, 0.02])
+def test_noise_is_told_apart_into_that_of_rounds_and_that_of_boots(bad_boots):
+    race, rng = Race({"a": (track := Track("a"))}, Terms(margin=1e-4, max_pairs=999), 1e9, repeats=20), random.Random(0)
+    for _ in range(400):
+        bias = rng.gauss(0, 0.1) + (rng.random() < bad_boots)
+        race.add({"a": [rng.gauss(bias, 0.2) for _ in range(20)]}, {"a": 1}, 2)
+    assert track.noise(room=1) == pytest.approx((0.2**2, 0.1**2), rel=0.35)
+
+
 def test_a_decided_metric_is_sampled_no_further_and_a_loss_ends_the_race():
     def raced(ratio, **options):
         race = Race({"a": Track("a"), "b": Track("b")}, Terms(), 1e6, **options)

@@ -11,7 +11,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from pytest_rig.judge.ratio import Ratio, Speed, Terms, centre_and_spread, judge_ratio, pairs_to_reach
+from pytest_rig.judge.ratio import (
+    Ratio,
+    Speed,
+    Terms,
+    centre_and_spread,
+    judge_ratio,
+    pairs_to_reach,
+    variance_of_a_pair,
+)
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 500
 _ENOUGH_FOR_A_VARIANCE = 8
@@ -56,9 +64,7 @@ class Track:
     def noise(self, room: float) -> tuple[float, float]:
         """The variance of a round, and that which the boots add to a pair, in units of `room`."""
         of_a_round = fmean(self.variances, self.rounds)
-        seen = centre_and_spread(self.logs, len(self.logs) // 5)[1] ** 2
-        seen *= (len(self.logs) - 2 * (len(self.logs) // 5)) / len(self.logs)
-        of_boots = max(0.0, seen - of_a_round / fmean(self.rounds)) / room**2
+        of_boots = max(0.0, variance_of_a_pair(self.logs) - of_a_round / fmean(self.rounds)) / room**2
         return of_a_round / room**2, fmean([_FINE**2, of_boots], [2, len(self.logs) - 1])
 
 

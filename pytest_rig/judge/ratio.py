@@ -117,6 +117,12 @@ def centre_and_spread(values: Sequence[float], cut: int = 0) -> tuple[float, flo
     return sum(kept) / len(kept), squares / math.sqrt(max(1, len(kept) - 1))
 
 
+def variance_of_a_pair(logs: Sequence[float]) -> float:
+    """Over the number of pairs, it is that of their mean, or of their trimmed mean where that is the steadier."""
+    pairs = len(logs)
+    return min(centre_and_spread(logs, cut)[1] ** 2 * pairs / (pairs - 2 * cut) for cut in (0, _trimmed(pairs)))
+
+
 def judge_ratio(logs: Sequence[float], terms: Terms, *, higher_is_better: bool = True, last: bool = False) -> Ratio:
     """`logs` has the logarithm of each pair's ratio.
 
