@@ -107,7 +107,8 @@ class Agent:
 
     def listening(self, what="listen"):
         self.run(what, port := self.free_port("127.0.0.1", 0))
-        eventually(lambda: "listening" in self.log)
+        eventually(lambda: "listening" in self.log or any(each["event"] == "exit" for each in self.events))
+        assert "listening" in self.log, self.events
         return port
 
     def event(self, name):
