@@ -37,7 +37,7 @@ def leaks(tmp_path_factory):
 def brief(monkeypatch):
     monkeypatch.setattr(soaking, "_ENOUGH", 70)
     monkeypatch.setattr(holdings, "_FEWEST", 70)
-    monkeypatch.setattr(probe, "_seconds", lambda reply: 1.0)
+    monkeypatch.setattr(probe, "_seconds", lambda reply: {probe._WHOLE: 1.0})
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -146,11 +146,30 @@ def test_a_probe_that_changes_its_answer_fails(bench, monkeypatch):
 def test_a_probe_that_has_slowed_down_fails_the_soak(bench, brief, monkeypatch):
     made = bench(ALONE)
     monkeypatch.setattr(holdings.Standing, "is_flat", True)
-    monkeypatch.setattr(
-        probe.Probe, "_time", lambda self, server: 1.0 + (server.deployment.number == 1) * made.test.tokens
-    )
-    monkeypatch.setattr(probe, "_seconds", lambda reply: 1.0 + made.test.tokens)
+
+    def took(has_aged):
+        return {probe._WHOLE: 1.0 + has_aged * made.test.tokens}
+
+    monkeypatch.setattr(probe.Probe, "_time", lambda self, server: took(server.deployment.number == 1))
+    monkeypatch.setattr(probe, "_seconds", lambda reply: took(True))
     assert [each.cause for each in soak(made.rig).findings if each.cause] == ["slower"]
+
+
+@pytest.mark.parametrize("can_erase", [True, False])
+def test_the_probe_is_never_timed_beside_full_slots(bench, brief, monkeypatch, can_erase):
+    """In a unified cache they would slow it, as they do not on a fresh boot."""
+    made, held = bench(ALONE + 'args = "-np 3 --kv-unified --no-cache-idle-slots --cache-ram 1"'), []
+    monkeypatch.setattr(holdings.Standing, "is_flat", True)
+    if not can_erase:
+        monkeypatch.setattr(soaking, "erase_slots", lambda deployment: False)
+
+    def looks(_, real, server):
+        held.extend(slot.get("n_prompt_tokens", 0) for slot in server.call("/slots")[1:])
+        return real(_, server)
+
+    altered(monkeypatch, probe.Probe, "_ask", looks)
+    soak(made.rig)
+    assert max(held) <= 3
 
 
 def test_another_conversations_word_in_a_reply_is_a_leak(bench, monkeypatch):

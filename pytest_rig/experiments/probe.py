@@ -26,7 +26,12 @@ measures(probe_speed=Measure("ratio", Cause.SLOWER))
 
 _ROUNDING = 0.1
 _DECAYED = 0.75
+_SUSPECT = 0.9
+"""Enough for a fresh boot beside it. A machine's drift blurs start against end, and cancels between those two."""
 _TIMINGS = 9
+_WHOLE = "whole request"
+
+Times = dict[str, float]
 
 
 class Probe:
@@ -39,12 +44,12 @@ class Probe:
         if speculates(server.launch.server.settings):  # drafts may follow from earlier requests, and rounding from them
             self._slack = server.launch.tolerances.logprob + own_rounding(server, self._prompt, self.first.tokens)
         self._early = _usual([self._time(server) for _ in range(_TIMINGS)])
-        self._seconds: list[float] = []
+        self._seconds: list[Times] = []
 
     def _ask(self, server: Server) -> Reply:
         return server.complete(self._prompt, 24, id_slot=0, cache_prompt=False, ignore_eos=True, n_probs=TOP)
 
-    def _time(self, server: Server) -> float:
+    def _time(self, server: Server) -> Times:
         return _seconds(self._ask(server))
 
     def check(self, requests: int) -> Reply:
@@ -62,28 +67,30 @@ class Probe:
 
     def judge_speed(self, rig: Rig, result: Result) -> None:
         """A machine may slow down too, so a decay counts only if a fresh boot does not show it. May end the launch."""
-        server, early, late = self._server, self._early, self._seconds[-max(1, len(self._seconds) // 4) :]
-        late += [self._time(server) for _ in range(_TIMINGS - len(late))]
-        result.measure("probe_speed", ratio := early / _usual(late))
-        if ratio >= _DECAYED:
+        server, seen = self._server, self._seconds
+        # Readings thin out as a soak goes on: these few span its last fifth, and a quarter of all may span most of it.
+        aged = _usual([*seen[-_TIMINGS:], *(self._time(server) for _ in range(_TIMINGS))])
+        before = [self._early, *(_usual(seen[end - _TIMINGS : end]) for end in range(_TIMINGS, len(seen)))]
+        best = {part: min(each[part] for each in before) for part in aged}
+        result.measure("probe_speed", self._early[_WHOLE] / aged[_WHOLE])
+        if not (slowed := [part for part in aged if best[part] < _SUSPECT * aged[part]]):
             return
-        aged = _usual([*late[-_TIMINGS:], *(self._time(server) for _ in range(_TIMINGS))])
-        if early / aged >= _DECAYED:
-            return
-        if (fresh := self._beside_a_fresh_boot(rig)) is None:
+        fresh, where = self._beside_a_fresh_boot(rig), "beside"
+        if fresh is None:
+            if not (slowed := [part for part in slowed if best[part] < _DECAYED * aged[part]]):
+                return
             young = rig.serve(server.launch, fresh=True)
-            fresh, where = _usual([self._time(young) for _ in range(2 * _TIMINGS)]) / aged, "after"
-        else:
-            where = "beside"
-        said = f"the probe took {early:.3g} s at first and {aged:.3g} s at the end"
-        said += f"; a fresh boot {where} it took {fresh:.2f} times as long"
-        if fresh < _DECAYED:
+            fresh, where = _ratios(_usual([self._time(young) for _ in range(2 * _TIMINGS)]), aged), "after"
+        part = min(slowed, key=fresh.__getitem__)
+        said = f"the probe's {part} took {best[part]:.3g} s at its best and {aged[part]:.3g} s at the end"
+        said += f"; a fresh boot {where} it took {fresh[part]:.2f} times as long"
+        if fresh[part] < _DECAYED:
             result.find(Cause.SLOWER, f"the server slows down as it ages: {said}")
         else:
-            result.notes.append(f"the machine has slowed down, and not the server: {said}")
+            result.notes.append(f"no decay of a quarter is shown against a fresh boot: {said}")
 
-    def _beside_a_fresh_boot(self, rig: Rig) -> float | None:
-        """That one's time over the aged one's. They take turns, so that drift cancels. None if both do not fit."""
+    def _beside_a_fresh_boot(self, rig: Rig) -> Times | None:
+        """That one's times over the aged one's. They take turns, so that drift cancels. None if both do not fit."""
         aged, launch, company = self._server, self._server.launch, Company(rig)
         if not rig.config.perf.together or why_apart(rig, [launch]) or not company.has_room(aged.deployment, [launch]):
             return None
@@ -94,14 +101,22 @@ class Probe:
             with on_one_core(both if computes_on_one_thread(launch) else []):
                 turns = (boot_order(turn, [aged, young]) for turn in range(2 * _TIMINGS))
                 rounds = [{each is young: self._time(each) for each in order} for order in turns]
-            return median(took[True] / took[False] for took in rounds)
+            ratios = [_ratios(took[True], took[False]) for took in rounds]
+            return {part: median(each[part] for each in ratios) for part in ratios[0]}
         return None
 
 
-def _seconds(reply: Reply) -> float:
-    return (reply.arrivals[-1] if reply.arrivals else time.monotonic()) - reply.sent_at
+def _seconds(reply: Reply) -> Times:
+    """The whole by our clock, and its parts by the server's, since the shorter one hardly shows in the whole."""
+    whole = (reply.arrivals[-1] if reply.arrivals else time.monotonic()) - reply.sent_at
+    parts = {"prefill": reply.timings.get("prompt_ms"), "decode": reply.timings.get("predicted_ms")}
+    return {_WHOLE: whole} | {part: ms / 1000 if ms else whole for part, ms in parts.items()}
 
 
-def _usual(seconds: Sequence[float]) -> float:
+def _usual(times: Sequence[Times]) -> Times:
     """A disturbance only adds."""
-    return median(sorted(seconds)[: len(seconds) // 2 + 1])
+    return {part: median(sorted(each[part] for each in times)[: len(times) // 2 + 1]) for part in times[0]}
+
+
+def _ratios(one: Times, other: Times) -> Times:
+    return {part: one[part] / other[part] for part in one}

@@ -62,6 +62,7 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
     check_in_common(result, server, [probe.first], events)
     if holdings.standings():  # in a shorter run, one disturbance would read as decay
         overfill_cache(server, result, min(max(_FILLING, result.seconds / 10), rig.session.time_left / 10))
+        _settle(server)
         probe.judge_speed(rig, result)
     if wanted and allowed < wanted:
         result.find(None, f"--rig-deadline left {allowed:.0f} s of the {wanted:.0f} s that were asked for")
@@ -113,7 +114,11 @@ def _settle(server: Server) -> None:
             if time.monotonic() > end:
                 raise server.launch.fault(Finding(Cause.STALLED, "a slot stays taken, with no client left", SERVER))
             time.sleep(0.02)
-    erase_slots(server.deployment)
+    if not erase_slots(server.deployment):
+        # In a unified cache, attention runs up to the last cell in use. A slot's token may first land behind the
+        # others' cells, and the second round moves it to the front.
+        for slot in 2 * list(range(server.slots)):
+            server.complete("A", 1, id_slot=slot, cache_prompt=False)
 
 
 def _leave_requests(server: Server, traffic: Traffic, result: Result) -> None:
