@@ -9,6 +9,7 @@ from pytest_rig.experiments.probe import Probe, _seconds
 from pytest_rig.experiments.soak import _BURST
 from pytest_rig.llama.client import TOP
 from pytest_rig.llama.reply import Reply
+from pytest_rig.outcomes import Cause
 
 ALONE = 'workers = []\nunset = "-ts"\n'
 SPECULATING = ALONE + 'args = "--spec-type ngram-simple"\n'
@@ -77,6 +78,21 @@ def test_the_same_answer_from_other_odds_fails(bench):
     made = Probe(bench(ALONE).serve())
     made.first.logprobs[1][made.first.tokens[1]] -= 0.5
     assert "moved by 0.5 nats" in ending(made.check, 10).message
+
+
+def test_an_empty_answer_matches_nothing(bench, monkeypatch):
+    server = bench(ALONE).serve()
+    monkeypatch.setattr(Server, "complete", lambda *_, **__: Reply())
+    assert ending(Probe, server).cause == "degenerate-output"
+
+
+def test_a_probe_that_comes_from_the_cache_shows_no_speed(bench, monkeypatch):
+    made, real = bench(ALONE), Server.complete
+    server, result = made.serve(), Result("soak")
+    monkeypatch.setattr(Server, "complete", lambda *args, **more: real(*args, **more | {"cache_prompt": True}))
+    monkeypatch.setattr(probe, "_seconds", lambda reply: times())
+    Probe(server).judge_speed(made.rig, result)
+    assert [each.cause for each in result.findings] == [Cause.NOT_COLD]
 
 
 @pytest.mark.parametrize(

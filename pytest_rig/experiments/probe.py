@@ -20,6 +20,7 @@ from pytest_rig.outcomes import Cause, Finding
 from pytest_rig.results import Measure, Result, measures
 from pytest_rig.scenarios import prose
 from pytest_rig.scenarios.greedy import difference, distance
+from pytest_rig.scenarios.prefill import require_cold
 from pytest_rig.scenarios.rounding import own_rounding
 
 measures(probe_speed=Measure("ratio", Cause.SLOWER))
@@ -41,6 +42,9 @@ class Probe:
         self._server = server
         self._prompt = prose.prompt(server, server.test.random("probe"), min(128, server.slot_context // 2))
         self.first, self._slack = self._ask(server), 0.0
+        if not (self.first.tokens or self.first.text):
+            message = "the probe got an empty reply, which matches nothing"
+            raise server.launch.fault(Finding(Cause.DEGENERATE_OUTPUT, message, SERVER))
         if speculates(server.launch.server.settings):  # drafts may follow from earlier requests, and rounding from them
             self._slack = server.launch.tolerances.logprob + own_rounding(server, self._prompt, self.first.tokens)
         self._early = _usual([self._time(server) for _ in range(_TIMINGS)])
@@ -70,6 +74,8 @@ class Probe:
         server, seen = self._server, self._seconds
         # Readings thin out as a soak goes on: these few span its last fifth, and a quarter of all may span most of it.
         aged = _usual([*seen[-_TIMINGS:], *(self._time(server) for _ in range(_TIMINGS))])
+        if not require_cold(result, self._ask(server)):  # straight after itself, where the cache could answer
+            return
         before = [self._early, *(_usual(seen[end - _TIMINGS : end]) for end in range(_TIMINGS, len(seen)))]
         best = {part: min(each[part] for each in before) for part in aged}
         result.measure("probe_speed", self._early[_WHOLE] / aged[_WHOLE])
