@@ -23,7 +23,7 @@ from measuring import HERE, REPOSITORY, scratch
 from scipy.stats import ttest_ind
 
 from pytest_rig import open_rig
-from pytest_rig.experiments.tools import run_tool
+from pytest_rig.checks.common.tools import run_tool
 from pytest_rig.llama import bench
 from pytest_rig.plan.commands import model_flags
 

@@ -15,9 +15,9 @@ from statistics import fmean, median
 
 import numpy as np
 
-from pytest_rig.judge.race import Race, Track, typical
-from pytest_rig.judge.ratio import Speed, Terms, boot_order
-from pytest_rig.judge.trend import shifts
+from pytest_rig.stats.ratio import Speed, Terms, boot_order
+from pytest_rig.stats.sequential import Race, Track, typical
+from pytest_rig.stats.trend import shifts
 
 
 @dataclass(frozen=True)

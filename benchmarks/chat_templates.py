@@ -13,8 +13,8 @@ from pathlib import Path
 import tomlkit
 
 from pytest_rig import NotApplicable, RigFault, open_rig, recited_messages
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.rig import Rig
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.rig import Rig
 
 
 def outcome(held, path, verbose):

@@ -18,15 +18,15 @@ from pydoc_data.topics import topics
 from measuring import TINY_RIG, cost_of, median, meets, project, scratch
 
 from pytest_rig.config.load import parse_config
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.rig import Rig
-from pytest_rig.deploy.session import RigSession
 from pytest_rig.provision import smollm2
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.session import RigSession
 
 TEST = """
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pytest_rig.scenarios.prose import sentence
+from pytest_rig.checks.common.prose import sentence
 
 def test_it(llama_server):
     def stream(seed):

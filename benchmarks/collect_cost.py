@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 
 from measuring import cost_of, meets, scratch
 
-from pytest_rig.judge.ratio import boot_order
+from pytest_rig.stats.ratio import boot_order
 
 
 def main():

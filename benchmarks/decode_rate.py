@@ -14,8 +14,8 @@ from pathlib import Path
 from measuring import HERE, PYTEST, REPOSITORY, cost_of, scratch, taping
 
 from pytest_rig.config.load import load_config
-from pytest_rig.judge.race import log_ratios
-from pytest_rig.judge.ratio import Terms, boot_order, judge_ratio
+from pytest_rig.stats.ratio import Terms, boot_order, judge_ratio
+from pytest_rig.stats.sequential import log_ratios
 
 TOKENS = 256
 TEST = f"""

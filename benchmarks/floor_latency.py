@@ -23,11 +23,11 @@ from pathlib import Path
 from pytest_rig.agent.linux import procfs
 from pytest_rig.config.load import parse_config
 from pytest_rig.config.units import GIB, MIB
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.rig import Rig
-from pytest_rig.deploy.session import RigSession
-from pytest_rig.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.plan.launch import Request
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.session import RigSession
 
 RIG = """
 [rigs.gpu]

@@ -24,7 +24,7 @@ from pathlib import Path
 import tomlkit
 from planting import Edit, planted_build
 
-from pytest_rig.outcomes import Cause
+from pytest_rig.core.outcomes import Cause
 
 ROOT = Path(__file__).parent.parent
 WITH_A_FAULT = "--jinja -t 1 -c 16384"

@@ -12,8 +12,8 @@ import sys
 
 from measuring import HERE, PYTEST, REPOSITORY, cost_of, meets, scratch, taping
 
-from pytest_rig.judge.race import log_ratios
-from pytest_rig.judge.ratio import Terms, boot_order, judge_ratio
+from pytest_rig.stats.ratio import Terms, boot_order, judge_ratio
+from pytest_rig.stats.sequential import log_ratios
 
 
 def seconds_in_completions(path):

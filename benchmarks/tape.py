@@ -9,9 +9,9 @@ import os
 import time
 from pathlib import Path
 
-from pytest_rig.deploy import session
 from pytest_rig.hosts.processes import Processes
 from pytest_rig.llama.client import Client
+from pytest_rig.runtime import session
 
 steps = []
 

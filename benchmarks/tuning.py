@@ -26,18 +26,18 @@ from measuring import HERE, PYTEST, REPOSITORY, scratch
 from pytest_rig import open_rig, provision
 from pytest_rig.agent.linux.memory import HostMemory
 from pytest_rig.config.units import MIB
-from pytest_rig.judge.ratio import Speed, Terms
-from pytest_rig.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.plan.commands import Command, environment, model_flags
-from pytest_rig.tune.contest import MOST_PAIRS, confirm, screen
-from pytest_rig.tune.work import fill
+from pytest_rig.stats.ratio import Speed, Terms
+from pytest_rig.tools.tune.fastest import MOST_PAIRS, confirm, screen
+from pytest_rig.tools.tune.work import fill
 
 sys.path.insert(0, str(REPOSITORY / "tests"))
 from faults import FakeCards
 from support import wrapper_bin
 
 FILLING = """
-from pytest_rig.tune.work import fill
+from pytest_rig.tools.tune.work import fill
 
 def test_it(llama_server):
     fill(llama_server)

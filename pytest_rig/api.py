@@ -1,39 +1,10 @@
 """What users import from `pytest_rig`."""
 
-from pytest_rig.config.bars import Bar, at_least, at_most, near
-from pytest_rig.config.rig import RigConfig
-from pytest_rig.deploy.rig import Rig, SafetyFloor
-from pytest_rig.deploy.server import Server, Worker
-from pytest_rig.deploy.standalone import open_rig
-from pytest_rig.experiments.baseline import against_the_baseline
-from pytest_rig.experiments.build import build_identity, own_tests
-from pytest_rig.experiments.cost import cost
-from pytest_rig.experiments.embeddings import embeddings
-from pytest_rig.experiments.kv_types import attention_modes
-from pytest_rig.experiments.modes import launch_mode
-from pytest_rig.experiments.parity import parity
-from pytest_rig.experiments.quality import quality
-from pytest_rig.experiments.recital import recited_messages
-from pytest_rig.experiments.replay import replay
-from pytest_rig.experiments.router import router_arguments, router_isolation, router_memory, router_routing
-from pytest_rig.experiments.soak import soak
-from pytest_rig.experiments.source import protected_paths
-from pytest_rig.experiments.speculation import speculation
-from pytest_rig.experiments.speed import speed
-from pytest_rig.experiments.state import state_parity
-from pytest_rig.experiments.sweep import sweep
-from pytest_rig.hosts.log import Log
-from pytest_rig.judge.judge import Judge
-from pytest_rig.llama.reply import Reply
-from pytest_rig.outcomes import Cause, Finding, InputError, Metric, NotApplicable, RequestFailed, RigFault, Verdict
-from pytest_rig.plan.launch import Launch
-from pytest_rig.record.folder import read_record
-from pytest_rig.record.model import RunRecord, TestRecord
-from pytest_rig.results import Measure, Result, measures
-from pytest_rig.scenarios.chat.batching import concurrent_answers
-from pytest_rig.scenarios.chat.dialects import anthropic_messages, openai_responses
-from pytest_rig.scenarios.chat.images import images
-from pytest_rig.scenarios.chat.protocol import (
+from pytest_rig.checks.api.batching import concurrent_answers
+from pytest_rig.checks.api.dialects import anthropic_messages, openai_responses
+from pytest_rig.checks.api.embeddings import embeddings
+from pytest_rig.checks.api.images import images
+from pytest_rig.checks.api.protocol import (
     api_key_enforced,
     bad_requests,
     chat_endings,
@@ -41,19 +12,48 @@ from pytest_rig.scenarios.chat.protocol import (
     chat_streaming,
     split_characters,
 )
-from pytest_rig.scenarios.chat.samplers import sampling, sampling_settings
-from pytest_rig.scenarios.chat.sessions import agent_session, hang_ups, host_cache
-from pytest_rig.scenarios.chat.structure import required_tool_call, structured_output, tool_requests
-from pytest_rig.scenarios.composition import composition
-from pytest_rig.scenarios.depth import answers_at_depth
-from pytest_rig.scenarios.feature import feature_evidence, tensor_overrides
-from pytest_rig.scenarios.independence import independence
-from pytest_rig.scenarios.multiturn import multiturn
-from pytest_rig.scenarios.prefill import prefill
-from pytest_rig.scenarios.recall import plant, recall
-from pytest_rig.scenarios.round_trip import state_round_trip
-from pytest_rig.scenarios.sanity import sanity
-from pytest_rig.scenarios.scenario import scenario
+from pytest_rig.checks.api.recital import recited_messages
+from pytest_rig.checks.api.replay import replay
+from pytest_rig.checks.api.samplers import sampling, sampling_settings
+from pytest_rig.checks.api.sessions import agent_session, hang_ups, host_cache
+from pytest_rig.checks.api.speculation import speculation
+from pytest_rig.checks.api.structure import required_tool_call, structured_output, tool_requests
+from pytest_rig.checks.build.feature import feature_evidence, tensor_overrides
+from pytest_rig.checks.build.identity import build_identity, own_tests
+from pytest_rig.checks.build.kv_types import attention_modes
+from pytest_rig.checks.build.modes import launch_mode
+from pytest_rig.checks.build.protected_paths import protected_paths
+from pytest_rig.checks.cache.depth import answers_at_depth
+from pytest_rig.checks.cache.independence import independence
+from pytest_rig.checks.cache.multiturn import multiturn
+from pytest_rig.checks.cache.recall import plant, recall
+from pytest_rig.checks.cache.round_trip import state_round_trip
+from pytest_rig.checks.cache.sanity import sanity
+from pytest_rig.checks.common.baseline import against_the_baseline
+from pytest_rig.checks.common.composition import composition
+from pytest_rig.checks.common.prefill import prefill
+from pytest_rig.checks.common.scenario import scenario
+from pytest_rig.checks.cost.comparison import cost
+from pytest_rig.checks.parity.answers import parity
+from pytest_rig.checks.parity.state import state_parity
+from pytest_rig.checks.quality.divergence import quality
+from pytest_rig.checks.router.router import router_arguments, router_isolation, router_memory, router_routing
+from pytest_rig.checks.soak.run import soak
+from pytest_rig.checks.speed.comparison import speed
+from pytest_rig.checks.speed.sweep import sweep
+from pytest_rig.config.bars import Bar, at_least, at_most, near
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Cause, Finding, InputError, Metric, NotApplicable, RequestFailed, RigFault, Verdict
+from pytest_rig.hosts.log import Log
+from pytest_rig.judge.judge import Judge
+from pytest_rig.judge.results import Measure, Result, measures
+from pytest_rig.llama.reply import Reply
+from pytest_rig.plan.launch import Launch
+from pytest_rig.record.folder import read_record
+from pytest_rig.record.model import RunRecord, TestRecord
+from pytest_rig.runtime.rig import Rig, SafetyFloor
+from pytest_rig.runtime.server import Server, Worker
+from pytest_rig.runtime.standalone import open_rig
 
 __all__ = [
     "Bar",

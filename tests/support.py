@@ -14,11 +14,11 @@ import pytest
 
 from pytest_rig.agent.linux import procfs
 from pytest_rig.config.load import parse_config
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.rig import Rig
-from pytest_rig.deploy.session import RigSession
-from pytest_rig.outcomes import RigFault
+from pytest_rig.core.outcomes import RigFault
 from pytest_rig.plan.launch import Request, with_variables
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.session import RigSession
 
 REPOSITORY = Path(__file__).parent.parent
 

@@ -26,15 +26,15 @@ from pytest_rig import (
     replay,
     speculation,
 )
-from pytest_rig.experiments.baseline import ask_baseline
-from pytest_rig.experiments.recital import recital
-from pytest_rig.experiments.recording import LONGEST_LINE, recorded_requests
+from pytest_rig.checks.api import batching, sessions
+from pytest_rig.checks.api.expect import reporting
+from pytest_rig.checks.api.recital import recital
+from pytest_rig.checks.api.recording import LONGEST_LINE, recorded_requests
+from pytest_rig.checks.api.structure import TOOLS
+from pytest_rig.checks.api.transcripts import Transcript
+from pytest_rig.checks.common.baseline import ask_baseline
 from pytest_rig.llama.client import Client
 from pytest_rig.provision import scripted
-from pytest_rig.scenarios.chat import batching, sessions
-from pytest_rig.scenarios.chat.checks import reporting
-from pytest_rig.scenarios.chat.structure import TOOLS
-from pytest_rig.scenarios.chat.transcripts import Transcript
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:pytest_rig")
 
@@ -164,7 +164,7 @@ def test_an_answer_that_changes_in_a_batch(bench, monkeypatch):
 
     asked = []
     monkeypatch.setattr(Client, "stream", spoilt)
-    monkeypatch.setattr("pytest_rig.scenarios.chat.batching.token_overlap", lambda _: asked.extend([1, 2]) or 1)
+    monkeypatch.setattr("pytest_rig.checks.api.batching.token_overlap", lambda _: asked.extend([1, 2]) or 1)
     assert [finding.cause for finding in pytest_rig.concurrent_answers(server).findings] == [Cause.PARITY_BROKEN]
 
 

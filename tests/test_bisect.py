@@ -8,8 +8,8 @@ import pytest
 from support import eventually, wrapper_bin
 
 from pytest_rig.cli import main
-from pytest_rig.cli.bisect_steps import mark_of
 from pytest_rig.record.model import RunRecord
+from pytest_rig.tools.bisect.steps import mark_of
 
 CMAKE = """
 cmake_minimum_required(VERSION 3.14)

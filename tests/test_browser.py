@@ -39,7 +39,7 @@ def tab():
 def test_the_page_shows_gates_charts_history_and_hostile_text(tab, project):
     project.rig()
     project.tests(f"""
-        from pytest_rig.outcomes import Cause
+        from pytest_rig.core.outcomes import Cause
         HOSTILE = {HOSTILE!r}
 
         @pytest.mark.gate_t

@@ -14,7 +14,7 @@ from pytest_rig.config.load import load_config, parse_config
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.units import GIB
 from pytest_rig.config.variables import escape, expand, expand_path
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import Request, resolve
 
 FILE = Path("/p/rigs.toml")

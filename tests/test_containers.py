@@ -9,7 +9,7 @@ from support import ending, eventually, is_alive
 
 from pytest_rig.agent.linux import containers
 from pytest_rig.config.load import parse_config
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 
 pytestmark = pytest.mark.skipif(not HAS_PODMAN, reason="podman is not installed; see .ci/install-hosts")
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_rig.scenarios.degenerate import degeneration
+from pytest_rig.checks.common.degenerate import degeneration
 
 INTRO = "The harbour lies east of the old town, and most of its boats leave before dawn. "
 OUTRO = " That is all there is to say about it."

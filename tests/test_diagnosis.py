@@ -14,9 +14,9 @@ from support import ending, eventually, is_alive, wrapper_bin
 from pytest_rig import Cause, Verdict, provision
 from pytest_rig.agent.linux import procfs
 from pytest_rig.agent.threads import future_of
-from pytest_rig.deploy import watch
 from pytest_rig.hosts.processes import Process
 from pytest_rig.llama import transport
+from pytest_rig.runtime import watch
 
 ENDLESS = {"n_predict": 4000, "ignore_eos": True}
 

@@ -12,9 +12,9 @@ from support import REPOSITORY, eventually, is_alive, processes_of
 
 import pytest_rig
 from pytest_rig import Cause, InputError, RequestFailed, Result, RigFault, at_least, open_rig, prefill, read_record
-from pytest_rig.config.experiments import Workload
+from pytest_rig.checks.speed.comparison import WorkloadChanges
+from pytest_rig.config.checks import Workload
 from pytest_rig.config.layers import Overrides
-from pytest_rig.experiments.speed import WorkloadChanges
 from pytest_rig.plan.launch import LaunchOptions
 
 HOOKS = """

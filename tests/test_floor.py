@@ -9,7 +9,7 @@ from services import free_mib, hog_argv, running
 from support import ending, eventually, is_alive
 
 from pytest_rig import Cause, InputError, Verdict, multiturn
-from pytest_rig.deploy.ceilings import memory_result
+from pytest_rig.runtime.ceilings import memory_result
 
 
 def test_a_process_that_takes_host_memory_trips_the_floor_and_blocks_the_gate(project):

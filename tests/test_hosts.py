@@ -14,7 +14,7 @@ from old_worker import old_worker_bin
 from support import Bench, eventually, wrapper_bin
 
 from pytest_rig import provision
-from pytest_rig.outcomes import Cause, RigFault, Verdict
+from pytest_rig.core.outcomes import Cause, RigFault, Verdict
 
 FOUR = ("head", "one", "two", "three")
 SHORT = "3 s"

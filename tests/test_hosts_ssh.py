@@ -9,8 +9,8 @@ from needs import net_fixture, tool  # noqa: F401
 from network import new_key
 from support import eventually, free_port
 
-from pytest_rig.deploy.preflight import connect
-from pytest_rig.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.runtime.preflight import connect
 
 NOISE = r"""
 echo 'Welcome! {"id": 0, "result": null}'; echo 'warning: locale' >&2; printf '\xff\xfe no newline'

@@ -18,13 +18,13 @@ from support import eventually, free_port
 from pytest_rig import provision
 from pytest_rig.cli import importing, main
 from pytest_rig.config.load import load_config, parse_config
-from pytest_rig.llama import pasted
 from pytest_rig.llama.client import Client
 from pytest_rig.llama.flags import Flags
-from pytest_rig.llama.pasted.posix import Posix
-from pytest_rig.llama.pasted.statement import Statement
-from pytest_rig.llama.pasted.windows import Batch, PowerShell
 from pytest_rig.plan.launch import Request, resolve
+from pytest_rig.tools import importers as pasted
+from pytest_rig.tools.importers.posix import Posix
+from pytest_rig.tools.importers.statement import Statement
+from pytest_rig.tools.importers.windows import Batch, PowerShell
 
 OURS = ("--fit", "--metrics", "--slots", "--slot-save-path", "-lv")
 

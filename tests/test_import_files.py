@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from pytest_rig.cli import importing, main
 from pytest_rig.config.load import parse_config
-from pytest_rig.llama import pasted
+from pytest_rig.tools import importers as pasted
 
 FIELD = Path(__file__).with_name("field")
 IMAGE = "registry.example/llama.cpp:server"

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from pytest_rig import InputError, RigFault, speed
-from pytest_rig.experiments.one_core import wants_one_core
-from pytest_rig.experiments.workload import Stopwatch
-from pytest_rig.outcomes import Cause
+from pytest_rig.checks.speed.one_core import wants_one_core
+from pytest_rig.checks.speed.workload import Stopwatch
+from pytest_rig.core.outcomes import Cause
 
 SMALL = 'unset = "-ts"\nperf = { prefill = [32], generated = 16, repeats = 1, pairs = 2 }\n'
 ALONE, WITH_A_WORKER = SMALL + "workers = []\n", SMALL + 'workers = [{ name = "w1" }]\n'

@@ -24,9 +24,9 @@ from pytest_rig import (
     sweep,
     tensor_overrides,
 )
+from pytest_rig.checks.common import prose
 from pytest_rig.config.protocol import KvPair
 from pytest_rig.llama.client import Client
-from pytest_rig.scenarios import prose
 
 DEFAULT = 'model = "builtin:tiny-recall?ctx=4096"\nunset = "-ngl -ts -np -c"\n'
 

@@ -244,7 +244,7 @@ def test_other_projects_are_unaffected(project):
         @pytest.mark.smoke
         def test_theirs(rig):
             assert rig == "their own"
-            assert not {"pydantic", "requests", "rich", "pytest_rig.deploy"} & set(sys.modules)
+            assert not {"pydantic", "requests", "rich", "pytest_rig.runtime"} & set(sys.modules)
         """,
     )
     assert project.run(rig=None).code == 0

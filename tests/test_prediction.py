@@ -4,7 +4,7 @@ import pytest
 
 from pytest_rig import provision
 from pytest_rig.config.units import MIB
-from pytest_rig.deploy.predict import predict
+from pytest_rig.runtime.predict import predict
 
 
 def predicted(b, **overrides):

@@ -4,12 +4,12 @@ import pytest
 from support import ending
 
 from pytest_rig import Result, Server
-from pytest_rig.experiments import probe
-from pytest_rig.experiments.probe import Probe, _seconds
-from pytest_rig.experiments.soak import _BURST
+from pytest_rig.checks.soak import probe
+from pytest_rig.checks.soak.probe import Probe, _seconds
+from pytest_rig.checks.soak.run import _BURST
+from pytest_rig.core.outcomes import Cause
 from pytest_rig.llama.client import TOP
 from pytest_rig.llama.reply import Reply
-from pytest_rig.outcomes import Cause
 
 ALONE = 'workers = []\nunset = "-ts"\n'
 SPECULATING = ALONE + 'args = "--spec-type ngram-simple"\n'

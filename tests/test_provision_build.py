@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from pytest_rig.cli import setup as command
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision import PINNED_COMMIT, BuildError, build, builtin_bin, compiler, pinned
 
 PROJECT = """\

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.cache import once
 from pytest_rig.provision.progress import progress
 

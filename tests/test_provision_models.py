@@ -12,7 +12,7 @@ import pytest
 import requests
 from gguf import GGUFReader
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision import MODELS, builtin_bin, builtin_model, cache_dir, is_random
 
 TEXT = " ".join(f"Crate {number} weighs {number * 37 % 101} kg." for number in range(20))

@@ -8,7 +8,7 @@ import pytest
 from needs import net_fixture  # noqa: F401
 
 from pytest_rig import Cause, InputError, RigFault, Verdict, quality
-from pytest_rig.experiments import basefile
+from pytest_rig.checks.quality import reference_logits as basefile
 
 SMALL = "quality = { context = 64, chunks = 4 }\n"
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from pytest_rig.judge.race import Race, Track, log_ratios
-from pytest_rig.judge.ratio import ALPHA, Speed, Terms, boot_order, judge_ratio, look_alpha
+from pytest_rig.stats.ratio import ALPHA, Speed, Terms, boot_order, judge_ratio, look_alpha
+from pytest_rig.stats.sequential import Race, Track, log_ratios
 
 sim = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "ab_simulation.py")))
 

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from pytest_rig import Cause
-from pytest_rig.deploy.drift import _changes
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.explain import explain
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.programs import commit_in
 from pytest_rig.llama.reading import Reading
+from pytest_rig.runtime.drift import _changes
 
 
 def read(text):

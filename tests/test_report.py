@@ -17,7 +17,7 @@ from support import REPOSITORY, eventually
 
 from pytest_rig import cli
 from pytest_rig.config.gates import STANDARD_GATES
-from pytest_rig.outcomes import Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.record.account import Manifest
 from pytest_rig.record.folder import read_record
 from pytest_rig.record.ledger import Ledger

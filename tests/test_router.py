@@ -19,8 +19,8 @@ from pytest_rig import (
     router_memory,
     router_routing,
 )
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.llama.client import Client
-from pytest_rig.outcomes import InputError
 
 PRESET = """
 version = 1

@@ -25,12 +25,12 @@ from pytest_rig import (
     state_round_trip,
     sweep,
 )
-from pytest_rig.experiments.baseline import ask_baseline
-from pytest_rig.outcomes import NotApplicable
-from pytest_rig.scenarios.conversation import ChatFormat
-from pytest_rig.scenarios.greedy import greedy
-from pytest_rig.scenarios.multiturn import busy_slots, rates_while_shared, token_overlap
-from pytest_rig.scenarios.prose import Casting
+from pytest_rig.checks.cache.multiturn import busy_slots, rates_while_shared, token_overlap
+from pytest_rig.checks.common.baseline import ask_baseline
+from pytest_rig.checks.common.conversation import ChatFormat
+from pytest_rig.checks.common.greedy import greedy
+from pytest_rig.checks.common.prose import Casting
+from pytest_rig.core.outcomes import NotApplicable
 
 CHAT = 'model = "builtin:tiny-recall"\nworkers = []\nunset = "-ts"\nargs = "-np 1 -c 1024 -fa off"\n'
 

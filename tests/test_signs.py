@@ -15,12 +15,12 @@ from pytest_rig import Cause
 from pytest_rig.agent.linux import procfs
 from pytest_rig.agent.linux.children import Child
 from pytest_rig.cli import main
-from pytest_rig.deploy import watch
-from pytest_rig.deploy.drift import _devices, _unasked
 from pytest_rig.hosts.processes import Process
 from pytest_rig.llama.explain import explain, read_log
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.signs import KINDS, TABLE
+from pytest_rig.runtime import watch
+from pytest_rig.runtime.drift import _devices, _unasked
 
 FIELD = Path(__file__).parent / "field"
 RIGHT = {

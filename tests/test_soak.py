@@ -9,14 +9,15 @@ from faults import FAKES
 from support import ending, wrapper_bin
 
 from pytest_rig import Result, soak
-from pytest_rig.experiments import holdings, probe
-from pytest_rig.experiments import soak as soaking
-from pytest_rig.experiments.eviction import overfill_cache
-from pytest_rig.experiments.recording import recorded_requests
-from pytest_rig.judge.growth import growth
+from pytest_rig.checks.api.recording import recorded_requests
+from pytest_rig.checks.soak import probe
+from pytest_rig.checks.soak import run as soaking
+from pytest_rig.checks.soak import usage as holdings
+from pytest_rig.checks.soak.eviction import overfill_cache
 from pytest_rig.llama.reading import Reading
 from pytest_rig.record.folder import read_record
 from pytest_rig.report.charts import draw_charts
+from pytest_rig.stats.growth import growth
 
 ALONE = """
 workers = []

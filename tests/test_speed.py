@@ -12,13 +12,13 @@ import pytest
 from support import ending, free_port, wrapper_bin
 
 from pytest_rig import Cause, InputError, NotApplicable, Reply, RigFault, Verdict, at_least, speed
-from pytest_rig.deploy import boot
-from pytest_rig.deploy.stop import stop
-from pytest_rig.experiments import sampling
-from pytest_rig.experiments.sampling import DEGRADED, FOREIGN, THROTTLED, Pairs
-from pytest_rig.experiments.workload import Sample, SpeedCase, Stopwatch, _read_clocks
+from pytest_rig.checks.speed import pairs as sampling
+from pytest_rig.checks.speed.pairs import DEGRADED, FOREIGN, THROTTLED, Pairs
+from pytest_rig.checks.speed.workload import Sample, SpeedCase, Stopwatch, _read_clocks
+from pytest_rig.runtime import boot
+from pytest_rig.runtime.stop import stop
 
-loop = importlib.import_module("pytest_rig.experiments.speed")
+loop = importlib.import_module("pytest_rig.checks.speed.comparison")
 
 SMALL = """
 workers = [{ name = "w1" }]
@@ -369,7 +369,7 @@ def test_a_prefill_at_depth_must_start_from_the_cache(bench, at_each_boot):
 
 
 def test_streams_that_never_overlap_are_not_timed_as_concurrent(bench, monkeypatch):
-    monkeypatch.setattr("pytest_rig.experiments.workload.side_by_side", lambda send, slots: list(map(send, slots)))
+    monkeypatch.setattr("pytest_rig.checks.speed.workload.side_by_side", lambda send, slots: list(map(send, slots)))
     with pytest.raises(RigFault, match="no-overlap"):
         speed(bench(SMALL).rig, metrics=["decode"], concurrency=[2])
 

@@ -4,8 +4,8 @@ from statistics import fmean
 
 import pytest
 
-from pytest_rig.judge.trend import MIN_RUNS, shifts
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
+from pytest_rig.stats.trend import MIN_RUNS, shifts
 
 
 def history(levels, noise=0.01, seed=0, outliers=0.0):

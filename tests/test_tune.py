@@ -14,15 +14,15 @@ from faults import FAKES
 from support import Bench, ending, wrapper_bin
 
 from pytest_rig.cli import main, tune
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import Request
-from pytest_rig.tune import goals
-from pytest_rig.tune.advice import toml_lines
-from pytest_rig.tune.change import Change
-from pytest_rig.tune.layout import Layout, Split
-from pytest_rig.tune.scale import Scale
-from pytest_rig.tune.trials import ANSWERS, FILL, Trial, Trials
-from pytest_rig.tune.work import fill
+from pytest_rig.tools.tune import goals
+from pytest_rig.tools.tune.advice import toml_lines
+from pytest_rig.tools.tune.change import Change
+from pytest_rig.tools.tune.layout import Layout, Split
+from pytest_rig.tools.tune.room import Scale
+from pytest_rig.tools.tune.trials import ANSWERS, FILL, Trial, Trials
+from pytest_rig.tools.tune.work import fill
 
 ALONE = 'workers = []\nunset = "-ts -ngl"\nargs = "-np 1 -c 512"\n'
 

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from pytest_rig.judge.ratio import Speed, Terms
+from pytest_rig.core.outcomes import DeadlineReached, InputError
 from pytest_rig.llama.flags import Flags
-from pytest_rig.outcomes import DeadlineReached, InputError
-from pytest_rig.tune import capacity
-from pytest_rig.tune.change import Change, alternatives, combinations
-from pytest_rig.tune.contest import confirm, screen
-from pytest_rig.tune.forecast import Forecast
-from pytest_rig.tune.layout import Layout
-from pytest_rig.tune.trials import FILL, Trial, Trials
+from pytest_rig.stats.ratio import Speed, Terms
+from pytest_rig.tools.tune import capacity
+from pytest_rig.tools.tune.change import Change, alternatives, combinations
+from pytest_rig.tools.tune.fastest import confirm, screen
+from pytest_rig.tools.tune.forecast import Forecast
+from pytest_rig.tools.tune.layout import Layout
+from pytest_rig.tools.tune.trials import FILL, Trial, Trials
 
 LAYERS, HEADROOM = 40, 128
 

@@ -5,9 +5,9 @@ from faults import altered_model, copied_bin, proxied_bin
 from support import ending
 
 from pytest_rig import Cause, parity, state_parity
-from pytest_rig.deploy.upgrade import BuildFacts, upgrade
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.flags import Flags
+from pytest_rig.runtime.changes import BuildFacts, upgrade
 
 HYBRID = 'model = "builtin:tiny-hybrid"\nsizes.lengths = [1, 33]\nworkers = []\nunset = "-ts"\n'
 HELP = """\

@@ -14,11 +14,11 @@ from needs import net_fixture, require  # noqa: F401
 from support import ending, eventually
 
 from pytest_rig import provision
-from pytest_rig.deploy.diagnosis import diagnose
+from pytest_rig.core.outcomes import Cause
 from pytest_rig.hosts.statuses import status_of
 from pytest_rig.llama.client import Client
-from pytest_rig.outcomes import Cause
 from pytest_rig.plan.commands import Command
+from pytest_rig.runtime.diagnosis import diagnose
 
 PROGRAM = wine.seen(Path(__file__).parent / "fakes/program.py")
 FOLDER = "llama \u00e9\u4e16"

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from pytest_rig.outcomes import InputError, RigFault
+from pytest_rig.core.outcomes import InputError, RigFault
 
 _COMMANDS = {
     "init": "init",

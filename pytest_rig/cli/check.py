@@ -13,22 +13,22 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
+from pytest_rig.checks.api.recording import check_recording
 from pytest_rig.cli.rig_options import add_rig_options, hosts_of, rigs_of
 from pytest_rig.cli.tables import print_table
 from pytest_rig.config.rig import CANDIDATE, RigConfig
 from pytest_rig.config.units import show_size
-from pytest_rig.deploy import boot, watch
-from pytest_rig.deploy.deployment import Deployment
-from pytest_rig.deploy.lease import Lease, lock_keys
-from pytest_rig.deploy.predict import predict
-from pytest_rig.deploy.preflight import Check, port_checks, preflight, resolve_with_model
-from pytest_rig.deploy.stop import stop
-from pytest_rig.experiments.recording import check_recording
+from pytest_rig.core.outcomes import Cause, Finding, InputError, RigFault
 from pytest_rig.hosts import Hosts
-from pytest_rig.outcomes import Cause, Finding, InputError, RigFault
-from pytest_rig.plan.lack import lack
 from pytest_rig.plan.launch import Launch, Request, resolve, variants_of
+from pytest_rig.plan.requirements import lack
 from pytest_rig.report.digest import printable
+from pytest_rig.runtime import boot, watch
+from pytest_rig.runtime.deployment import Deployment
+from pytest_rig.runtime.lease import Lease, lock_keys
+from pytest_rig.runtime.predict import predict
+from pytest_rig.runtime.preflight import Check, port_checks, preflight, resolve_with_model
+from pytest_rig.runtime.stop import stop
 
 _PATIENCE = 5
 """Seconds, for a worker's port and for a production service that is still loading."""

@@ -16,15 +16,15 @@ from statistics import median
 
 from pytest_rig.cli.tables import change, print_table
 from pytest_rig.config.fields import suggest
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.judge.bars import kind_of
-from pytest_rig.judge.trend import MIN_RUNS, Shift
-from pytest_rig.outcomes import InputError
 from pytest_rig.record.folder import RUNS
 from pytest_rig.record.history import DATABASE, Series, open_history
 from pytest_rig.record.series import Key
 from pytest_rig.report.digest import printable
 from pytest_rig.report.figures import number
 from pytest_rig.report.trend import draw_series
+from pytest_rig.stats.trend import MIN_RUNS, Shift
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _SPARK_RUNS = 20

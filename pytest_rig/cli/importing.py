@@ -23,14 +23,14 @@ from typing import Any
 from pytest_rig.agent.secrets import MASK, Secrets
 from pytest_rig.cli.init import gpus_here
 from pytest_rig.config.load import FORMAT, parse_config
-from pytest_rig.config.text import LIMIT, decode, read_text
-from pytest_rig.llama import pasted
+from pytest_rig.core.outcomes import InputError
+from pytest_rig.core.text import LIMIT, decode, read_text
 from pytest_rig.llama.flags import Flag, Flags, stock_flags
-from pytest_rig.llama.pasted.draft import Draft, comments
-from pytest_rig.llama.pasted.source import STDIN
-from pytest_rig.llama.pasted.words import REFERENCE, live
-from pytest_rig.outcomes import InputError
 from pytest_rig.report.digest import printable
+from pytest_rig.tools import importers as pasted
+from pytest_rig.tools.importers.draft import Draft, comments
+from pytest_rig.tools.importers.source import STDIN
+from pytest_rig.tools.importers.words import REFERENCE, live
 
 _WORTH_HUNTING = 8
 """A shorter secret would be found in ordinary words."""

@@ -17,12 +17,12 @@ from pytest_rig.agent.nvidia import nvidia_gpus
 from pytest_rig.agent.system import amd_gpus
 from pytest_rig.agent.wire import Json
 from pytest_rig.cli import update
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.llama import programs
 from pytest_rig.llama.flags import Flags
-from pytest_rig.llama.pasted.assemble import UNKNOWN_BIN
-from pytest_rig.llama.pasted.draft import Draft, comments
-from pytest_rig.llama.pasted.words import live
-from pytest_rig.outcomes import InputError
+from pytest_rig.tools.importers.assemble import UNKNOWN_BIN
+from pytest_rig.tools.importers.draft import Draft, comments
+from pytest_rig.tools.importers.words import live
 
 _CONFTEST = '''"""Hooks and fixtures for the tests in rigtests/. pytest-rig itself loads through its entry point."""
 

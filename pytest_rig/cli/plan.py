@@ -22,8 +22,8 @@ from typing import Any
 from pytest_rig.agent.secrets import Secrets
 from pytest_rig.cli.rig_options import add_rig_options, rigs_of
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
+from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.llama import programs
-from pytest_rig.outcomes import InputError, Verdict
 from pytest_rig.plan import commands
 from pytest_rig.plan.launch import Launch, ProcessPlan, Request, resolve, variants_of
 from pytest_rig.record.contents import RECORD

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_rig.cli.rig_options import duration
-from pytest_rig.outcomes import InputError, Verdict
+from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.record.contents import FOLDERS, RECORD, remove_empty_parents, written
 from pytest_rig.record.folder import RUNS, held, read_record
 from pytest_rig.record.history import DATABASE, open_history

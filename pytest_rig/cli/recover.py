@@ -9,10 +9,10 @@ import argparse
 import sys
 
 from pytest_rig.cli.rig_options import add_rig_options, duration, hosts_of, rigs_of
-from pytest_rig.deploy.lease import Lease
-from pytest_rig.deploy.preflight import connect, raise_problems
-from pytest_rig.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.report.digest import printable
+from pytest_rig.runtime.lease import Lease
+from pytest_rig.runtime.preflight import connect, raise_problems
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

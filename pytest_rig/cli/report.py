@@ -10,7 +10,7 @@ import sys
 import webbrowser
 from pathlib import Path
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.record.folder import RUNS, folder_of, read_record
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report import digest, write_reports

@@ -12,8 +12,8 @@ from pathlib import Path
 from pytest_rig.config.load import load_config, nearest_config
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
 from pytest_rig.config.units import parse_duration
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.hosts import Hosts
-from pytest_rig.outcomes import InputError
 from pytest_rig.plan.launch import with_variables
 
 

@@ -11,17 +11,17 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from pytest_rig.checks.cache.sanity import sanity
 from pytest_rig.config.bars import near
 from pytest_rig.config.rig import RigConfig, ServerProcess
-from pytest_rig.deploy.boot import attach
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.server import Server
+from pytest_rig.core.outcomes import InputError, Verdict, worst
 from pytest_rig.hosts import Hosts
 from pytest_rig.judge.bars import rule
-from pytest_rig.outcomes import InputError, Verdict, worst
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.report.digest import printable
-from pytest_rig.scenarios.sanity import sanity
+from pytest_rig.runtime.boot import attach
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.server import Server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

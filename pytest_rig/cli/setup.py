@@ -10,7 +10,7 @@ import argparse
 import json
 from pathlib import Path
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision import MODELS, Recipe, builtin_bin, builtin_model, stand_in, try_download
 from pytest_rig.provision.trees import check_replaceable, publish
 

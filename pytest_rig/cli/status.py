@@ -11,10 +11,10 @@ import json
 from pytest_rig.agent.wire import Json
 from pytest_rig.cli.rig_options import add_rig_options, hosts_of, rigs_of
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.deploy.lease import lock_keys
-from pytest_rig.deploy.preflight import connect, raise_problems
-from pytest_rig.outcomes import RigFault
+from pytest_rig.core.outcomes import RigFault
 from pytest_rig.report.digest import printable
+from pytest_rig.runtime.lease import lock_keys
+from pytest_rig.runtime.preflight import connect, raise_problems
 
 _WORDS = {
     "free": "free",

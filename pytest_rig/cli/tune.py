@@ -24,16 +24,16 @@ from pytest_rig.cli.rig_options import add_rig_options, duration, rigs_of
 from pytest_rig.cli.tables import print_table
 from pytest_rig.config.rig import CANDIDATE
 from pytest_rig.config.units import MIB, parse_size, show_size
-from pytest_rig.deploy.standalone import hold
-from pytest_rig.outcomes import DeadlineReached, InputError, NotApplicable, RigFault
+from pytest_rig.core.outcomes import DeadlineReached, InputError, NotApplicable, RigFault
 from pytest_rig.plan.launch import Launch, Request, fingerprint, resolve
 from pytest_rig.report import digest
-from pytest_rig.tune import goals
-from pytest_rig.tune.capacity import Capacity
-from pytest_rig.tune.change import Change, alternatives, combinations
-from pytest_rig.tune.summary import draw, summarise
-from pytest_rig.tune.trials import Trials
-from pytest_rig.tune.work import Mix
+from pytest_rig.runtime.standalone import hold
+from pytest_rig.tools.tune import goals
+from pytest_rig.tools.tune.capacity import Capacity
+from pytest_rig.tools.tune.change import Change, alternatives, combinations
+from pytest_rig.tools.tune.summary import draw, summarise
+from pytest_rig.tools.tune.trials import Trials
+from pytest_rig.tools.tune.work import Mix
 
 _USUAL_MIX = Mix(2048, 256)
 _LEDGER = "boots.jsonl"

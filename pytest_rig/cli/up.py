@@ -15,12 +15,12 @@ from pathlib import Path
 from pytest_rig.agent.secrets import Secrets
 from pytest_rig.cli.rig_options import add_rig_options, duration, rigs_of
 from pytest_rig.config.rig import CANDIDATE
-from pytest_rig.deploy import watch
-from pytest_rig.deploy.rig import Rig
-from pytest_rig.deploy.standalone import hold
-from pytest_rig.outcomes import InputError, RigFault
+from pytest_rig.core.outcomes import InputError, RigFault
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.report.digest import printable
+from pytest_rig.runtime import watch
+from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.standalone import hold
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

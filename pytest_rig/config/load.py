@@ -19,9 +19,9 @@ from pytest_rig.config.fields import Name, Table, Texts, suggest
 from pytest_rig.config.gates import LATER_GATES, STANDARD_GATES, Gate, in_order, with_needs
 from pytest_rig.config.layers import IMAGE, IMAGE_PREFIX, Variant
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.config.text import read_text
 from pytest_rig.config.variables import has_drive
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
+from pytest_rig.core.text import read_text
 
 FORMAT = 1
 _DEEPEST = 20

@@ -17,7 +17,7 @@ from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AoT, Table
 
 from pytest_rig.config.fields import suggest
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 
 Key = Sequence[str | int]
 

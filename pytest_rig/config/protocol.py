@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from pytest_rig.config.fields import Arguments, Duration, Environment, Name, Regex, Table, Texts, suggest
-from pytest_rig.outcomes import Cause
+from pytest_rig.core.outcomes import Cause
 
 AttentionMode = Literal["direct", "f16", "unsupported", "unknown"]
 

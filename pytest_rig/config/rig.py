@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from pytest_rig.config.bars import Bar
-from pytest_rig.config.experiments import Cost, Mode, Perf, Quality, ReplayFile, Soak
+from pytest_rig.config.checks import Cost, Mode, Perf, Quality, ReplayFile, Soak
 from pytest_rig.config.fields import Arguments, Duration, Environment, Limit, Name, Size, Table, Texts, suggest
 from pytest_rig.config.layers import IMAGE, Cell, Layer, Sizes, Variant
 from pytest_rig.config.protocol import BuildExpectation, Feature, KnownFailure, KvPair, Logs, State

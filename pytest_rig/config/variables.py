@@ -6,7 +6,7 @@ import os
 import re
 
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 

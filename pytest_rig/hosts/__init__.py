@@ -10,13 +10,13 @@ from pytest_rig.agent.secrets import Secrets
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.hosts.alarm import Alarm
 from pytest_rig.hosts.devices import Devices
 from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.processes import Processes
 from pytest_rig.hosts.programs import Programs
 from pytest_rig.hosts.telemetry import Telemetry
-from pytest_rig.outcomes import Cause, RigFault
 
 
 class Hosts:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.units import MIB, show_size
+from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, RigFault
 from pytest_rig.hosts.devices import Devices
 from pytest_rig.hosts.link import Link
-from pytest_rig.outcomes import Cause, DeadlineReached, Finding, RigFault
 
 
 class Alarm:

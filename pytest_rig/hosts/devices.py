@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig, ServerProcess, WorkerProcess
-from pytest_rig.outcomes import Cause, unfit
+from pytest_rig.core.outcomes import Cause, unfit
 from pytest_rig.plan.launch import Launch
 
 _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.([0-7]))?")

@@ -11,6 +11,7 @@ from pathlib import Path
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.variables import expand, expand_path
+from pytest_rig.core.outcomes import Cause, RigFault, unfit
 from pytest_rig.hosts.devices import Devices
 from pytest_rig.hosts.identity import Identity
 from pytest_rig.hosts.link import Link
@@ -18,7 +19,6 @@ from pytest_rig.hosts.processes import Process, Processes
 from pytest_rig.llama import paths
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.programs import is_own_library
-from pytest_rig.outcomes import Cause, RigFault, unfit
 from pytest_rig.plan.commands import NO_GPU, Command
 from pytest_rig.plan.launch import ProcessPlan
 from pytest_rig.plan.router import volumes

@@ -21,9 +21,9 @@ from typing import TYPE_CHECKING, Any, cast
 from pytest_rig.agent.threads import in_background
 from pytest_rig.agent.wire import GREETING, Json
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Cause, Finding, RigFault
 from pytest_rig.hosts.bundle import BOOTSTRAP, bundle, python_argv
 from pytest_rig.hosts.ssh import Ssh, detached, kill
-from pytest_rig.outcomes import Cause, Finding, RigFault
 from pytest_rig.plan.commands import at_home
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pytest_rig.agent.secrets import Secrets
 from pytest_rig.config.protocol import Logs
+from pytest_rig.core.outcomes import Cause, Finding, RigFault
 from pytest_rig.llama.reading import Reading
 from pytest_rig.llama.router_log import RouterLog
-from pytest_rig.outcomes import Cause, Finding, RigFault
 
 _LONGEST_PENDING = 1 << 20
 _MOST_WAITING = 16 << 20

@@ -14,11 +14,11 @@ from pytest_rig.agent.secrets import Secrets
 from pytest_rig.agent.threads import in_background
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.hosts.alarm import Alarm
 from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.log import Log
 from pytest_rig.hosts.statuses import status_of
-from pytest_rig.outcomes import Cause, RigFault
 from pytest_rig.plan.commands import Command
 
 

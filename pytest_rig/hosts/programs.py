@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Cause, unfit
 from pytest_rig.hosts.devices import Devices, visibility
 from pytest_rig.hosts.identity import Identity
 from pytest_rig.hosts.images import Image
@@ -17,7 +18,6 @@ from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.processes import Process, Processes
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.programs import SERVER, WORKER
-from pytest_rig.outcomes import Cause, unfit
 from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Binding, Command, environment, wanted_address
 from pytest_rig.plan.launch import ProcessPlan
 

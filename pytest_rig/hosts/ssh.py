@@ -18,8 +18,8 @@ from typing import IO
 
 from pytest_rig.agent.threads import in_background
 from pytest_rig.config.variables import has_drive
+from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.hosts.bundle import python_argv
-from pytest_rig.outcomes import Cause, RigFault
 
 # They come first, and ssh keeps the first value that it is given.
 _OPTIONS = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pytest_rig.outcomes import Cause
+from pytest_rig.core.outcomes import Cause
 
 
 class Status(NamedTuple):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.units import MIB
+from pytest_rig.core.outcomes import Metric
 from pytest_rig.hosts.log import Appender
-from pytest_rig.outcomes import Metric
-from pytest_rig.results import TELEMETRY_UNITS
+from pytest_rig.judge.results import TELEMETRY_UNITS
 
 
 class Trace:

@@ -1,1 +1,1 @@
-"""Bars, A/B statistics and gate verdicts, as pure functions."""
+"""Results, and the bars that their metrics must meet."""

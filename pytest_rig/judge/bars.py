@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytest_rig.config.bars import Bar
-from pytest_rig.outcomes import Cause, Finding, Metric
-from pytest_rig.results import MEASURES, Measure, Result
+from pytest_rig.core.outcomes import Cause, Finding, Metric
+from pytest_rig.judge.results import MEASURES, Measure, Result
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from pytest_rig.config.bars import Bar
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import BASELINE
+from pytest_rig.core.outcomes import Finding, InputError, RigFault
 from pytest_rig.judge.bars import Ruling, covers, kind_of, rule, unmeasured
-from pytest_rig.outcomes import Finding, InputError, RigFault
-from pytest_rig.results import Result
+from pytest_rig.judge.results import Result
 
 
 class WrongCall(TypeError, InputError):

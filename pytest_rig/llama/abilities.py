@@ -6,8 +6,8 @@ import functools
 import re
 from dataclasses import dataclass
 
+from pytest_rig.core.outcomes import NotApplicable
 from pytest_rig.llama.flags import Flags
-from pytest_rig.outcomes import NotApplicable
 
 _ENTRY = re.compile(r"^ {0,12}(-[\w.-]+(?:(?:, *| +)-[\w.-]+)*)(.*(?:\n {20}.*)*)", re.M)
 """Spellings, then a description that goes on in deeply indented lines."""

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from pytest_rig.config.protocol import Logs
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Cause, Finding, InputError
 from pytest_rig.llama.placement import Buffers
 from pytest_rig.llama.reading import LONGEST_LINE, Reading, Sign, plain
 from pytest_rig.llama.router_log import ChildLog, RouterLog
 from pytest_rig.llama.signs import KINDS, Kind
-from pytest_rig.outcomes import Cause, Finding, InputError
 
 _NO_LOGS = {
     **dict.fromkeys((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "compressed; unpack it first"),

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pytest_rig.config.protocol import Logs
+from pytest_rig.core.outcomes import Cause
 from pytest_rig.llama.placement import BUFFER_LINE, Placement, Tally, device_of
 from pytest_rig.llama.programs import RPC_BANNER
 from pytest_rig.llama.signs import EVENTS, HARMLESS, KINDS, QUOTES, Kind
-from pytest_rig.outcomes import Cause
 
 LONGEST_LINE = 4000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

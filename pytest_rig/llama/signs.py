@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Literal
 
 from pytest_rig.config.protocol import LogPattern
-from pytest_rig.outcomes import Cause
+from pytest_rig.core.outcomes import Cause
 
 LAST_WORDS = r"exiting due to"
 """What a server logs before it gives up loading. Newer builds exit without waiting for their logger."""

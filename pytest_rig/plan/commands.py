@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from pytest_rig.agent.secrets import Secrets
 from pytest_rig.config.rig import WorkerProcess
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.flags import Flags
-from pytest_rig.outcomes import InputError
 from pytest_rig.plan.launch import Launch, ProcessPlan
 
 LOOPBACK = "127.0.0.1"

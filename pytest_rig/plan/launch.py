@@ -17,9 +17,9 @@ from pytest_rig.config.fields import suggest
 from pytest_rig.config.layers import IMAGE_PREFIX, FlagEdits, Layer, Overrides, Sizes, Switch, Tolerances, Variant
 from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.variables import expand, expand_path
+from pytest_rig.core.outcomes import Finding, InputError, RigFault
 from pytest_rig.llama import paths
 from pytest_rig.llama.flags import Flags
-from pytest_rig.outcomes import Finding, InputError, RigFault
 from pytest_rig.plan.router import OF_THE_ROUTER, RouterPlan, plan_router
 
 BUILTIN = "builtin"

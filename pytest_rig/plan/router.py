@@ -11,13 +11,13 @@ from pathlib import Path
 
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.config.text import read_text
 from pytest_rig.config.variables import expand, expand_path
+from pytest_rig.core.outcomes import InputError
+from pytest_rig.core.text import read_text
 from pytest_rig.llama.flags import Flags
-from pytest_rig.llama.pasted.preset import programs_in
-from pytest_rig.llama.pasted.source import Files
-from pytest_rig.llama.pasted.statement import Program
-from pytest_rig.outcomes import InputError
+from pytest_rig.tools.importers.preset import programs_in
+from pytest_rig.tools.importers.source import Files
+from pytest_rig.tools.importers.statement import Program
 
 OF_THE_ROUTER = (
     *("--host", "--port", "--api-key", "--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--log-file"),

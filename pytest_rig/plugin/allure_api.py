@@ -12,11 +12,11 @@ import attr
 import pytest
 
 from pytest_rig.agent.secrets import Secrets
-from pytest_rig.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.judge.results import Result
 from pytest_rig.plugin.running import RunningTest
 from pytest_rig.plugin.settings import path_option
 from pytest_rig.report.digest import first_line
-from pytest_rig.results import Result
 
 
 class AllureCalls:

@@ -12,8 +12,7 @@ import pytest
 
 from pytest_rig.agent.secrets import encodable
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.deploy.preflight import resolve_with_model
-from pytest_rig.outcomes import InputError, Verdict
+from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.plugin import release
 from pytest_rig.plugin.markers import Requirements, requirements_of
@@ -23,6 +22,7 @@ from pytest_rig.plugin.suite import Suite
 from pytest_rig.record.account import Manifest, Selected, configured_bars
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.model import LaunchRecord, TestRecord
+from pytest_rig.runtime.preflight import resolve_with_model
 
 PARAMETER = "_rig_case"
 

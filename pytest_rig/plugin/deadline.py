@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.outcomes import DeadlineReached
+from pytest_rig.core.outcomes import DeadlineReached
 
 _AGENT_GRACE = 2.0
 """The agents act this much later, and only if pytest has not."""

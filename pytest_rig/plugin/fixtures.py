@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_rig.deploy.rig import Rig, SafetyFloor
-    from pytest_rig.deploy.server import Server, Worker
     from pytest_rig.judge.judge import Judge
     from pytest_rig.plugin.running import RunningTest
+    from pytest_rig.runtime.rig import Rig, SafetyFloor
+    from pytest_rig.runtime.server import Server, Worker
 
 RUNNING: pytest.StashKey[RunningTest] = pytest.StashKey()
 

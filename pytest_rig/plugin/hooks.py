@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_rig.deploy.server import Server
     from pytest_rig.plan.launch import Launch
     from pytest_rig.record.model import RunRecord, TestRecord
+    from pytest_rig.runtime.server import Server
 
 
 def pytest_rig_before_boot(launch: Launch) -> None:

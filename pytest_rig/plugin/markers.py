@@ -10,9 +10,9 @@ import pytest
 
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, RigConfig
-from pytest_rig.outcomes import InputError
-from pytest_rig.plan.lack import NOT_OURS, Undefined, lack
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import Request, resolve, variants_of
+from pytest_rig.plan.requirements import NOT_OURS, Undefined, lack
 
 _NEEDS: dict[str, tuple[Callable[[RigConfig, Request], object], str]] = {
     "workers": (lambda rig, request: resolve(rig, request).workers, "the rig has no RPC workers"),

@@ -10,7 +10,7 @@ import pluggy
 import pytest
 
 from pytest_rig.agent.secrets import Secrets, encodable
-from pytest_rig.outcomes import Release, Verdict
+from pytest_rig.core.outcomes import Release, Verdict
 from pytest_rig.plugin.collection import Collection
 from pytest_rig.plugin.settings import Run, Settings
 from pytest_rig.plugin.verdicts import Status, status_of

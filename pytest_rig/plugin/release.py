@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pytest
 
+from pytest_rig.checks.common.baseline import repeat_on_baseline
 from pytest_rig.config.gates import Gate
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
-from pytest_rig.deploy.release_run import Repeatable
-from pytest_rig.deploy.rig import Rig
-from pytest_rig.experiments.baseline import repeat_on_baseline
-from pytest_rig.outcomes import Cause, DeadlineReached, Finding, NotApplicable, RigFault, Verdict
+from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, NotApplicable, RigFault, Verdict
+from pytest_rig.decision.release import is_regression
 from pytest_rig.plugin.markers import Requirements
 from pytest_rig.plugin.verdicts import findings_in
 from pytest_rig.record.model import TestRecord
-from pytest_rig.record.release import is_regression
+from pytest_rig.runtime.release_run import Repeatable
+from pytest_rig.runtime.rig import Rig
 
 _STAGES = {
     "gate_b": 0,

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.deploy.release_run import ReleaseRun
-from pytest_rig.deploy.session import RigSession
-from pytest_rig.judge.gates import Blockade
-from pytest_rig.outcomes import Cause
+from pytest_rig.core.outcomes import Cause
+from pytest_rig.decision.blocking import Blockade
 from pytest_rig.plugin.collection import Collection, RigTest
 from pytest_rig.plugin.deadline import Deadline
 from pytest_rig.plugin.release import EarlyEnd
 from pytest_rig.plugin.running import RunningTest
 from pytest_rig.plugin.settings import Run, Settings
 from pytest_rig.record.evidence import rig_facts
+from pytest_rig.runtime.release_run import ReleaseRun
+from pytest_rig.runtime.session import RigSession
 
 
 class RigRun:

@@ -13,13 +13,10 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_rig.checks.api.recording import check_recording
+from pytest_rig.checks.common.baseline import ask_baseline
 from pytest_rig.config.variables import expand_path
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.preflight import make_builtins
-from pytest_rig.deploy.session import Hooks
-from pytest_rig.experiments.baseline import ask_baseline
-from pytest_rig.experiments.recording import check_recording
-from pytest_rig.outcomes import Cause, DeadlineReached, InputError, NotApplicable, RigFault, Verdict
+from pytest_rig.core.outcomes import Cause, DeadlineReached, InputError, NotApplicable, RigFault, Verdict
 from pytest_rig.plan.launch import resolve
 from pytest_rig.plugin.allure_api import AllureCalls
 from pytest_rig.plugin.collection import Collection, RigTest
@@ -36,6 +33,9 @@ from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.resume import PreviousRun
 from pytest_rig.record.sources import Sources
 from pytest_rig.report.digest import printable
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.preflight import make_builtins
+from pytest_rig.runtime.session import Hooks
 
 if TYPE_CHECKING:
     from pytest_rig.plugin.xdist import XdistWorker

@@ -12,13 +12,8 @@ import pytest
 
 from pytest_rig.config.protocol import KnownFailure
 from pytest_rig.config.rig import CANDIDATE
-from pytest_rig.deploy.ceilings import memory_result
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.rig import Rig, SafetyFloor
-from pytest_rig.deploy.server import Server
-from pytest_rig.deploy.session import RigSession
-from pytest_rig.judge.gates import excuses, listing
-from pytest_rig.outcomes import Cause, DeadlineReached, Finding, NotApplicable, RigFault, Verdict, worst
+from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, NotApplicable, RigFault, Verdict, worst
+from pytest_rig.decision.blocking import excuses, listing
 from pytest_rig.plugin.collection import RigTest
 from pytest_rig.plugin.release import REPEATED, ask_about_failure, repeatable
 from pytest_rig.plugin.verdicts import findings_in
@@ -26,6 +21,11 @@ from pytest_rig.record.evidence import Evidence, masked
 from pytest_rig.record.model import FindingRecord, TestRecord
 from pytest_rig.record.resume import basis
 from pytest_rig.record.sources import Sources
+from pytest_rig.runtime.ceilings import memory_result
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.rig import Rig, SafetyFloor
+from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.session import RigSession
 
 
 class Decided(Exception):

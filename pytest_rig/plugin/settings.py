@@ -14,7 +14,7 @@ from pytest_rig.config.gates import Gate, with_needs
 from pytest_rig.config.load import load_config
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
 from pytest_rig.config.units import parse_duration
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import with_variables
 from pytest_rig.plugin.spelling import names_in
 

@@ -12,10 +12,10 @@ import pytest
 import pytest_rig.api  # noqa: F401 (every scenario declares its metrics when it is imported)
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.judge.bars import kind_of
-from pytest_rig.outcomes import InputError
+from pytest_rig.judge.results import MEASURES
 from pytest_rig.record.model import ConfiguredBar
-from pytest_rig.results import MEASURES
 
 _OF_RIG_TESTS = ("launch", "requires", "each", "smoke")
 

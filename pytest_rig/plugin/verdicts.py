@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from pytest_rig.config.rig import SERVER
-from pytest_rig.outcomes import Cause, Finding, InputError, RigFault, Verdict
+from pytest_rig.core.outcomes import Cause, Finding, InputError, RigFault, Verdict
 from pytest_rig.record.model import TestRecord
 
 Status = tuple[str, str, tuple[str, dict[str, bool]]]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.progress import say
 
 INSTALL_EXTRA = "install the `local` extra: pip install 'pytest-rig[local]'"

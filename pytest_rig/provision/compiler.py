@@ -13,7 +13,7 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.cache import INSTALL_EXTRA, locked, remove
 from pytest_rig.provision.progress import Report, progress
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.cache import cache_dir, locked, once, require_modules, staged
 from pytest_rig.provision.progress import say
 from pytest_rig.provision.shape import ATTENTION_INTERVAL, Shape

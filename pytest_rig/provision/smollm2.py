@@ -12,7 +12,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 of the weights)
 import numpy as np
 from safetensors import safe_open
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.progress import say
 from pytest_rig.provision.writer import Array, Tensor, write_gguf
 

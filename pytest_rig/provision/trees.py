@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.cache import cache_dir, locked, staged
 from pytest_rig.provision.compiler import QUICK, BuildError, build, toolchain
 from pytest_rig.provision.pinned import IDENTITY, pinned_source

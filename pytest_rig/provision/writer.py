@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.progress import progress
 
 Array = NDArray[np.floating[Any]]

@@ -11,8 +11,10 @@ from pydantic import BaseModel
 from pytest_rig.config.bars import Bar
 from pytest_rig.config.gates import Gate
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core.outcomes import Release, Verdict, worst
+from pytest_rig.decision.release import weigh
 from pytest_rig.judge.bars import covers, kind_of, unmeasured
-from pytest_rig.outcomes import Release, Verdict, worst
+from pytest_rig.judge.results import TELEMETRY_UNITS
 from pytest_rig.record.model import (
     BarOutcome,
     ConfiguredBar,
@@ -23,8 +25,6 @@ from pytest_rig.record.model import (
     TestRecord,
     UnreadFile,
 )
-from pytest_rig.record.release import weigh
-from pytest_rig.results import TELEMETRY_UNITS
 
 _RAN = (Verdict.PASS, Verdict.FAIL, Verdict.ERROR, Verdict.INCONCLUSIVE, Verdict.KNOWN_FAILURE)
 _CUT_SHORT = (Verdict.FAIL, Verdict.ERROR, Verdict.BLOCKED, Verdict.INTERRUPTED, Verdict.NOT_RUN)

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_rig.agent.secrets import Secrets
-from pytest_rig.deploy.context import TestContext
-from pytest_rig.deploy.deployment import Deployment
-from pytest_rig.deploy.session import RigSession
+from pytest_rig.core.outcomes import Metric
 from pytest_rig.judge.judge import Judge
-from pytest_rig.outcomes import Metric
+from pytest_rig.judge.results import Result
 from pytest_rig.record.contents import file_name
 from pytest_rig.record.model import (
     Attachment,
@@ -26,7 +24,9 @@ from pytest_rig.record.model import (
     Step,
     TestRecord,
 )
-from pytest_rig.results import Result
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.deployment import Deployment
+from pytest_rig.runtime.session import RigSession
 
 _NAMES = {"id", "rig", "gates", "cell", "variant", "twins", "process", "host", "key", "shape", "basis", "carried_from"}
 _NAMES |= {"selector", "verdict", "cause", "metric", "unit", "kind", "path", "lost", "unmatched_events"}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.record.contents import FOLDERS, RECORD, remove_empty_parents, written
 from pytest_rig.record.model import FORMAT, RunRecord
 

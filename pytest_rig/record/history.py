@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pytest_rig.judge.trend import Shift, shifts
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.record.contents import RECORD
 from pytest_rig.record.folder import read_record
 from pytest_rig.record.series import Key, values_in
+from pytest_rig.stats.trend import Shift, shifts
 
 DATABASE = "history.sqlite"
 

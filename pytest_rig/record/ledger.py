@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_rig.config.gates import Gate
-from pytest_rig.outcomes import Verdict, worst
+from pytest_rig.core.outcomes import Verdict, worst
 from pytest_rig.record import account
 from pytest_rig.record.account import Manifest
 from pytest_rig.record.contents import RECORD

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from pytest_rig.outcomes import Finding, Release, Verdict
+from pytest_rig.core.outcomes import Finding, Release, Verdict
 
 FORMAT = 1
 

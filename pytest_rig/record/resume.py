@@ -10,13 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.deploy.session import RigSession
+from pytest_rig.core.outcomes import InputError, RigFault, Verdict
 from pytest_rig.hosts.identity import file_identities
-from pytest_rig.outcomes import InputError, RigFault, Verdict
 from pytest_rig.plan.launch import Request, fingerprint, resolve
 from pytest_rig.record.folder import folder_of, read_record
 from pytest_rig.record.model import BootRecord, LaunchRecord, TestRecord
 from pytest_rig.record.sources import Sources
+from pytest_rig.runtime.session import RigSession
 
 _NO_BEARING = {"cells", "variants", "description", "extends", "production", "notify", "timeouts", "known_failures"}
 

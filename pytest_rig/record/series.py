@@ -6,8 +6,8 @@ import ntpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.judge.bars import kind_of
-from pytest_rig.outcomes import Verdict
 from pytest_rig.plan.launch import fingerprint
 from pytest_rig.record.model import RunRecord, TestRecord
 

@@ -16,7 +16,7 @@ from typing import Any
 import attr
 from allure_commons import model2 as allure
 
-from pytest_rig.outcomes import Cause, Verdict, worst
+from pytest_rig.core.outcomes import Cause, Verdict, worst
 from pytest_rig.record.contents import clear
 from pytest_rig.record.model import Attachment, BarRecord, RunRecord, Step, TestRecord
 from pytest_rig.report import digest, figures, files, provenance

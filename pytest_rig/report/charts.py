@@ -18,12 +18,12 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from pytest_rig.config.units import MIB
 from pytest_rig.hosts.telemetry import Trace
-from pytest_rig.judge.growth import WARM_UP
 from pytest_rig.record.contents import clear, file_name
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest, figures, files
 from pytest_rig.report.files import Chart, Row
 from pytest_rig.report.trend import draw_trend
+from pytest_rig.stats.growth import WARM_UP
 
 CHARTS = "charts"
 _BLUE, _ORANGE, _RED, _GREEN, _GREY = "#0072b2", "#e69f00", "#d1342f", "#009e73", "#6b7280"

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_rig.outcomes import Cause, Verdict
+from pytest_rig.core.outcomes import Cause, Verdict
 from pytest_rig.record.account import roll_up
 from pytest_rig.record.model import BarOutcome, GateRecord, RunRecord, TestRecord
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_rig.outcomes import Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.record.contents import file_name
 from pytest_rig.record.model import Attachment, RunRecord, TestRecord
 

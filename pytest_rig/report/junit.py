@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
-from pytest_rig.outcomes import Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest, provenance
 from pytest_rig.report.digest import printable

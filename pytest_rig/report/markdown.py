@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pytest_rig.outcomes import Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest, figures, provenance, release
 from pytest_rig.report.digest import name_of, printable

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.outcomes import Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.markdown import summary
 

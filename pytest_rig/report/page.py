@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from pytest_rig.outcomes import InputError
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.record.contents import written
 from pytest_rig.record.folder import read_bounded, write_atomically
 from pytest_rig.record.model import RunRecord

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
+from pytest_rig.core.outcomes import Verdict
+from pytest_rig.decision.release import weigh
 from pytest_rig.llama.programs import commit_in
-from pytest_rig.outcomes import Verdict
 from pytest_rig.record.model import RunRecord, TestRecord
-from pytest_rig.record.release import weigh
 from pytest_rig.report import digest, figures
 from pytest_rig.report.files import tables_of
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pytest_rig.outcomes import Release, Verdict
+from pytest_rig.core.outcomes import Release, Verdict
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report import digest, release
 from pytest_rig.report.digest import printable

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_rig.core.outcomes import InputError
 from pytest_rig.judge.bars import kind_of
-from pytest_rig.outcomes import InputError
 from pytest_rig.record.folder import RUNS, folder_of, read_record
 from pytest_rig.record.history import DATABASE, Series, open_history
 from pytest_rig.record.series import values_in

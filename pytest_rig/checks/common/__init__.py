@@ -1,0 +1,1 @@
+"""What the checks of every subject share: prompts, conversations, greedy answers and comparisons."""

@@ -1,0 +1,1 @@
+"""Checks of memory, traffic and graph building, by counters that a busy machine does not move."""

@@ -1,0 +1,1 @@
+"""Checks that two launches give the same answers and save the same state."""

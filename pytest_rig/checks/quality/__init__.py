@@ -1,0 +1,1 @@
+"""Checks of perplexity and KL divergence, through llama-perplexity."""

@@ -1,0 +1,1 @@
+"""Checks of a router, which starts one server for each model."""

@@ -1,0 +1,1 @@
+"""Checks that a server neither grows nor slows under mixed traffic."""

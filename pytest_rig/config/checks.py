@@ -1,0 +1,177 @@
+"""The tables that gate_perf, gate_cost, gate_soak, gate_quality, gate_modes and gate_api read."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pytest_rig.config.fields import Bandwidth, Count, Duration, Limit, Name, Regex, Size, Table, suggest
+from pytest_rig.config.layers import Switch
+from pytest_rig.core.outcomes import Cause
+
+SpeedMetric = Literal["prefill", "decode", "ttft"]
+Depth = Annotated[int, Field(ge=0, strict=True)]
+
+REFUSALS = (Cause.UNSUPPORTED, Cause.BAD_ARGUMENT, Cause.BAD_MODEL, Cause.OUT_OF_MEMORY)
+"""The causes with which a server can decline a launch."""
+
+
+class Workload(Table):
+    """What each boot is timed on. Lengths are in tokens."""
+
+    source: Literal["server", "llama-bench"] = "server"
+    metrics: tuple[SpeedMetric, ...] = Field(default=("prefill", "decode", "ttft"), min_length=1)
+    prefill: tuple[Count, ...] = Field(default=(512, 2048, 4096), min_length=1)
+    generated: Annotated[int, Field(ge=8, strict=True)] = 64
+    depths: tuple[Depth, ...] = Field(default=(0,), min_length=1)
+    concurrency: tuple[Count, ...] = Field(default=(1,), min_length=1)
+    repeats: Count = 3
+    """The requests of each kind in a boot. If it is not set, they are as many as decide soonest."""
+    margin: Annotated[Limit, Field(gt=0, lt=1)] = 0.05
+    pairs: Annotated[int, Field(ge=2, strict=True)] = 200
+    budget: Duration = 1800.0
+    together: bool = True
+    """Whether the sides may be alive at once, where they fit."""
+    one_core: bool | None = None
+    """Whether both sides are held to the same core while timed. By default, only a lone CPU server with `-t 1`."""
+
+    def refuse_unmeasurable(self) -> None:
+        if self.source == "llama-bench" and (set(self.concurrency) != {1} or set(self.metrics) == {"ttft"}):
+            raise ValueError('llama-bench measures neither `concurrency` nor ttft; use source = "server"')
+
+    @model_validator(mode="after")
+    def _source_can_measure_it(self) -> Self:
+        self.refuse_unmeasurable()
+        return self
+
+
+def _table_of_names(value: object) -> object:
+    return {str(name): {} for name in value} if isinstance(value, list | tuple) else value
+
+
+class Perf(Workload):
+    cells: Annotated[
+        dict[Name, Workload],
+        BeforeValidator(_table_of_names, json_schema_input_type=list[str] | dict[str, Workload]),
+    ] = Field(default_factory=dict)
+    """Where gate_perf runs, each with what it changes about the workload. By default, on the rig's own launch."""
+    candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
+    in_cells: bool = True
+    """Whether cell A's prefill bar and promotion are judged by the interval, or their ratios only recorded."""
+
+    @property
+    def gated_cells(self) -> dict[str, str | None]:
+        """By the name that each has in a test's id."""
+        return {name: name for name in self.cells} or {"default": None}
+
+    def changes(self, cell: str | None) -> dict[str, Any]:
+        """From the default workload to this cell's."""
+        tables = [self, *([self.cells[cell]] if cell is not None and cell in self.cells else [])]
+        return {
+            key: getattr(table, key) for table in tables for key in table.model_fields_set & {*Workload.model_fields}
+        }
+
+    @model_validator(mode="after")
+    def _cells_can_be_measured(self) -> Self:
+        for cell in self.cells:
+            Workload.model_construct(**self.changes(cell)).refuse_unmeasurable()
+        return self
+
+
+COSTS = (
+    *("round_trips", "bytes_sent", "bytes_received", "graph_splits", "graphs_built"),
+    *("model_mib", "kv_mib", "compute_mib", "peak_rss_mib", "peak_gpu_mib"),
+)
+
+
+class Network(Table):
+    latency: Duration
+    """Of a round trip, as ping gives it."""
+    bandwidth: Bandwidth
+
+
+class Cost(Table):
+    tolerance: Annotated[Limit, Field(ge=0)] = 0.05
+    """The rise that every counter may have."""
+    accept: dict[str, Annotated[Limit, Field(ge=0)]] = Field(default_factory=dict)
+    """Rises that are meant, by counter (`kv_mib`) or by one of its metrics (`kv_mib[worker1]`)."""
+    link: Network | None = None
+    """The link for which a change's cost is predicted. By default, each worker's own, as measured."""
+
+    @model_validator(mode="after")
+    def _accepts_counters(self) -> Self:
+        for kind in (name.partition("[")[0] for name in self.accept):
+            if kind not in COSTS:
+                raise ValueError(f"`accept` names {kind!r}, which is no counter; {suggest(kind, COSTS, 'counters')}")
+        return self
+
+
+class Soak(Table):
+    duration: Duration | None = None
+    """By default, until growth is decided, and 30 minutes at most."""
+    growth: Size = 16 * 1024
+    """The memory that a process may gain with each request."""
+
+
+class Quality(Table):
+    text: str | None = None
+    """A file on this machine; by default, a short text of our own."""
+    context: Annotated[int, Field(ge=16, strict=True)] = 256
+    chunks: Count = 16
+    """At most this many contexts of the text are read. The second half of each is scored."""
+    cell: Name | None = None
+    candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
+
+
+class Effective(Table):
+    """What a server really runs with, by its log and its own word."""
+
+    split: Literal["none", "layer", "row", "tensor"] | None = None
+    """`none`: at most one device holds weights."""
+    devices: Depth | None = None
+    flash_attn: bool | None = None
+    type_k: str | None = None
+    type_v: str | None = None
+    context: Count | None = None
+    slots: Count | None = None
+    offloaded: Depth | None = None
+
+
+class Mode(Switch):
+    """A launch, and what must come of it."""
+
+    description: str = ""
+    cell: Name | None = None
+    boots: Effective = Field(default_factory=Effective)
+    refused: Regex | None = None
+    """The launch must be declined, with a log line that matches."""
+    cause: Cause | None = None
+    warns: tuple[Regex, ...] = ()
+    never_warns: tuple[Regex, ...] = ()
+    same_perplexity_as: Name | None = None
+
+    @model_validator(mode="after")
+    def _boots_or_is_refused(self) -> Self:
+        if self.refused and (stray := {"boots", "same_perplexity_as"} & self.model_fields_set):
+            raise ValueError(f"a launch that is `refused` does not run; remove `{min(stray)}`")
+        if self.cause and not self.refused:
+            raise ValueError("`cause` belongs to a refusal; add `refused`, with the text that the log must show")
+        if self.cause and self.cause not in REFUSALS:
+            raise ValueError(f"{self.cause} is no refusal; use {', '.join(REFUSALS)}, or list a known failure")
+        return self
+
+
+class Replay(Table):
+    file: str = Field(min_length=1)
+    """Requests as JSON lines, on the machine that runs pytest."""
+    show: bool = False
+    """Whether findings, and so summary.md, may quote requests and replies."""
+
+
+ReplayFile = Annotated[
+    Replay,
+    BeforeValidator(
+        lambda value: {"file": value} if isinstance(value, str) else value, json_schema_input_type=str | Replay
+    ),
+]

@@ -1,0 +1,1 @@
+"""What every other package uses: verdicts, findings, errors, and reading text."""

@@ -1,1 +1,0 @@
-"""What takes several launches: parity, the A/B loop, sweeps."""

@@ -1,0 +1,86 @@
+"""What a scenario or a check found, and the kinds of metric."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_rig.config.bars import Bar
+from pytest_rig.core.outcomes import Cause, Finding, Metric
+from pytest_rig.plan.launch import Launch
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A kind of metric: its unit, and the cause that a missed bar on it has."""
+
+    unit: str = ""
+    cause: Cause = Cause.BAR_MISSED
+
+
+TELEMETRY_UNITS = {
+    "least_free_mib": "MiB",
+    "peak_used_mib": "MiB",
+    "host_growth_mib": "MiB",
+    "swap_growth_mib": "MiB",
+    "rss_mib": "MiB",
+    "pinned_mib": "MiB",
+    "swapped_mib": "MiB",
+    "utilisation": "%",
+    "power": "W",
+    "energy_per_token": "J",
+    "temperature": "°C",
+    "throttled_samples": "",
+    "xid_events": "",
+    "foreign_gpu_processes": "",
+}
+
+MEASURES = {name: Measure(unit) for name, unit in TELEMETRY_UNITS.items()}
+"""Every name that a bar can be set on. Scenarios add theirs with `measures`."""
+
+
+def measures(**kinds: Measure) -> None:
+    MEASURES.update(kinds)
+
+
+@dataclass
+class Result:
+    """What a scenario or a check found. `judge` turns it into a verdict."""
+
+    title: str
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    """Preconditions that did not hold, and faults that need no bar."""
+    bars: dict[str, Bar] = field(default_factory=dict)
+    """The scenario's own; a test's or a cell's bar of the same name replaces one."""
+    on_miss: dict[str, Finding] = field(default_factory=dict, repr=False)
+    """What a missed bar on a metric would mean, where the scenario knows better than the metric's kind."""
+    notes: list[str] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict, repr=False)
+    """Transcripts, diffs and the like, by title."""
+    tables: dict[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict, repr=False)
+    label: str = ""
+    """Tells this result's metrics from those of others in the same test."""
+    parts: list[Result] = field(default_factory=list, repr=False)
+    """Results that are judged whenever this one is."""
+    launch: Launch | None = field(default=None, repr=False)
+    replay: Callable[[Any], Result] | None = field(default=None, repr=False)
+    """Runs the same work on another server, to learn whether the baseline shares a failure."""
+    seconds: float = field(default=0.0, repr=False)
+    """How long its scenario took."""
+
+    def measure(self, name: str, value: float | None, unit: str | None = None, *, of: object = None) -> None:
+        """None is not measured: it leaves no metric, and so meets no bar. `of` makes the name `name[of]`."""
+        if value is not None:
+            unit = MEASURES.get(name, Measure()).unit if unit is None else unit
+            self.metrics[name if of is None else f"{name}[{of}]"] = Metric(float(value), unit)
+
+    def find(
+        self, cause: Cause | None, message: str, process: str | None = "server", lines: Sequence[str] = ()
+    ) -> None:
+        """With no cause, the result is inconclusive."""
+        self.findings.append(Finding(cause, message, process if cause else None, tuple(lines)))
+
+    def __getitem__(self, name: str) -> float:
+        return self.metrics[name].value

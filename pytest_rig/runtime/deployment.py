@@ -1,0 +1,82 @@
+"""What a boot has made of a launch. `boot` fills it in, `watch` looks after it, and `stop` ends it."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pytest_rig.agent.wire import Json
+from pytest_rig.config.rig import SERVER
+from pytest_rig.core.outcomes import RigFault
+from pytest_rig.hosts import Hosts
+from pytest_rig.hosts.identity import Identity
+from pytest_rig.hosts.log import Log
+from pytest_rig.hosts.processes import Process
+from pytest_rig.hosts.ssh import Forward
+from pytest_rig.llama.client import Client
+from pytest_rig.llama.reading import Reading
+from pytest_rig.llama.reply import Reply
+from pytest_rig.plan.commands import Command
+from pytest_rig.plan.launch import Launch
+
+
+@dataclass(eq=False, repr=False)
+class Deployment:
+    hosts: Hosts
+    launch: Launch
+    number: int = 0
+    """Of its boot in the run, from 1."""
+    fresh: bool = False
+    seconds: float = 0.0
+    free_at_start: dict[str, int] = field(default_factory=dict)
+    """Bytes by device."""
+    inputs: list[Json] = field(default_factory=list)
+    """The model and the launch's other files, as they were at boot."""
+    commands: list[Command] = field(default_factory=list)
+    """With secrets masked."""
+    processes: dict[str, Process] = field(default_factory=dict)
+    identities: dict[str, Identity] = field(default_factory=dict)
+    ports: dict[str, int] = field(default_factory=dict)
+    endpoints: dict[str, str] = field(default_factory=dict)
+    forward: Forward | None = None
+    client: Client = field(default_factory=lambda: Client(""))
+    build: str | None = None
+    generates: bool = True
+    """False for a model that only embeds or reranks."""
+    slots: int = 0
+    slot_context: int = 0
+    first_reply: Reply = field(default_factory=Reply)
+    """To the request that proved the server ready. It went to the last slot."""
+    notes: list[str] = field(default_factory=list)
+    fault: RigFault | None = None
+    stopped: bool = False
+    diagnosing: threading.RLock = field(default_factory=threading.RLock)
+
+    @property
+    def folder(self) -> Path:
+        return self.hosts.folder / f"boot-{self.number:03}"
+
+    @property
+    def server(self) -> Process | None:
+        return self.processes.get(SERVER)
+
+    @property
+    def workers(self) -> list[Process]:
+        return [process for name, process in self.processes.items() if name != SERVER]
+
+    @property
+    def logs(self) -> dict[str, Log]:
+        return {name: process.log for name, process in self.processes.items() if process.log is not None}
+
+    @property
+    def readings(self) -> dict[str, Reading]:
+        return {name: log.reading for name, log in self.logs.items()}
+
+    def identity(self, name: str) -> Identity:
+        """What the process has loaded; once it is stopped, what it had when last asked."""
+        if not self.stopped or name not in self.identities:
+            plan, programs = next(plan for plan in self.launch.owned if plan.name == name), self.hosts.programs
+            program = next(command.argv[0] for command in self.commands if command.process == name)
+            self.identities[name] = programs.identify(plan, self.processes[name], program)
+        return self.identities[name]

@@ -1,0 +1,156 @@
+"""A test's view of its rig."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Unpack
+from urllib.parse import urlsplit
+
+from pytest_rig.agent.health import port_of
+from pytest_rig.config.layers import Sizes
+from pytest_rig.config.rig import CANDIDATE, RigConfig, ServerProcess
+from pytest_rig.config.units import MIB
+from pytest_rig.core.outcomes import NotApplicable
+from pytest_rig.hosts.ssh import Forward
+from pytest_rig.hosts.telemetry import Window
+from pytest_rig.judge.judge import Judge
+from pytest_rig.plan.launch import Launch, LaunchOptions, Request, has_variant, resolve
+from pytest_rig.plan.requirements import NOT_OURS, lack
+from pytest_rig.runtime.boot import attach
+from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.deployment import Deployment
+from pytest_rig.runtime.preflight import resolve_with_model
+from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.session import RigSession
+
+
+class Rig:
+    def __init__(self, session: RigSession, trial: TestContext, cell: str | None = None) -> None:
+        self.session = session
+        self.test = self.trial = trial
+        """`trial` is its name in release 0.1.0."""
+        self.judge = Judge(session.config.bars_of(cell if cell in session.config.cells else None), self.test.add)
+        self.cell = cell
+        """Of the test's `launch` marker; `launch()` uses it unless told another."""
+        self.as_candidate = CANDIDATE
+        """The variant that boots where a test asks for the candidate."""
+
+    def __repr__(self) -> str:
+        return f"<rig {self.name}>"
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def config(self) -> RigConfig:
+        return self.session.config
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.config.sizes_of(self.cell)
+
+    def has_variant(self, name: str) -> bool:
+        return has_variant(self.config, name)
+
+    def plan(self, variant: str | None = None, cell: str | None = None, **overrides: Unpack[LaunchOptions]) -> Launch:
+        return self.resolve(Request.of(variant, cell or self.cell, **overrides))
+
+    def resolve(self, request: Request) -> Launch:
+        if request.variant == CANDIDATE:
+            request = dataclasses.replace(request, variant=self.as_candidate)
+        if reason := lack(self.config, request):
+            raise NotApplicable(reason)
+        return resolve_with_model(self.config, request)
+
+    def serve(self, launch: Launch, *, fresh: bool = False, beside: bool = False) -> Server:
+        """Makes this the live launch, and leaves it running for whoever wants it next. `beside` spares the last."""
+        deployment = self.session.deploy(launch, self.test, fresh=fresh, beside=beside)
+        return Server(deployment, launch, self.test, self.session.issued)
+
+    def serve_together(self, launches: Sequence[Launch]) -> list[Server]:
+        deployments = self.session.deploy_together(launches, self.test)
+        return [Server(each, each.launch, self.test, self.session.issued) for each in deployments]
+
+    @contextlib.contextmanager
+    def launch(
+        self,
+        variant: str | None = None,
+        cell: str | None = None,
+        *,
+        fresh: bool = True,
+        **overrides: Unpack[LaunchOptions],
+    ) -> Iterator[Server]:
+        """Stops the live launch, boots this one and stops it again. With `fresh=False` it is reused and left up."""
+        if fresh and self.config.server.attached:
+            raise NotApplicable(NOT_OURS)
+        server = self.serve(self.plan(variant, cell, **overrides), fresh=fresh)
+        try:
+            yield server
+        finally:
+            if fresh and self.session.live is server.deployment:
+                self.session.stop_live(self.test)
+
+    @contextlib.contextmanager
+    def workers_only(self, launch: Launch, *, loads_model: bool = True) -> Iterator[Deployment]:
+        """For llama.cpp's other tools, which take the server's place."""
+        self.test.launches.append(launch)
+        deployment = self.session.start_workers(launch, self.test, fresh=True, loads_model=loads_model)
+        try:
+            yield deployment
+        finally:
+            self.session.stop_live(self.test)
+
+    @contextlib.contextmanager
+    def production(self) -> Iterator[Server]:
+        """Stops our processes, restores production and attaches to it. The rig stays locked."""
+        production = self.config.production
+        if production is None:
+            raise NotApplicable(f"rig {self.name} has no [production]")
+        self.test.can_be_carried, self.test.used_production = False, True
+        self.session.take()
+        self.session.stop_live(self.test)
+        if not self.session.lease.production["was_up"]:
+            raise NotApplicable("production was down before the run, and is left down")
+        self.session.lease.restore()
+        health = urlsplit(production.health)
+        url = urlsplit(production.url) if production.url else health._replace(query="")
+        url, host = url._replace(path=url.path.removesuffix("/health")), None
+        with contextlib.ExitStack() as stack:
+            if ssh := self.session.hosts.links[production.host].ssh:
+                forward = Forward(ssh, str(url.hostname), port_of(url.geturl()), self.config.timeouts.link)
+                stack.callback(forward.close)
+                credentials, at, host = url.netloc.rpartition("@")
+                url = url._replace(netloc=f"{credentials}{at}127.0.0.1:{forward.port}")
+            server = ServerProcess(url=url.geturl(), api_key=production.api_key)
+            attached = self.config.model_copy(update={"server": server, "workers": (), "bars": production.bars})
+            launch = resolve(attached, Request())
+            yield Server(attach(self.session.hosts, launch, host), launch, self.test, self.session.issued)
+
+
+@dataclasses.dataclass
+class SafetyFloor:
+    """Memory as the floor sees it, in MiB by device: `host`, `gpu0`, `host@spark2`."""
+
+    session: RigSession
+    window: Window
+
+    def _latest(self, key: str) -> dict[str, float]:
+        self.session.hosts.sample()
+        return {name: reading[key] / MIB for name, reading in self.session.hosts.telemetry.latest.items()}
+
+    @property
+    def floors(self) -> dict[str, float]:
+        return self._latest("floor")
+
+    @property
+    def free(self) -> dict[str, float]:
+        return self._latest("free")
+
+    @property
+    def least_free(self) -> dict[str, float]:
+        """Since this test began."""
+        self.session.hosts.sample()
+        return {name: min(value for _, value in trace.points) for name, trace in self.window.traces.items()}

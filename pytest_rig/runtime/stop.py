@@ -1,0 +1,21 @@
+"""The end of a deployment."""
+
+from __future__ import annotations
+
+import contextlib
+
+from pytest_rig.agent.threads import side_by_side
+from pytest_rig.hosts.processes import Process
+from pytest_rig.runtime.deployment import Deployment
+
+
+def stop(deployment: Deployment, *, politely: bool = False) -> None:
+    """The server first: it would hang on a worker that left before it."""
+    deployment.stopped = deployment.client.abandoned = True
+    if deployment.server:
+        deployment.server.stop(deployment.launch.rig.timeouts.stop if politely else 0)
+    side_by_side(Process.stop, deployment.workers)
+    if deployment.forward:
+        with contextlib.suppress(OSError):
+            deployment.forward.close()
+        deployment.forward = None

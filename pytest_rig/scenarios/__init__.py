@@ -1,1 +1,0 @@
-"""A server in, a typed result out."""

@@ -1,0 +1,1 @@
+"""Statistics as pure functions: intervals for speed ratios, growth and trends."""

@@ -1,0 +1,1 @@
+"""What the commands do besides running tests: importing launch files, tuning and bisecting."""
