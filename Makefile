@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The tests start pytest hundreds of times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup smoke test lint
+.PHONY: setup smoke unit test lint
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
@@ -18,6 +18,10 @@ setup: $(VENV)/.installed
 
 smoke: setup
 	$(BIN)/pytest rigtests -m smoke --rig=local
+
+# The quick part of the tests: no process, no build.
+unit: $(VENV)/.installed
+	$(BIN)/pytest tests/unit
 
 # One more than two cores, as many tests wait for a process.
 test: setup

@@ -30,6 +30,7 @@ from pytest_rig.checks.cache.recall import plant, recall
 from pytest_rig.checks.cache.round_trip import state_round_trip
 from pytest_rig.checks.cache.sanity import sanity
 from pytest_rig.checks.common.baseline import against_the_baseline
+from pytest_rig.checks.common.comparison import Comparison, compare
 from pytest_rig.checks.common.composition import composition
 from pytest_rig.checks.common.prefill import prefill
 from pytest_rig.checks.common.scenario import scenario
@@ -58,6 +59,7 @@ from pytest_rig.runtime.standalone import open_rig
 __all__ = [
     "Bar",
     "Cause",
+    "Comparison",
     "Finding",
     "InputError",
     "Judge",
@@ -91,6 +93,7 @@ __all__ = [
     "chat_endings",
     "chat_logprobs",
     "chat_streaming",
+    "compare",
     "composition",
     "concurrent_answers",
     "cost",

@@ -88,7 +88,8 @@ def pytest_collection_modifyitems(config, items):
     seen, left_out = collections.Counter(), []
     for item in [] if os.environ.get("ALL_CASES") else items:
         if mark := item.get_closest_marker("sampled"):
-            left_out += [item] * bool(seen[item.function] % mark.args[0])
+            if seen[item.function] % mark.args[0]:
+                left_out.append(item)
             seen[item.function] += 1
     items[:] = [item for item in items if item not in left_out]
     config.hook.pytest_deselected(items=left_out)

@@ -11,9 +11,9 @@ from support import wrapper_bin
 
 from pytest_rig import Verdict, provision
 from pytest_rig.config.gates import STANDARD_GATES
+from pytest_rig.decision.account import Manifest
+from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.record import model
-from pytest_rig.record.account import Manifest
-from pytest_rig.record.ledger import Ledger
 from pytest_rig.report import digest
 
 TWO = "pytestmark = pytest.mark.gate_r\ndef test_one(rig): pass\ndef test_two(rig): assert Path('mended').exists()"

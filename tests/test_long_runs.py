@@ -7,9 +7,9 @@ from faults import altered_model, copied_bin, split_model
 from support import eventually, processes_of
 
 from pytest_rig import Verdict, provision
-from pytest_rig.record.account import Manifest
+from pytest_rig.decision.account import Manifest
+from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.record.folder import read_record
-from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.model import RunRecord, TestRecord
 
 

@@ -18,9 +18,9 @@ from support import REPOSITORY, eventually
 from pytest_rig import cli
 from pytest_rig.config.gates import STANDARD_GATES
 from pytest_rig.core.outcomes import Verdict
-from pytest_rig.record.account import Manifest
+from pytest_rig.decision.account import Manifest
+from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.record.folder import read_record
-from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.model import Attachment, BarRecord, BootRecord, RigRecord, RunRecord, Step, TestRecord
 from pytest_rig.report import charts, digest, figures, markdown, page, terminal, write_reports
 from pytest_rig.report.files import excerpt

@@ -59,6 +59,8 @@ class Perf(Workload):
     candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
     in_cells: bool = True
     """Whether cell A's prefill bar and promotion are judged by the interval, or their ratios only recorded."""
+    deep_decode: bool = False
+    """Whether decode is also timed behind the longest prompt, where no `depths` are given. A release sets it."""
 
     @property
     def gated_cells(self) -> dict[str, str | None]:
@@ -120,6 +122,8 @@ class Quality(Table):
     context: Annotated[int, Field(ge=16, strict=True)] = 256
     chunks: Count = 16
     """At most this many contexts of the text are read. The second half of each is scored."""
+    optional: bool = False
+    """Whether a build without llama-perplexity skips the check. A release sets it, if this table is empty."""
     cell: Name | None = None
     candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
 

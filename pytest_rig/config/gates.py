@@ -1,64 +1,185 @@
-"""Gates and the order in which they run. Standard library only: every pytest run imports this."""
+"""Every gate, declared once. Other code asks a gate's declaration, and never goes by its name.
+
+Every pytest run on the machine imports this module, so it imports only the standard library.
+"""
 
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pytest_rig.config.rig import RigConfig
+
+
+class Stage(IntEnum):
+    """When a gate runs in a release: the cheap ones first, so that a "no" costs little downtime.
+
+    A gate also runs after every gate that it needs. The gaps between the values leave room for that.
+    """
+
+    LAUNCH = 0
+    REQUESTS = 10
+    STATE = 20
+    BASELINE = 30
+    TOOLS = 40
+    OTHER = 50
+    SOAK = 100
+    SPEED = 110
+    PROMOTION = 120
+    TIMED_SOAK = 130
+
+
+class Baseline(Enum):
+    """Which of a gate's tests a release also runs on the baseline."""
+
+    NEVER = auto()
+    """The gate checks what the candidate says of itself, so the baseline can excuse nothing."""
+    FAILED = auto()
+    """Those that fail, to learn whether the baseline fails in the same way."""
+    ALL = auto()
+    """All of them, as they are cheap. That also finds what the candidate has fixed, or can no longer do."""
+
+
+def _always(rig: RigConfig) -> bool:
+    return True
+
+
+def _never(rig: RigConfig) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
 class Gate:
+    """A group of tests under one marker."""
+
     title: str
     needs: tuple[str, ...] = ()
+    """The gates that run before this one, and block it if they fail."""
+    required: Callable[[RigConfig], bool] = _never
+    """Whether a release of this rig needs a result from the gate. If not, its tests count only where they exist."""
+    stage: Stage = Stage.OTHER
+    baseline: Baseline = Baseline.FAILED
+    proves_launch: bool = False
+    """A failure means that the launch does not work. Nothing is then shown, even if the baseline fails too."""
+    open_ended: bool = False
+    """Its tests go on until they are decided, so such gates share the time that a deadline leaves."""
+    fixed_seconds: Callable[[RigConfig], float | None] = lambda _: None
+    """How long it runs, where the rig says so."""
+    reads_replay: bool = False
+    """Its tests read the rig's `replay` file, which is checked before production is stopped."""
     decides: bool = False
-    """It needs every other gate, and a run of it ends with a word on deploying."""
+    """Asking for it starts a release: every other gate runs, and the run ends with a verdict on deploying."""
+    defaults: Callable[[RigConfig], RigConfig] = lambda rig: rig
+    """Fills in the settings that differ when this gate is asked for. It leaves alone what the user has set."""
+
+    def stage_on(self, rig: RigConfig) -> Stage:
+        # A gate of a fixed length may take hours, so everything that could say "no" goes before it.
+        return Stage.TIMED_SOAK if self.fixed_seconds(rig) else self.stage
+
+
+def _release_defaults(rig: RigConfig) -> RigConfig:
+    changes = {}
+    if "deep_decode" not in rig.perf.model_fields_set:
+        changes["perf"] = rig.perf.model_copy(update={"deep_decode": True})
+    if not rig.quality.model_fields_set:
+        changes["quality"] = rig.quality.model_copy(update={"optional": True})
+    return rig.model_copy(update=changes)
 
 
 STANDARD_GATES = {
-    "gate_b": Gate("Build"),
-    "gate_t": Gate("KV types", ("gate_b",)),
-    "gate_r": Gate("RPC composition", ("gate_t",)),
-    "gate_scenarios": Gate("Each scenario once", ("gate_r",)),
-    "gate_api": Gate("What clients send", ("gate_r",)),
-    "gate_router": Gate("The router", ("gate_r",)),
-    "gate_g": Gate("Recurrent state", ("gate_r",)),
+    "gate_b": Gate("Build", required=_always, stage=Stage.LAUNCH, baseline=Baseline.NEVER),
+    "gate_t": Gate("KV types", ("gate_b",), required=lambda rig: bool(rig.kv_types), stage=Stage.LAUNCH),
+    "gate_r": Gate("RPC composition", ("gate_t",), required=_always, stage=Stage.LAUNCH, proves_launch=True),
+    "gate_scenarios": Gate(
+        "Each scenario once", ("gate_r",), required=_always, stage=Stage.REQUESTS, baseline=Baseline.ALL
+    ),
+    "gate_api": Gate(
+        "What clients send",
+        ("gate_r",),
+        required=_always,
+        stage=Stage.REQUESTS,
+        baseline=Baseline.ALL,
+        reads_replay=True,
+    ),
+    "gate_router": Gate("The router", ("gate_r",), required=lambda rig: bool(rig.router), stage=Stage.STATE),
+    "gate_g": Gate("Recurrent state", ("gate_r",), required=_always, stage=Stage.STATE, baseline=Baseline.ALL),
     "cell_a": Gate("Feature off against on", ("gate_g",)),
     "cell_b": Gate("Two slots at once", ("gate_g",)),
     "cell_c": Gate("Nothing is discarded", ("cell_a", "cell_b")),
     "cell_d": Gate("Multiturn", ("cell_a", "cell_b")),
     "cell_e": Gate("Matrix of switches", ("cell_c", "cell_d")),
     "cell_f": Gate("Sweep", ("gate_r",)),
-    "gate_cost": Gate("Costs, counted", ("gate_r",)),
-    "gate_perf": Gate("Speed", ("gate_r",)),
-    "gate_quality": Gate("Quality", ("gate_r",)),
-    "gate_modes": Gate("Launch modes", ("gate_r",)),
-    "gate_soak": Gate("Soak", ("gate_r",)),
-    "gate_promote": Gate("Promotion", ("gate_g",)),
-    "gate_release": Gate("Against the baseline", decides=True),
+    "gate_cost": Gate("Costs, counted", ("gate_r",), required=_always, stage=Stage.REQUESTS),
+    "gate_perf": Gate("Speed", ("gate_r",), required=_always, stage=Stage.SPEED, open_ended=True),
+    "gate_quality": Gate("Quality", ("gate_r",), required=_always, stage=Stage.TOOLS),
+    "gate_modes": Gate("Launch modes", ("gate_r",), required=lambda rig: bool(rig.modes)),
+    "gate_soak": Gate(
+        "Soak",
+        ("gate_r",),
+        required=_always,
+        stage=Stage.SOAK,
+        open_ended=True,
+        fixed_seconds=lambda rig: rig.soak.duration,
+    ),
+    "gate_promote": Gate("Promotion", ("gate_g",), stage=Stage.PROMOTION),
+    "gate_release": Gate(
+        "Against the baseline",
+        required=_always,
+        stage=Stage.BASELINE,
+        baseline=Baseline.NEVER,
+        decides=True,
+        defaults=_release_defaults,
+    ),
 }
-LATER_GATES = ("gate_api", "gate_cost", "gate_router", "gate_soak", "gate_release")
-"""Release 0.1.0 lacked these, so a rigs.toml that defines one means a gate of its own."""
+
+
+def declared_by_user(gate: Gate, title: str | None, needs: tuple[str, ...] | None, required: bool | None) -> Gate:
+    """The gate with the keys of its table in rigs.toml. None stands for a key that the table lacks."""
+    if title is not None:
+        gate = replace(gate, title=title)
+    if needs is not None:
+        gate = replace(gate, needs=needs)
+    if required is not None:
+        gate = replace(gate, required=_always if required else _never)
+    return gate
 
 
 def in_order(gates: Mapping[str, Gate]) -> list[str]:
-    """Each after its needs, and otherwise as listed. Raises graphlib.CycleError."""
-    sorter, order, ready = (
-        graphlib.TopologicalSorter({name: gate.needs for name, gate in gates.items()}),
-        [],
-        set[str](),
-    )
+    """The gates' names, each after those that it needs and otherwise as listed. Raises graphlib.CycleError."""
+    sorter = graphlib.TopologicalSorter({name: gate.needs for name, gate in gates.items()})
     sorter.prepare()
-    while ready := ready | set(sorter.get_ready()):
-        order.append(first := next(name for name in gates if name in ready))
+    order: list[str] = []
+    ready: set[str] = set()
+    while sorter.is_active():
+        ready.update(sorter.get_ready())
+        first = next(name for name in gates if name in ready)
+        order.append(first)
         ready.remove(first)
         sorter.done(first)
     return order
 
 
 def with_needs(gates: Mapping[str, Gate], names: Iterable[str]) -> set[str]:
-    """`gates` is in order."""
+    """The named gates, and all that they need directly or through others. `gates` must be in running order."""
     found = set(names)
     for name in reversed(list(gates)):
-        found.update(gates[name].needs if name in found else ())
+        if name in found:
+            found.update(gates[name].needs)
     return found
+
+
+def release_stages(gates: Mapping[str, Gate], rig: RigConfig) -> dict[str, int]:
+    """Each gate's place in a release of this rig. Gates with the same number are mixed, to save boots."""
+    stages: dict[str, int] = {}
+    for name, gate in gates.items():
+        stage = int(gate.stage_on(rig))
+        # The deciding gate needs the others only to select them.
+        if not gate.decides:
+            for need in gate.needs:
+                stage = max(stage, stages[need] + 1)
+        stages[name] = stage
+    return stages

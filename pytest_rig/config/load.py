@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import graphlib
 import os
 import re
@@ -16,7 +17,7 @@ from pydantic import Field, ValidationError
 from pytest_rig.config import messages
 from pytest_rig.config.extends import BadExtends, flatten
 from pytest_rig.config.fields import Name, Table, Texts, suggest
-from pytest_rig.config.gates import LATER_GATES, STANDARD_GATES, Gate, in_order, with_needs
+from pytest_rig.config.gates import STANDARD_GATES, Gate, declared_by_user, in_order, with_needs
 from pytest_rig.config.layers import IMAGE, IMAGE_PREFIX, Variant
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.variables import has_drive
@@ -30,6 +31,8 @@ _DEEPEST = 20
 class GateTable(Table):
     title: str | None = None
     needs: Texts | None = None
+    required: bool | None = None
+    """Whether a release is not shown without a result from this gate."""
 
 
 class Document(Table):
@@ -150,10 +153,9 @@ def _garbled(value: Any, key: tuple[str | int, ...]) -> Iterator[messages.Key]:
 
 
 def _gates(tables: Mapping[str, GateTable]) -> dict[str, Gate]:
-    gates = {name: gate for name, gate in STANDARD_GATES.items() if name not in tables or name not in LATER_GATES}
+    gates = dict(STANDARD_GATES)
     for name, table in tables.items():
-        old = gates.get(name, Gate(name))
-        gates[name] = Gate(table.title or old.title, old.needs if table.needs is None else table.needs)
+        gates[name] = declared_by_user(gates.get(name, Gate(name)), table.title, table.needs, table.required)
     for name, gate in gates.items():
         for need in gate.needs:
             if need not in gates:
@@ -162,7 +164,7 @@ def _gates(tables: Mapping[str, GateTable]) -> dict[str, Gate]:
         for name in (name for name, gate in gates.items() if gate.decides):
             ordered = {each: gates[each] for each in in_order(gates)}
             needs = tuple(each for each in gates if name not in with_needs(ordered, [each]))
-            gates[name] = Gate(gates[name].title, needs, decides=True)
+            gates[name] = dataclasses.replace(gates[name], needs=needs)
         return {name: gates[name] for name in in_order(gates)}
     except graphlib.CycleError as error:
         raise ValueError(f"gates need each other in a circle: {' -> '.join(error.args[1][::-1])}") from None

@@ -125,6 +125,15 @@ class Finding:
     """Of one with no cause: what it means if the baseline passes the same test."""
     variant: str | None = None
     """The one that could not run the rig's own launch."""
+    key: str | None = None
+    """Which fault this is, within its cause and process: the same text on every build, seed and run.
+
+    The check chooses it, such as "stream-has-no-end" or "recall[slot 0]". It never comes from the message.
+    """
+    size: float = 1.0
+    """How bad it is. Larger is worse, and only findings with the same key are compared."""
+    cut_short: bool = False
+    """It ended its check, so something that the check would have measured is unknown."""
 
     @property
     def verdict(self) -> Verdict:
@@ -147,8 +156,16 @@ class RigFault(Exception):
         super().__init__("\n".join(map(str, self.findings)))
 
     @classmethod
-    def of(cls, cause: Cause | None, message: str, process: str | None = None, lines: Iterable[str] = ()) -> RigFault:
-        return cls(Finding(cause, message, process, tuple(lines)))
+    def of(
+        cls,
+        cause: Cause | None,
+        message: str,
+        process: str | None = None,
+        lines: Iterable[str] = (),
+        *,
+        key: str | None = None,
+    ) -> RigFault:
+        return cls(Finding(cause, message, process, tuple(lines), key=key))
 
     @property
     def finding(self) -> Finding:

@@ -1,17 +1,26 @@
-"""Reads a small text file as people's editors save it: UTF-8, or PowerShell's UTF-16."""
+"""Turns the bytes of a user's file into text: UTF-8, or what its byte-order mark says, as with PowerShell's UTF-16."""
 
 from __future__ import annotations
 
-import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import webencodings
 
 from pytest_rig.core.outcomes import InputError
 
 LIMIT = 1024**2
+"""Bytes. No file of settings is larger."""
+
+
+def decode_chunks(chunks: Iterable[bytes], errors: str = "strict") -> Iterator[str]:
+    """The text of a file of any size, piece by piece. `errors` is as for `bytes.decode`."""
+    pieces: Iterator[str] = webencodings.iter_decode(chunks, "utf-8", errors)[0]
+    return pieces
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with plain newlines."""
+    """The text of a small file, with plain newlines."""
     try:
         with path.open("rb") as file:
             data = file.read(LIMIT + 1)
@@ -20,15 +29,17 @@ def read_text(path: Path) -> str:
     return decode(data, path)
 
 
-def decode(data: bytes, path: Path | str) -> str:
+def decode(data: bytes, name: Path | str) -> str:
+    """The text of a small file's bytes, with plain newlines. `name` is what errors call the file."""
     if len(data) > LIMIT:
-        raise InputError(f"{path}: is larger than 1 MiB; is it the right file?")
+        raise InputError(f"{name}: is larger than 1 MiB; is it the right file?")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = "".join(decode_chunks([data]))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        raise InputError(f"{name}:{line}: is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise InputError(f"{path}:{line}: holds a zero byte, so it is not a text file, or mixes two encodings")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+        raise InputError(f"{name}:{line}: holds a zero byte, so it is not a text file; save it as UTF-8")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removesuffix("\x1a")  # with which `copy` ends a file on Windows

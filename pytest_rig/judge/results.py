@@ -77,10 +77,20 @@ class Result:
             self.metrics[name if of is None else f"{name}[{of}]"] = Metric(float(value), unit)
 
     def find(
-        self, cause: Cause | None, message: str, process: str | None = "server", lines: Sequence[str] = ()
+        self,
+        cause: Cause | None,
+        message: str,
+        process: str | None = "server",
+        lines: Sequence[str] = (),
+        *,
+        key: str | None = None,
+        size: float = 1.0,
+        cut_short: bool = False,
     ) -> None:
-        """With no cause, the result is inconclusive."""
-        self.findings.append(Finding(cause, message, process if cause else None, tuple(lines)))
+        """Adds a finding. With no cause, the result is inconclusive. `Finding` explains the keywords."""
+        if cause is None:
+            process = None
+        self.findings.append(Finding(cause, message, process, tuple(lines), key=key, size=size, cut_short=cut_short))
 
     def __getitem__(self, name: str) -> float:
         return self.metrics[name].value

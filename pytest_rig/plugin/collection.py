@@ -13,13 +13,13 @@ import pytest
 from pytest_rig.agent.secrets import encodable
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import InputError, Verdict
+from pytest_rig.decision.account import Manifest, Selected, configured_bars
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.plugin import release
 from pytest_rig.plugin.markers import Requirements, requirements_of
 from pytest_rig.plugin.settings import Settings, as_usage_error, path_option
 from pytest_rig.plugin.spelling import refuse_gates_without_tests, refuse_misspelt_bars, refuse_misspelt_markers
 from pytest_rig.plugin.suite import Suite
-from pytest_rig.record.account import Manifest, Selected, configured_bars
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.model import LaunchRecord, TestRecord
 from pytest_rig.runtime.preflight import resolve_with_model

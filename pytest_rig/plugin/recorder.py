@@ -12,9 +12,9 @@ import pytest
 from pytest_rig.agent.secrets import Secrets, encodable
 from pytest_rig.core.outcomes import Release, Verdict
 from pytest_rig.plugin.collection import Collection
+from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.plugin.settings import Run, Settings
 from pytest_rig.plugin.verdicts import Status, status_of
-from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.model import RigRecord, RunRecord, TestRecord
 from pytest_rig.report import terminal, write_reports
 from pytest_rig.report.digest import printable

@@ -21,6 +21,7 @@ from pytest_rig.plan.launch import resolve
 from pytest_rig.plugin.allure_api import AllureCalls
 from pytest_rig.plugin.collection import Collection, RigTest
 from pytest_rig.plugin.fixtures import RUNNING
+from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.plugin.progress import Progress
 from pytest_rig.plugin.release import repeatable
 from pytest_rig.plugin.rig_run import RigRun
@@ -29,7 +30,6 @@ from pytest_rig.plugin.settings import Run, Settings, as_usage_error
 from pytest_rig.plugin.verdicts import findings_in, restate
 from pytest_rig.record.contents import file_name
 from pytest_rig.record.folder import write_atomically
-from pytest_rig.record.ledger import Ledger
 from pytest_rig.record.resume import PreviousRun
 from pytest_rig.record.sources import Sources
 from pytest_rig.report.digest import printable

@@ -17,11 +17,11 @@ import pytest
 
 from pytest_rig.agent.threads import in_background, wait_until
 from pytest_rig.core.outcomes import Cause, Finding, RigFault, Verdict
+from pytest_rig.decision.account import Manifest
 from pytest_rig.hosts import Hosts
 from pytest_rig.plugin.recorder import Recorder
 from pytest_rig.plugin.scheduling import Node, RigScheduling
 from pytest_rig.plugin.settings import Run, Settings
-from pytest_rig.record.account import Manifest
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.model import FindingRecord, TestRecord
 from pytest_rig.runtime.lease import Lease

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_rig.core.outcomes import Cause, Verdict
-from pytest_rig.record.account import roll_up
+from pytest_rig.decision.account import roll_up
 from pytest_rig.record.model import BarOutcome, GateRecord, RunRecord, TestRecord
 
 BAD = (Verdict.FAIL, Verdict.ERROR, Verdict.INTERRUPTED)

@@ -32,6 +32,9 @@ class TestContext:
         self.exchanges: collections.deque[Exchange] = collections.deque(maxlen=50)
         """The last requests of the official clients."""
         self.tokens = 0
+        self.gates: frozenset[str] = frozenset()
+        self.time_share = 1.0
+        """The share of the time until the deadline that this test may take. Later tests need the rest."""
         self.used_production = False
         self.shared: list[Finding] = []
         """Those of its findings that the baseline has too."""

@@ -27,10 +27,9 @@ from pytest_rig.runtime.session import RigSession
 
 
 class Rig:
-    def __init__(self, session: RigSession, trial: TestContext, cell: str | None = None) -> None:
+    def __init__(self, session: RigSession, test: TestContext, cell: str | None = None) -> None:
         self.session = session
-        self.test = self.trial = trial
-        """`trial` is its name in release 0.1.0."""
+        self.test = test
         self.judge = Judge(session.config.bars_of(cell if cell in session.config.cells else None), self.test.add)
         self.cell = cell
         """Of the test's `launch` marker; `launch()` uses it unless told another."""
@@ -51,6 +50,11 @@ class Rig:
     @property
     def sizes(self) -> Sizes:
         return self.config.sizes_of(self.cell)
+
+    @property
+    def time_allowed(self) -> float:
+        """Seconds that a check may take from now on, if it can use any amount. Infinite without a deadline."""
+        return self.session.time_left * self.test.time_share
 
     def has_variant(self, name: str) -> bool:
         return has_variant(self.config, name)

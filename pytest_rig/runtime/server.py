@@ -65,11 +65,10 @@ class Worker(_View):
 class Server(_View):
     """Requests are greedy unless they say otherwise. Extra keywords go into the request as they are."""
 
-    def __init__(self, deployment: Deployment, launch: Launch, trial: TestContext, issued: set[str]) -> None:
+    def __init__(self, deployment: Deployment, launch: Launch, test: TestContext, issued: set[str]) -> None:
         super().__init__(SERVER, deployment)
         self.launch = launch
-        self.test = self.trial = trial
-        """`trial` is its name in release 0.1.0."""
+        self.test = test
         self.issued = issued
         """Every marker that this run has planted on this rig."""
         self.listeners: list[list[Reply]] = []

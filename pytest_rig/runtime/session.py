@@ -26,6 +26,7 @@ from pytest_rig.runtime.preflight import Preflight, preflight, resolve_with_mode
 from pytest_rig.runtime.provenance import Provenance
 from pytest_rig.runtime.release_run import ReleaseRun
 from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.shared_results import SharedResults
 from pytest_rig.runtime.slots import erase_slots
 from pytest_rig.runtime.stop import stop
 
@@ -66,6 +67,7 @@ class RigSession:
         """Those that a speed comparison keeps alive with the live one. They end with it."""
         self.boots: list[Deployment] = []
         self.issued: set[str] = set()
+        self.shared_results = SharedResults()
         self.release_run: ReleaseRun | None = None
         self.broken: RigFault | None = None
         """Why no test can run on this rig any more."""

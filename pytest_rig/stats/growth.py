@@ -1,4 +1,4 @@
-"""Does something grow with every request, or has it only filled up? docs/release.md has the method."""
+"""Does something grow with every request, or has it only filled up? docs/soak.md has the method."""
 
 from __future__ import annotations
 

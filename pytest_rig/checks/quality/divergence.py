@@ -50,8 +50,7 @@ def quality(
     result = Result(f"Quality of {new} against {old}", launch=new)
     result.bars = {"kld": at_most(0.02), "same_top": at_least(0.9), "perplexity_ratio": at_most(1.05)}
     rig.session.take()
-    is_unasked = rig.session.release_run and not settings.model_fields_set
-    if is_unasked and not all(
+    if settings.optional and not all(
         rig.session.hosts.programs.launcher(x.server).find(perplexity.PROGRAM) for x in (old, new)
     ):
         raise NotApplicable(f"a build has no {perplexity.PROGRAM[0]}")

@@ -24,8 +24,6 @@ measures(requests=Measure(), soaked=Measure("s"))
 
 _LONGEST = 1800.0
 """Seconds, where no duration is given."""
-_BEFORE_SPEED = 0.4
-"""Of the time until the deadline."""
 _ENOUGH = 400
 """Requests, before such a soak may end."""
 _BURST = 1 / 40
@@ -45,8 +43,7 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
     result, events = Result(f"Soak of {server.launch}", launch=server.launch), logged_events(server)
     traffic, holdings, start = Traffic(server), Holdings(server), time.monotonic()
     rig.test.add(result)
-    is_first = rig.session.release_run and not wanted
-    allowed = min(wanted or _LONGEST, rig.session.time_left * (_BEFORE_SPEED if is_first else 0.85))
+    allowed = min(wanted or _LONGEST, rig.time_allowed * 0.85)
     try:
         _settle(server)
         probe = Probe(server)

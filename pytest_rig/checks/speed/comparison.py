@@ -23,9 +23,6 @@ from pytest_rig.runtime.rig import Rig
 from pytest_rig.stats.ratio import Terms, boot_order
 from pytest_rig.stats.sequential import Race, Track, log_ratios
 
-_BEFORE_A_SOAK = 0.5
-"""Of the time until the deadline."""
-
 
 class WorkloadChanges(TypedDict, total=False):
     source: Literal["server", "llama-bench"]
@@ -61,19 +58,20 @@ def speed(
     sides = _sides([rig.plan(side, cell) if isinstance(side, str) else side for side in (reference, *others)])
     chosen = {} if metrics is None else {"metrics": [metrics] if isinstance(metrics, str) else metrics}
     work = _workload({**perf.changes(sides[1].launch.cell), **changes, **chosen})
-    run, key = rig.session.release_run, fingerprint([[side.launch.key for side in sides], work.model_dump()])
-    if run and isinstance(known := run.speeds.get(key), SpeedResult):
+    key = fingerprint([[side.launch.key for side in sides], work.model_dump()])
+    known = rig.session.shared_results.get(key, rig.test)
+    if isinstance(known, SpeedResult):
         rig.test.notes.append("this comparison was made earlier in the run")
         return dataclasses.replace(known, tables={}, notes=[])
     one_core = wants_one_core(work, [side.launch for side in sides])
     work = _within_context(rig, sides[1].launch, work)
-    cases = cases_of(work) + (_deep_decode(rig, sides[1].launch, work) if run else [])
+    cases = cases_of(work) + (_deep_decode(rig, sides[1].launch, work) if perf.deep_decode else [])
 
     title = f"Speed of {', '.join(side.name for side in sides[1:])} against {sides[0].name}"
     result = SpeedResult(title, launch=sides[1].launch, label="" if work.source == "server" else work.source)
     rig.test.add(result)
     terms = Terms(work.margin, work.pairs, family=len(cases) * len(others) * len(perf.gated_cells))
-    budget = min(work.budget, rig.session.time_left * (_BEFORE_A_SOAK if run and rig.config.soak.duration else 0.9))
+    budget = min(work.budget, rig.time_allowed * 0.9)
     end, apart = time.monotonic() + budget, _why_apart(rig, sides, work)
     pairs = Pairs(rig, work, cases, None if apart else Company(rig), one_core=one_core)
     try:
@@ -90,8 +88,7 @@ def speed(
     if work.together and work.source == "server" and not pairs.side_by_side:
         result.notes.append(f"the sides were booted in turn: {apart or 'together they might breach a floor'}")
     result.notes += ["on a Linux host, both sides were held to the same core while timed (perf.one_core)"] * one_core
-    if run:
-        run.speeds[key] = result
+    rig.session.shared_results.put(key, rig.test, result)
     return result
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from pytest_rig.config.gates import Gate
 from pytest_rig.core.outcomes import Verdict, worst
-from pytest_rig.record import account
-from pytest_rig.record.account import Manifest
+from pytest_rig.decision import account
+from pytest_rig.decision.account import Manifest
 from pytest_rig.record.contents import RECORD
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.model import FindingRecord, RigRecord, RunRecord, TestRecord
