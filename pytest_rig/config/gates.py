@@ -82,7 +82,7 @@ class Gate:
 
 
 def _release_defaults(rig: RigConfig) -> RigConfig:
-    changes = {}
+    changes: dict[str, object] = {}
     if "deep_decode" not in rig.perf.model_fields_set:
         changes["perf"] = rig.perf.model_copy(update={"deep_decode": True})
     if not rig.quality.model_fields_set:
