@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from pytest_rig.llama.preset import looks_like_preset
 from pytest_rig.tools.importers import compose, kubernetes, launchd, preset, swap, systemd
 from pytest_rig.tools.importers.assemble import assemble
 from pytest_rig.tools.importers.draft import Draft
@@ -78,7 +79,7 @@ def _kind_of(source: Source, given: str | None) -> str:
     for what, sign in _UNREAD:
         if not writes_files and (re.search(sign, text, re.M) or ("YAML" in what and suffix in (".yml", ".yaml"))):
             raise source.refuse(0, f"is {what}")
-    if preset.looks_like_one(text):
+    if looks_like_preset(text):
         return "preset"
     return next((kind for kind, sign in _SIGNS if re.search(sign, text, re.I | re.M)), "sh")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_rig.llama.flags import Flag, Flags, is_flag, stock_flags
-from pytest_rig.tools.importers.preset import words_of
+from pytest_rig.llama.preset import setting_as_flag
 from pytest_rig.tools.importers.statement import Program
 from pytest_rig.tools.importers.swap import ANY_PORT
 from pytest_rig.tools.importers.words import (
@@ -150,7 +150,7 @@ class Process:
     def _flags_in_env(self) -> Iterator[str]:
         """As flags they can be overridden by a cell, and we learn the model, the workers and the port."""
         for name in [name for name in self.env if name.startswith("LLAMA_ARG_")]:
-            flag, words = words_of(name, self.env[name])
+            flag, words = setting_as_flag(name, self.env[name])
             stock = stock_flags().get(flag)
             if (
                 stock
