@@ -122,6 +122,7 @@ class Reading:
         """The warning, by pair such as "q8_0-q5_1"."""
         self.graphs_reused: int | None = None
         self.graph_reports = 0
+        self.requests_served = 0
         self.host_cache: CacheState | None = None
         self.host_cache_mib: float | None = None
         """What the prompt cache in host memory holds, up to its limit."""
@@ -146,6 +147,9 @@ class Reading:
         """Places in `devices`, where the log says."""
         self.graph_splits: dict[str, int] = {}
         """The main model's, in `prefill` and in `decode`."""
+        self.speculation_refused: list[str] = []
+        """The lines in which the server says that it will not speculate. It may say so without having been asked to."""
+        self._has_draft = False
         self._contexts = 0
 
     @property
@@ -214,6 +218,8 @@ class Reading:
         if kind is KINDS["prefilled-again"]:
             shared, self._shared_tokens = self._shared_tokens, None
             return shared is not None and shared < _TEMPLATE_TOKENS
+        if kind is KINDS["draft-dropped"]:
+            return "not supported by this context" in line and not self._has_draft
         before = self.tail[-2] if len(self.tail) > 1 else ""
         is_reason = "ggml_vulkan: " in line and "allocation of size" not in line and not kind.fatal
         return is_reason and before.endswith(("pinned memory", "pinned memory."))
@@ -252,6 +258,18 @@ class Reading:
         if self._signs:
             self._forget(lambda kind: kind in self._doubted)
             self._recovered_from(lambda kind: kind.until == "served")
+
+    @_on(r"stop processing: |\] slot released")
+    def _request_ended(self, match: re.Match[str]) -> None:
+        self.requests_served += 1
+
+    @_on(r"loading draft model|creating MTP draft context")
+    def _draft(self, match: re.Match[str]) -> None:
+        self._has_draft = True
+
+    @_on(KINDS["draft-dropped"].pattern)
+    def _no_speculation(self, match: re.Match[str]) -> None:
+        self.speculation_refused = [*self.speculation_refused, match.string][:3]
 
     @_on(r"retrying without pipeline parallelism")
     def _retry(self, match: re.Match[str]) -> None:

@@ -17,49 +17,67 @@ EVENTS = {
     "context_shifts": r"slot context shift|input truncated",
     "evictions": r"purging slot \d+|failed to find free space in the KV cache",
 }
-"""Counted in every scenario, beside the rig's own."""
+"""Patterns whose lines are counted in every scenario, beside the rig's own."""
+
+_BOOT_FAULTS = (Cause.OUT_OF_MEMORY, Cause.BAD_MODEL, Cause.UNSUPPORTED, Cause.BAD_ARGUMENT, Cause.PORT_IN_USE)
 
 
 @dataclass(frozen=True, eq=False)
 class Kind:
-    """The wordings of one trouble."""
+    """One kind of trouble, with the patterns of all the lines that show it."""
 
     cause: Cause
     patterns: tuple[str, ...]
     means: str = "the log shows it"
+    """What such a line tells, in words for the user."""
     role: Literal["cause", "end", "survived"] = "cause"
-    """An `end` says that the process ended, but not why. What it `survived` explains no death."""
+    """A `cause` can explain a death. An `end` says that the process ended, but not why. `survived` explains none."""
     until: Literal["loaded", "served"] | None = None
-    """It is forgotten once the model has loaded, or also once a request has been served."""
+    """The sign is forgotten once the model has loaded; with `served`, also once a request has been served."""
     fatal: bool = False
-    """It ends the launch even if the process lives on."""
+    """The line ends the launch even if the process lives on."""
     crash: bool = False
-    """The process did not choose to end."""
+    """The line shows that the process did not choose to end."""
     rank: int = -1
+    """The place in signs.toml, where the most telling kind comes first. A rig's own pattern has -1."""
+    name: str = ""
+    """The name in signs.toml."""
 
     @classmethod
     def of(cls, own: LogPattern) -> Kind:
-        survived = own.cause in (Cause.CPU_FALLBACK, Cause.CONFIG_DRIFT)
-        at_boot = own.cause in _BOOT_FAULTS
-        role: Literal["cause", "survived"] = "survived" if survived else "cause"
-        return cls(own.cause, (own.pattern,), role=role, until="loaded" if at_boot else None, fatal=own.fatal)
+        """Return the kind for one of the `logs.patterns` of a rig."""
+        role: Literal["cause", "survived"] = "cause"
+        if own.cause in (Cause.CPU_FALLBACK, Cause.CONFIG_DRIFT):
+            role = "survived"
+        until: Literal["loaded"] | None = "loaded" if own.cause in _BOOT_FAULTS else None
+        return cls(own.cause, (own.pattern,), role=role, until=until, fatal=own.fatal)
 
     @property
     def pattern(self) -> str:
+        """One regular expression that matches any of the kind's lines."""
         return "|".join(self.patterns)
 
+    @property
+    def is_from_rig(self) -> bool:
+        """Whether the kind is a pattern from rigs.toml rather than a built-in one."""
+        return self.rank < 0
 
-_BOOT_FAULTS = (Cause.OUT_OF_MEMORY, Cause.BAD_MODEL, Cause.UNSUPPORTED, Cause.BAD_ARGUMENT, Cause.PORT_IN_USE)
+
+def _patterns(entries: list[list[str]]) -> tuple[str, ...]:
+    """Return the patterns of a list in signs.toml, in which each stands beside a sample line."""
+    return tuple(pattern for pattern, _sample in entries)
+
+
+def _built_in_kinds() -> dict[str, Kind]:
+    """Return the kinds of signs.toml by name, in the file's order."""
+    kinds = {}
+    for rank, (name, row) in enumerate(TABLE["kinds"].items()):
+        options = {key: value for key, value in row.items() if key not in ("cause", "lines")}
+        kinds[name] = Kind(Cause(row["cause"]), _patterns(row["lines"]), rank=rank, name=name, **options)
+    return kinds
+
 
 TABLE = tomllib.loads(resources.files(__package__).joinpath("signs.toml").read_text("utf-8"))
-QUOTES = tuple(pattern for pattern, _ in TABLE["quotes"])
-HARMLESS = tuple(pattern for pattern, _ in TABLE["harmless"])
-KINDS = {
-    name: Kind(
-        Cause(row["cause"]),
-        tuple(pattern for pattern, _ in row["lines"]),
-        rank=rank,
-        **{key: value for key, value in row.items() if key not in ("cause", "lines")},
-    )
-    for rank, (name, row) in enumerate(TABLE["kinds"].items())
-}
+QUOTES = _patterns(TABLE["quotes"])
+HARMLESS = _patterns(TABLE["harmless"])
+KINDS = _built_in_kinds()
