@@ -123,6 +123,8 @@ class Finding:
     """The end of the message, where that says what to do."""
     suspects: Cause | None = None
     """Of one with no cause: what it means if the baseline passes the same test."""
+    may_be_the_model: bool = False
+    """Of one with no cause: the model may be unable to show this. The test is skipped unless the baseline shows it."""
     variant: str | None = None
     """The one that could not run the rig's own launch."""
     key: str | None = None

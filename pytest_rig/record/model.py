@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from enum import StrEnum
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from pytest_rig.core.outcomes import Finding, Release, Verdict
+from pytest_rig.core.outcomes import Cause, Finding, Release, Verdict
 
 FORMAT = 1
 
@@ -37,11 +38,24 @@ class FindingRecord(_Record):
     lines: list[str] = []
     variant: str | None = None
     """The one that could not run the rig's own launch."""
+    key: str = ""
+    """Which fault it is, within its cause and process. Empty in the records of release 0.1.0."""
+    size: float | None = None
+    """How bad it is. None where nobody has said: for a plain `assert`, or a finding that was given no key."""
 
     @classmethod
     def of(cls, finding: Finding) -> FindingRecord:
-        facts = {name: getattr(finding, name) for name in cls.model_fields}
-        return cls.model_validate(facts)
+        has_size = finding.key is not None and finding.cause is not Cause.ASSERTION and math.isfinite(finding.size)
+        return cls(
+            verdict=finding.verdict,
+            cause=finding.cause,
+            process=finding.process,
+            message=finding.message,
+            lines=list(finding.lines),
+            variant=finding.variant,
+            key=finding.key or finding.cause or finding.verdict,
+            size=finding.size if has_size else None,
+        )
 
     def __str__(self) -> str:
         head = f"{self.cause or self.verdict}{f' [{self.process}]' if self.process else ''}: {self.message}"
