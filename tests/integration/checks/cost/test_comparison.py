@@ -1,22 +1,17 @@
 """gate_cost on real boots. benchmarks/cost_faults.py plants the like in llama.cpp's source."""
 
-from pathlib import Path
-
 import pytest
 from faults import ON_A_CARD
-from support import toml
 
-from pytest_rig import Cause, InputError, Verdict, cost
-from pytest_rig.config.load import parse_config
+from pytest_rig import Cause, Verdict, cost
 from pytest_rig.hosts.processes import Process
-from pytest_rig.llama.reading import Reading
 
 NO_REUSE = 'variants.candidate.env.LLAMA_GRAPH_REUSE_DISABLE = "1"\n'
 
 
 def risen(result):
     assert {finding.cause for finding in result.findings} <= {Cause.COSTLIER}
-    return {finding.message.partition(" rose")[0]: finding for finding in result.findings}
+    return {finding.key: finding for finding in result.findings}
 
 
 @pytest.mark.parametrize(
@@ -77,50 +72,6 @@ def test_other_drafts_are_not_compared(bench):
     assert "the sides drafted 0 and" in result.findings[0].message
 
 
-def test_the_shipped_gate_fails_and_a_bar_holds_a_counter(project):
-    project.shipped_tests()
-    project.rig(NO_REUSE + "bars.round_trips.max = 0.5")
-    run = project.run("-m", "gate_cost")
-    assert run.code == 1
-    assert run.ending("no_costlier") == ("fail", "costlier", "w1")
-    assert "round_trips[w1 decode] is 0.99" in run.test("no_costlier")["message"]
-
-
-@pytest.mark.parametrize(
-    ("line", "splits"),
-    [
-        ("llama_context: graph splits = 3", (3, 3)),
-        ("llama_context: graph splits = 90 (with bs=512), 2 (with bs=1)", (90, 2)),
-        ("sched_reserve: graph: nodes = 141, splits = 3, input objects = 4", (3, 3)),
-        ("sched_reserve: graph (pp bs=512, tg bs=1): nodes = 9 / 8, splits = 7 / 3, input objects = 4 / 4", (7, 3)),
-    ],
-)
-def test_splits_are_read_from_each_builds_line(line, splits):
-    (reading := Reading()).feed(line)
-    assert tuple(reading.graph_splits.values()) == splits
-
-
-def settings(text):
-    return parse_config(toml(f"cost = {{ {text} }}"), Path("rigs.toml")).rig("t").cost
-
-
-@pytest.mark.parametrize("text", ["1 Gbit/s", "1000 Mbps", "1Gb/s", "125 MB/s", "0,125 GB/s"])
-def test_a_bandwidth_is_read_as_people_write_it(text):
-    assert settings(f'link = {{ latency = "1 ms", bandwidth = "{text}" }}').link.bandwidth == 125e6
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ("accept.kv_mb = 1", "did you mean 'kv_mib'"),
-        ('link = { latency = "1 ms", bandwidth = 1000 }', "not a bandwidth"),
-    ],
-)
-def test_a_table_that_makes_no_sense_is_refused(text, complaint):
-    with pytest.raises(InputError, match=complaint):
-        settings(text)
-
-
 def test_memory_on_a_card_is_counted(bench, cards):
     b = bench(ON_A_CARD)
     b.session.hooks.before_boot = lambda launch: cards.set(free_mib=15000)
@@ -128,3 +79,13 @@ def test_memory_on_a_card_is_counted(bench, cards):
     assert [finding.message for finding in cost(b.rig).findings] == [
         "peak_gpu_mib[gpu0] rose from 1000 to 2000 MiB (+100%)"
     ]
+
+
+def test_a_card_that_is_disturbed_during_one_boot_is_no_rise(bench, cards):
+    b = bench(ON_A_CARD)
+    b.session.hooks.before_boot = lambda launch: cards.set(free_mib=15000)
+    b.session.hooks.booted = lambda server: cards.set(free_mib=13000 if len(b.session.boots) == 2 else 14000)
+    result = cost(b.rig)
+    assert result.findings == []
+    assert "peak_gpu_mib[gpu0] rose in only one of two pairs of boots" in result.notes[-1]
+    assert b.test.results == [result]

@@ -1,0 +1,58 @@
+"""What one boot costs, as plain data. `counting.py` collects it, and `rises.py` compares two of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+PHASES = ("prefill", "decode")
+TRAFFIC = ("round_trips", "bytes_sent", "bytes_received")
+"""The kinds of counter for the server's connection to a worker."""
+BUFFERS = ("model_mib", "kv_mib", "compute_mib")
+"""The kinds of counter for what the log says that each device holds."""
+
+
+@dataclass(frozen=True)
+class Counter:
+    """The name of one count, written as `bytes_sent[worker1 decode]`."""
+
+    kind: str
+    place: str = ""
+    """A worker, a device or a process."""
+    phase: str = ""
+
+    @property
+    def subject(self) -> str:
+        """The part of the name between the brackets."""
+        return f"{self.place} {self.phase}".strip()
+
+    def __str__(self) -> str:
+        return f"{self.kind}[{self.subject}]"
+
+
+@dataclass(frozen=True)
+class Link:
+    """The network between the server and a worker."""
+
+    latency: float
+    """Seconds for a round trip."""
+    bandwidth: float
+    """Bytes a second."""
+
+
+@dataclass
+class Counts:
+    """Everything that was counted on one boot."""
+
+    tokens: dict[str, int]
+    """How many tokens each phase had."""
+    workers: tuple[str, ...] = ()
+    values: dict[Counter, float] = field(default_factory=dict)
+    """A counter with a phase holds the total for all the tokens of that phase."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """How long each phase took."""
+    drafted: int = 0
+    """The tokens that speculative decoding proposed."""
+    shared_cards: set[str] = field(default_factory=set)
+    """The cards that another process used too. Their memory was not counted."""
+    links: dict[str, Link] = field(default_factory=dict)
+    """By worker, as the kernel has measured them."""
