@@ -29,21 +29,26 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 
-class _View:
+class _ProcessView:
+    """What a test can see of any one process of a deployment."""
+
     def __init__(self, name: str, deployment: Deployment) -> None:
-        self.name, self.deployment = name, deployment
+        self.name = name
+        self.deployment = deployment
 
     @property
     def attached(self) -> bool:
+        """Whether someone else started the process. Such a one may be production."""
         return self.name not in self.deployment.processes
 
     def require_ownership(self) -> None:
+        """Skips the test if the process is attached."""
         if self.attached:
             raise NotApplicable(f"needs ownership of {self.name}, which is attached")
 
     @property
     def pid(self) -> int:
-        """On its own host. Behind a wrapper script, that of the real process."""
+        """The process id on its own host. Behind a wrapper script, it is that of the real process."""
         self.require_ownership()
         return self.deployment.processes[self.name].pid
 
@@ -53,7 +58,9 @@ class _View:
         return self.deployment.logs[self.name]
 
 
-class Worker(_View):
+class Worker(_ProcessView):
+    """An RPC worker of the live launch."""
+
     @property
     def endpoint(self) -> str:
         return self.deployment.endpoints[self.name]
@@ -62,8 +69,11 @@ class Worker(_View):
         return f"<worker {self.name} at {self.endpoint}>"
 
 
-class Server(_View):
-    """Requests are greedy unless they say otherwise. Extra keywords go into the request as they are."""
+class Server(_ProcessView):
+    """The llama-server of the live launch.
+
+    Requests are greedy unless they say otherwise. Extra keywords go into the request as they are.
+    """
 
     def __init__(self, deployment: Deployment, launch: Launch, test: TestContext, issued: set[str]) -> None:
         super().__init__(SERVER, deployment)
@@ -93,7 +103,17 @@ class Server(_View):
 
         return OpenAI(**client_options(self.deployment, self.test, "/v1"))
 
+    def make_private(self) -> None:
+        """From now on, nothing that the server or its workers log or answer is written down or quoted in a finding.
+
+        That lasts until they stop, so the caller should stop them when it is done.
+        """
+        self.deployment.client.is_private = True
+        for log in self.deployment.logs.values():
+            log.withhold()
+
     def require_text(self) -> None:
+        """Skips the test if the model generates no text."""
         if not self.deployment.generates:
             raise NotApplicable("the model only embeds or reranks")
 
@@ -103,13 +123,17 @@ class Server(_View):
 
     @property
     def flags(self) -> Flags:
-        """As the process got them, with the workers' endpoints filled in."""
+        """The flags as the process got them, with the workers' endpoints. Under a router, the model's too."""
         self.require_ownership()
-        own = Flags.parse(next(each for each in self.deployment.commands if each.process == SERVER).argv[1:])
-        return model_flags(self.launch, self.deployment.endpoints).then(own) if self.launch.router else own
+        command = next(command for command in self.deployment.commands if command.process == SERVER)
+        own = Flags.parse(command.argv[1:])
+        if self.launch.router:
+            return model_flags(self.launch, self.deployment.endpoints).then(own)
+        return own
 
     @property
     def placement(self) -> Placement:
+        """The buffers on each device, as the log gives them."""
         return self.log.reading.placement
 
     @property
@@ -120,8 +144,10 @@ class Server(_View):
 
     @property
     def caching(self) -> Caching:
-        """An attached server is held to what most can do."""
-        return Caching() if self.attached else Caching.of(self.launch.server.settings, self.log.reading, self.abilities)
+        """What the prompt cache can be expected to do. Of an attached server, what most servers can."""
+        if self.attached:
+            return Caching()
+        return Caching.of(self.launch.server.settings, self.log.reading, self.abilities)
 
     @property
     def sizes(self) -> Sizes:
@@ -133,15 +159,18 @@ class Server(_View):
 
     @property
     def slot_context(self) -> int:
+        """The most tokens that one slot holds."""
         return self.deployment.slot_context
 
     @property
     def context(self) -> int:
-        """Of all slots together, which is less than their sum where they share one cache."""
-        pool = None if self.attached else self.log.reading.settings.get("n_ctx")
-        return min(self.slots * self.slot_context, int(pool or 1 << 62))
+        """The most tokens that all slots hold together. That is less than their sum where they share one cache."""
+        total = self.slots * self.slot_context
+        logged = None if self.attached else self.log.reading.settings.get("n_ctx")
+        return min(total, int(logged)) if logged else total
 
     def complete(self, prompt: str | Sequence[int], n_predict: int = 64, **options: Any) -> Reply:
+        """Continues a text, or a list of token ids, through /completion."""
         self.require_text()
         body = {"prompt": prompt if isinstance(prompt, str) else list(prompt), "n_predict": n_predict, **GREEDY}
         if self._asks_for_cache:
@@ -156,22 +185,29 @@ class Server(_View):
         return reply
 
     def chat(self, messages: Messages, n_predict: int = 256, **options: Any) -> Reply:
-        """The text is the model's own, with reasoning and tool calls unparsed. `openai` gives them parsed."""
+        """Renders the messages with the chat template, and continues them.
+
+        The reply's text is the model's own, with reasoning and tool calls unparsed. `openai` gives them parsed.
+        """
         template = options.pop("chat_template_kwargs", None)
         tools = {key: options.pop(key) for key in ("tools", "parallel_tool_calls") if key in options}
-        if unheeded := options.keys() & {"tool_choice", "response_format"}:
-            raise InputError(f"chat({min(unheeded)}=...) would have no effect; use .openai.chat.completions.create")
+        for name in ("response_format", "tool_choice"):
+            if name in options:
+                raise InputError(f"chat({name}=...) would have no effect; use .openai.chat.completions.create")
         prompt = self.apply_template(messages, template, **tools)
         if tools.get("tools") and prompt == self.apply_template(messages, template):
             raise NotApplicable("the chat template leaves tools out")
         return self.complete(prompt, options.pop("max_tokens", n_predict), **options)
 
     def apply_template(self, messages: Messages, options: Mapping[str, Any] | None = None, **more: Any) -> str:
-        body = {"messages": messages, **more} | ({"chat_template_kwargs": options} if options else {})
+        """The prompt that the chat template renders. `options` are its variables; `more` goes into the request."""
+        body = {"messages": messages, **more}
+        if options:
+            body["chat_template_kwargs"] = options
         return str(self.call("/apply-template", body)["prompt"])
 
     def tokenize(self, text: str, *, first: bool = False) -> list[int]:
-        """`first`: the text opens a prompt, and gets the model's start token if it has one."""
+        """The text's token ids. With `first`, it opens a prompt, and gets the model's start token if there is one."""
         return list(self.call("/tokenize", {"content": text, "add_special": first})["tokens"])
 
     def detokenize(self, tokens: Sequence[int]) -> str:
@@ -183,17 +219,20 @@ class Server(_View):
         return watch.supervise(self.deployment, lambda: self.deployment.client.call(path, sent))
 
     def counters(self) -> dict[str, float]:
+        """The samples of /metrics, by name."""
         return watch.supervise(self.deployment, self.deployment.client.counters)
 
     def slot_action(self, slot: int, action: str, file: str | None = None) -> Any:
-        """save, restore or erase."""
+        """Has the server "save", "restore" or "erase" a slot, and returns its reply."""
         self.require_ownership()
         return self.call(f"/slots/{slot}?action={action}", {"filename": file} if file else {})
 
     def erase(self, slot: int) -> None:
+        """Empties a slot. The prompt cache in host memory stays."""
         self.require_ownership()
         erase_slot(self.deployment, slot)
 
     def save_state(self, slot: int) -> SavedState:
+        """Saves a slot to a file on the server's host, which is removed when the run ends."""
         self.require_ownership()
         return save_state(self.deployment, slot)
