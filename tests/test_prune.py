@@ -115,5 +115,5 @@ def test_bad_input_removes_nothing(runs, capsys):
         with pytest.raises(SystemExit):
             prune(runs, option)
     said = capsys.readouterr().err
-    assert all(text in said for text in ("say what to spare", "No such file", "0 or more", "has no unit"))
+    assert all(text in said for text in ("say what to keep", "No such file", "0 or more", "has no unit"))
     assert names(runs) == list("abcd")

@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_rig.core.outcomes import InputError, Verdict
+from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.plan.launch import fingerprint
 from pytest_rig.provision import BuildError, cache_dir
 from pytest_rig.provision.cache import locked
 from pytest_rig.provision.compiler import toolchain
 from pytest_rig.provision.trees import publish
-from pytest_rig.record.folder import RUNS, write_atomically
+from pytest_rig.record.folder import write_atomically
 from pytest_rig.report.digest import printable
 from pytest_rig.tools.bisect.git import Repository
 from pytest_rig.tools.bisect.steps import Steps, Symptoms, account, mark_of, symptoms_in

@@ -8,98 +8,162 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from pytest_rig.cli.rig_options import duration
 from pytest_rig.core.outcomes import InputError, Verdict
-from pytest_rig.record.contents import FOLDERS, RECORD, remove_empty_parents, written
-from pytest_rig.record.folder import RUNS, held, read_record
-from pytest_rig.record.history import DATABASE, open_history
-from pytest_rig.record.model import RunRecord
+from pytest_rig.core.runs_folder import RUNS, remove_lone_gitignore
+from pytest_rig.record.contents import EARLIER, FOLDERS, RECORD, files_of_run, remove_empty_parents
+from pytest_rig.record.folder import read_record, try_lock
+from pytest_rig.record.history import DATABASE, keeps_history, open_history
 from pytest_rig.report.digest import printable
 
 _LONGEST_SILENCE = 24 * 3600
-"""Of a run that is still going. One that queues for its rig writes nothing."""
+"""Seconds for which a run that is still going may write nothing, as it does while it queues for its rig."""
 
 
-def _count(text: str) -> int:
+@dataclass(frozen=True)
+class _Run:
+    """The little that pruning needs to know of a run. Hundreds of whole records would not fit in memory."""
+
+    folder: Path
+    started: float
+    rigs: list[str]
+    has_ended: bool
+
+
+class _Outcome(Enum):
+    PRUNED = auto()
+    NOTHING_TO_REMOVE = auto()
+    MAY_BE_RUNNING = auto()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(RUNS), metavar="DIR", help=f"default: {RUNS}")
+    parser.add_argument("--keep", type=_number_of_runs, metavar="N", help="keep the newest N runs")
+    parser.add_argument("--older-than", type=duration, metavar="DURATION", help="keep the runs that are younger")
+    parser.add_argument("--keep-records", action="store_true", help=f"leave each {RECORD}, for `pytest-rig history`")
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+
+
+def _number_of_runs(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of runs; give 0 or more")
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(RUNS), metavar="DIR", help=f"default: {RUNS}")
-    parser.add_argument("--keep", type=_count, metavar="N", help="spare the newest N runs")
-    parser.add_argument("--older-than", type=duration, metavar="DURATION", help="spare the runs that began since")
-    parser.add_argument("--keep-records", action="store_true", help=f"leave each {RECORD}, for `pytest-rig history`")
-    parser.add_argument("--dry-run", action="store_true", help="only say what would go")
-
-
-def _runs_in(parent: Path) -> Iterator[tuple[Path, RunRecord]]:
-    for folder in sorted(parent.iterdir()):
-        if not folder.is_symlink() and (folder / RECORD).is_file():
-            try:
-                yield folder, read_record(folder)
-            except InputError as error:
-                print(printable(f"kept {folder}: {error}"))
-
-
-def _may_be_running(folder: Path, record: RunRecord) -> bool:
-    """Until a run ends, its record says `interrupted`."""
-    signs_of_life = (folder / RECORD, *folder.glob("logs/*/telemetry.jsonl"))
-    return record.verdict is Verdict.INTERRUPTED and any(
-        time.time() - path.stat().st_mtime < _LONGEST_SILENCE for path in signs_of_life
-    )
-
-
-def _written(folder: Path, record: RunRecord, *, records: bool) -> list[Path]:
-    """The record comes last, so that a folder that could not be emptied is still known as a run."""
-    earlier = [run for run in _runs_in(folder) if run[0].name.startswith("earlier")]
-    links = [folder / name for name in FOLDERS if (folder / name).is_symlink()]
-    own = [*written(folder, record.rigs), *links, *[folder / RECORD] * records]
-    return [path for run in earlier for path in _written(*run, records=records)] + own
-
-
-def _prune(folder: Path, record: RunRecord, args: argparse.Namespace) -> bool:
-    """False if there was nothing to remove."""
-    paths = _written(folder, record, records=not args.keep_records)
-    if not paths:
-        return False
-    for path in [] if args.dry_run else paths:
-        path.unlink()
-        remove_empty_parents(path, folder.parent)
-    others = not args.dry_run and not args.keep_records and folder.exists()
-    note = "; files that no run wrote are still there" if others else ""
-    print(printable(f"{'would prune' if args.dry_run else 'pruned'} {folder}{note}"))
-    return True
-
-
 def run(args: argparse.Namespace) -> int:
+    """Prune the runs that no option keeps. Returns 1 if one of them could not be removed."""
     if args.keep is None and args.older_than is None:
-        raise InputError("say what to spare: --keep N, --older-than DURATION, or both")
+        raise InputError("say what to keep: --keep N, --older-than DURATION, or both")
     try:
-        runs = sorted(_runs_in(args.folder), key=lambda run: run[1].started, reverse=True)
+        folders = sorted(args.folder.iterdir())
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}; give the folder that holds the runs") from None
-    if runs and not args.dry_run and (args.folder.resolve().name == RUNS or (args.folder / DATABASE).exists()):
-        with open_history(args.folder) as history:  # which takes in the runs that are about to go
-            if not history.is_on_disk and not args.keep_records:
-                problem = f"{args.folder / DATABASE} cannot take in the runs, so nothing was pruned"
-                raise InputError(f"{problem}; --keep-records makes room on a full disk, and loses no figure")
-    pruned, failed = 0, False
-    for folder, record in runs[args.keep or 0 :]:
-        if args.older_than is not None and time.time() - record.started < args.older_than:
+    runs = sorted(_runs_among(folders), key=lambda each: each.started, reverse=True)
+    if runs and not args.dry_run and keeps_history(args.folder):
+        _save_history(args.folder, is_required=not args.keep_records)
+
+    old_runs = runs[args.keep or 0 :]
+    if args.older_than is not None:
+        old_runs = [each for each in old_runs if time.time() - each.started >= args.older_than]
+
+    pruned = 0
+    status = 0
+    for old_run in old_runs:
+        try:
+            outcome = _prune(old_run, keep_records=args.keep_records, dry_run=args.dry_run)
+        except OSError as error:
+            print(printable(f"pytest-rig: cannot prune {old_run.folder}: {error}"), file=sys.stderr)
+            status = 1
+            continue
+        if outcome is _Outcome.MAY_BE_RUNNING:
+            print(printable(f"kept {old_run.folder}: it may still be running"))
+        elif outcome is _Outcome.PRUNED:
+            print(printable(_pruned_line(old_run.folder, args)))
+            pruned += 1
+    verb = "would be pruned" if args.dry_run else "pruned"
+    print(f"{pruned} of {len(runs)} runs {verb}")
+    return status
+
+
+def _runs_among(folders: list[Path]) -> list[_Run]:
+    """The runs in those of the folders that have a record. One whose record cannot be read is named and left out."""
+    runs = []
+    for folder in folders:
+        if folder.is_symlink() or not (folder / RECORD).is_file():
             continue
         try:
-            with held(folder) as is_idle:
-                if not is_idle or _may_be_running(folder, record):
-                    print(printable(f"kept {folder}: it may still be running"))
-                else:
-                    pruned += _prune(folder, record, args)
-        except OSError as error:
-            print(printable(f"pytest-rig: cannot prune {folder}: {error}"), file=sys.stderr)
-            failed = True
-    print(f"{pruned} of {len(runs)} runs {'would be ' * args.dry_run}pruned")
-    return int(failed)
+            runs.append(_read_run(folder))
+        except InputError as error:
+            print(printable(f"kept {folder}: {error}"))
+    return runs
+
+
+def _read_run(folder: Path) -> _Run:
+    record = read_record(folder)
+    # Until a run ends, its record says `interrupted`.
+    return _Run(folder, record.started, list(record.rigs), has_ended=record.verdict is not Verdict.INTERRUPTED)
+
+
+def _save_history(folder: Path, *, is_required: bool) -> None:
+    """Add the runs' figures to the history before the runs go. Raises InputError if that fails and `is_required`."""
+    with open_history(folder) as history:  # opening it brings it up to date
+        if is_required and not history.is_saved:
+            problem = f"the runs cannot be saved in {folder / DATABASE}, so nothing was pruned"
+            raise InputError(f"{problem}; --keep-records makes room on a full disk, and loses no figure")
+
+
+def _prune(old_run: _Run, *, keep_records: bool, dry_run: bool) -> _Outcome:
+    """Remove the files of one run, and its folder if that leaves it empty."""
+    folder = old_run.folder
+    with try_lock(folder) as is_locked_by_us:
+        if not is_locked_by_us or _may_be_running(old_run):
+            return _Outcome.MAY_BE_RUNNING
+        paths = _files_to_remove(old_run, keep_records)
+        if not paths:
+            return _Outcome.NOTHING_TO_REMOVE
+        if not dry_run:
+            for path in paths:
+                path.unlink()
+                remove_empty_parents(path, folder)
+            remove_lone_gitignore(folder)
+            if not any(folder.iterdir()):
+                folder.rmdir()
+    return _Outcome.PRUNED
+
+
+def _may_be_running(old_run: _Run) -> bool:
+    """Whether the run has not ended and wrote something lately. The lock cannot tell that on NFS."""
+    if old_run.has_ended:
+        return False
+    paths = [old_run.folder / RECORD, *old_run.folder.glob("logs/*/telemetry.jsonl")]
+    last_write = max(path.stat().st_mtime for path in paths)
+    return time.time() - last_write < _LONGEST_SILENCE
+
+
+def _files_to_remove(old_run: _Run, keep_records: bool) -> list[Path]:
+    """The files of a run, and of the earlier runs that were moved aside inside its folder.
+
+    The record comes last, so that a folder that could not be emptied is still known as a run.
+    """
+    folder = old_run.folder
+    paths = []
+    for earlier_run in _runs_among(sorted(folder.glob(f"{EARLIER}*"))):
+        paths += _files_to_remove(earlier_run, keep_records)
+    paths += files_of_run(folder, old_run.rigs)
+    paths += [folder / name for name in FOLDERS if (folder / name).is_symlink()]
+    if not keep_records:
+        paths.append(folder / RECORD)
+    return paths
+
+
+def _pruned_line(folder: Path, args: argparse.Namespace) -> str:
+    """The line that tells the user that this folder was pruned, or would be."""
+    if args.dry_run:
+        return f"would prune {folder}"
+    if folder.exists() and not args.keep_records:
+        return f"pruned {folder}; files that no run wrote are still there"
+    return f"pruned {folder}"

@@ -1,9 +1,11 @@
-"""Past runs' metrics in SQLite. The run folders are the truth; this is their index, and outlives pruned ones."""
+"""Past runs' metrics in SQLite: an index of the run folders, which also keeps the figures of pruned runs.
+
+Memory must not grow with the number of runs. So records are read one at a time, and so are series.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,29 +13,50 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_rig.core.outcomes import InputError
-from pytest_rig.record.contents import RECORD
+from pytest_rig.core.runs_folder import RUNS
+from pytest_rig.record.contents import EARLIER, RECORD
 from pytest_rig.record.folder import read_record
-from pytest_rig.record.series import Key, values_in
+from pytest_rig.record.series import SeriesKey, values_in
 from pytest_rig.stats.trend import Shift, shifts
 
 DATABASE = "history.sqlite"
 
-_VERSION = 1
-_KEY = ", ".join(Key._fields)
+_LAYOUT = 1
+_LOCK_TIMEOUT = 60
+# SQLite's names for a database in a temporary file, and for one in memory.
+_TEMPORARY = ""
+_IN_MEMORY = ":memory:"
+
+_KEY_COLUMNS = ", ".join(SeriesKey._fields)
+_KEY_PLACEHOLDERS = ", ".join("?" for _ in SeriesKey._fields)
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS runs (id INTEGER PRIMARY KEY, folder TEXT, stamp TEXT, started REAL, seed TEXT);
-CREATE TABLE IF NOT EXISTS series (id INTEGER PRIMARY KEY, {_KEY}, unit TEXT, UNIQUE ({_KEY}));
+CREATE TABLE IF NOT EXISTS series (id INTEGER PRIMARY KEY, {_KEY_COLUMNS}, unit TEXT, UNIQUE ({_KEY_COLUMNS}));
 CREATE TABLE IF NOT EXISTS points (
     run INTEGER REFERENCES runs ON DELETE CASCADE, series INTEGER REFERENCES series, value REAL, build TEXT,
     PRIMARY KEY (run, series)
 ) WITHOUT ROWID;
-PRAGMA user_version = {_VERSION};
+CREATE INDEX IF NOT EXISTS points_by_series ON points (series);
+PRAGMA user_version = {_LAYOUT};
 PRAGMA foreign_keys = ON;
+"""
+_ADD_SERIES = f"""
+INSERT INTO series VALUES (NULL, {_KEY_PLACEHOLDERS}, ?) ON CONFLICT DO UPDATE SET unit = excluded.unit RETURNING id
+"""
+_SELECT_KEYS = f"""
+SELECT {_KEY_COLUMNS} FROM series WHERE EXISTS (SELECT 1 FROM points WHERE points.series = series.id) ORDER BY id
+"""
+_SELECT_SERIES = f"SELECT id, unit FROM series WHERE ({_KEY_COLUMNS}) = ({_KEY_PLACEHOLDERS})"
+_SELECT_POINTS = """
+SELECT folder, started, value, build FROM points JOIN runs ON runs.id = run
+WHERE series = :series AND (:until IS NULL OR started <= :until) ORDER BY started, folder
 """
 
 
 @dataclass(frozen=True)
 class Point:
+    """One run's value of a metric."""
+
     run: str
     """Its folder, within the folder of runs."""
     started: float
@@ -43,7 +66,9 @@ class Point:
 
 @dataclass
 class Series:
-    key: Key
+    """The values of one metric over the runs in which it can be compared."""
+
+    key: SeriesKey
     unit: str
     points: list[Point]
     """Oldest first."""
@@ -54,111 +79,162 @@ class Series:
 
     @cached_property
     def shifts(self) -> list[Shift]:
+        """The steps and drifts in the values."""
         return shifts(self.values)
 
 
 @dataclass
 class History:
+    """An open database, and the folder of runs that it indexes. `open_history` gives one."""
+
     folder: Path
     database: sqlite3.Connection
     notes: list[str] = field(default_factory=list)
-    """What could not be read or kept."""
-    is_on_disk: bool = False
+    """What could not be read or saved."""
+    is_saved: bool = False
+    """Whether the database is the file in the folder of runs, and so outlives this command."""
 
-    def series(self, rig: str | None = None, *, until: float | None = None) -> list[Series]:
-        rows = self.database.execute(
-            f"""SELECT {_KEY}, unit, folder, started, value, build
-            FROM points JOIN series ON series.id = series JOIN runs ON runs.id = run
-            WHERE (:rig IS NULL OR rig = :rig) AND (:until IS NULL OR started <= :until)
-            ORDER BY series, started, folder""",
-            {"rig": rig, "until": until},
-        )
-        width = len(Key._fields) + 1
-        return [
-            Series(Key(*head[:-1]), head[-1], [Point(*row[width:]) for row in group])
-            for head, group in itertools.groupby(rows, key=lambda row: row[:width])
-        ]
+    def series_keys(self) -> list[SeriesKey]:
+        """The key of every series that has a point."""
+        return [SeriesKey(*row) for row in self.database.execute(_SELECT_KEYS)]
+
+    def load(self, key: SeriesKey, *, until: float | None = None, last: int | None = None) -> Series:
+        """The series with this key, of the runs that began no later than `until`, cut to its `last` points."""
+        row = self.database.execute(_SELECT_SERIES, key).fetchone()
+        if row is None:
+            return Series(key, "", [])
+        series_id, unit = row
+        rows = self.database.execute(_SELECT_POINTS, {"series": series_id, "until": until})
+        points = [Point(*row) for row in rows]
+        return Series(key, unit, points[-last:] if last else points)
+
+    def series(self) -> Iterator[Series]:
+        """Every series, each loaded only when it is reached."""
+        for key in self.series_keys():
+            yield self.load(key)
 
     def catch_up(self) -> None:
-        """Reads the records that are new or have changed."""
+        """Index the records that are new or have changed. One that cannot be read gets a note."""
         with self.database:
             self.database.execute("BEGIN IMMEDIATE")
-            known = set(self.database.execute("SELECT folder, stamp FROM runs"))
-            present = dict(self._records())
-            for name, stamp in sorted(present.items() - known):
+            indexed = set(self.database.execute("SELECT folder, stamp FROM runs"))
+            stamps = self._stamps_on_disk()
+            for name, _ in sorted(stamps.items() - indexed):
                 try:
-                    self._take_in(name, stamp, present)
+                    self._index_run(name, stamps)
                 except InputError as error:
                     self.notes.append(f"left out: {error}")
 
-    def _records(self) -> Iterator[tuple[str, str]]:
-        for pattern in (RECORD, f"earlier*/{RECORD}", f"*/{RECORD}", f"*/earlier*/{RECORD}"):
+    def _stamps_on_disk(self) -> dict[str, str]:
+        """For each run's folder, by its relative name, a text that changes whenever its record does."""
+        stamps = {}
+        for pattern in (RECORD, f"{EARLIER}*/{RECORD}", f"*/{RECORD}", f"*/{EARLIER}*/{RECORD}"):
             for path in self.folder.glob(pattern):
-                with contextlib.suppress(OSError):
+                if path.parent.is_symlink() and path.parent != self.folder:  # such as a link to the latest run
+                    continue
+                with contextlib.suppress(OSError):  # it may have been pruned just now
                     info = path.stat()
-                    if not path.parent.is_symlink():  # such as a link to the latest run
-                        yield str(path.parent.relative_to(self.folder)), f"{info.st_mtime_ns}/{info.st_size}"
+                    name = str(path.parent.relative_to(self.folder))
+                    stamps[name] = f"{info.st_mtime_ns}/{info.st_size}"
+        return stamps
 
-    def _take_in(self, name: str, stamp: str, present: dict[str, str]) -> None:
-        record, execute = read_record(self.folder / name / RECORD), self.database.execute
-        identity = (record.started, str(record.seed))
-        for run, *place in execute("SELECT id, folder, stamp FROM runs WHERE started = ? AND seed = ?", identity):
-            if present.get(place[0]) != place[1]:  # this same run, before it went on or was moved
-                execute("DELETE FROM runs WHERE id = ?", [run])
-        run = execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?)", [name, stamp, *identity]).lastrowid
+    def _index_run(self, name: str, stamps: dict[str, str]) -> None:
+        """Add the values of the run in the folder `name`. `stamps` is what `_stamps_on_disk` returned."""
+        record = read_record(self.folder / name / RECORD)
+        execute = self.database.execute
+        identity = (record.started, str(record.seed))  # a seed may be too large for SQLite's integers
+
+        # The same run may have been indexed while it was still going, or before its folder was moved.
+        same_runs = execute("SELECT id, folder, stamp FROM runs WHERE started = ? AND seed = ?", identity).fetchall()
+        for old_id, old_name, old_stamp in same_runs:
+            if stamps.get(old_name) != old_stamp:
+                execute("DELETE FROM runs WHERE id = ?", [old_id])
+
+        run_id = execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?)", [name, stamps[name], *identity]).lastrowid
         for key, (value, unit, build) in values_in(record):
-            (series,) = execute(
-                f"INSERT INTO series VALUES (NULL, {'?, ' * len(key)}?) "
-                "ON CONFLICT DO UPDATE SET unit = excluded.unit RETURNING id",
-                [*key, unit],
-            ).fetchone()
-            execute("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?)", [run, series, value, build])
+            (series_id,) = execute(_ADD_SERIES, [*key, unit]).fetchone()
+            execute("INSERT OR REPLACE INTO points VALUES (?, ?, ?, ?)", [run_id, series_id, value, build])
+
+
+def keeps_history(folder: Path) -> bool:
+    """Whether a database belongs in this folder unasked. One that merely holds a --rig-out is not ours to write in."""
+    return folder.resolve().name == RUNS or (folder / DATABASE).exists()
 
 
 @contextlib.contextmanager
-def open_history(folder: Path, *, keep: bool = True, rebuild: bool = False) -> Iterator[History]:
-    """Up to date with the runs in `folder`. Without `keep`, or where it cannot be written, it lives in memory."""
+def open_history(folder: Path, *, save: bool = True, rebuild: bool = False) -> Iterator[History]:
+    """Yield the history of the runs in `folder`, brought up to date.
+
+    With `save` it is the database in that folder, if that can be written. Otherwise it is made for this use alone.
+    `rebuild` starts the saved database afresh.
+    """
     if not folder.is_dir():
-        raise InputError(f"{folder} is no folder; name the one that holds the runs, such as rig-runs")
-    history = _on_disk(folder, rebuild) if keep else _open(folder, ":memory:")
-    with contextlib.closing(history.database):
-        yield history
-
-
-def _on_disk(folder: Path, rebuild: bool) -> History:
-    path, notes = folder / DATABASE, []
+        raise InputError(f"{folder} is not a folder; name the one that holds the runs, such as {RUNS}")
     try:
-        try:
-            with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
-                layout = database.execute("PRAGMA user_version").fetchone()[0]
-            if layout not in (0, _VERSION):
-                raise InputError(f"{path}: has layout {layout}, and this pytest-rig reads {_VERSION}; upgrade it")
-            if not rebuild:
-                return _open(folder, path)
-            _set_aside(path)
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError as error:
-            notes.append(f"{path} was rebuilt ({error}); the old file is {_set_aside(path).name}")
-        history = _open(folder, path)
+        history = _open_saved(folder, rebuild) if save else _open(folder, _TEMPORARY)
+        with contextlib.closing(history.database):
+            yield history
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"the history of {folder} cannot be read: {error}") from None
+
+
+def _open_saved(folder: Path, rebuild: bool) -> History:
+    """Open the folder's database. If it cannot be written, as on a full disk, index the runs in memory instead."""
+    path = folder / DATABASE
+    try:
+        return _open_or_replace(folder, path, rebuild)
     except (OSError, sqlite3.OperationalError) as error:
-        notes.append(f"{path} cannot be used ({error}), so only the runs that still have a folder are shown")
-        history = _open(folder, ":memory:")
-    history.notes[:0] = notes
-    return history
+        history = _open(folder, _IN_MEMORY)
+        note = f"{path} cannot be used ({error}), so only the runs that still have a folder are shown"
+        history.notes.insert(0, note)
+        return history
+
+
+def _open_or_replace(folder: Path, path: Path, rebuild: bool) -> History:
+    """Open the database at `path`. If it is damaged, or `rebuild` asks for it, set it aside and make a new one."""
+    try:
+        _check_layout(path)
+        if rebuild:
+            _set_aside(path)
+        return _open(folder, path)
+    except sqlite3.OperationalError:
+        raise  # locked, read-only or out of space, but not damaged
+    except sqlite3.DatabaseError as error:
+        old_file = _set_aside(path)
+        history = _open(folder, path)
+        history.notes.insert(0, f"{path} was rebuilt ({error}); the old file is {old_file.name}")
+        return history
+
+
+def _check_layout(path: Path) -> None:
+    """Raise InputError if a newer pytest-rig wrote the database. A new, empty one has layout 0."""
+    with contextlib.closing(sqlite3.connect(path, timeout=_LOCK_TIMEOUT)) as database:
+        (layout,) = database.execute("PRAGMA user_version").fetchone()
+    if layout not in (0, _LAYOUT):
+        raise InputError(f"{path}: has layout {layout}, and this pytest-rig reads {_LAYOUT}; upgrade it")
 
 
 def _set_aside(path: Path) -> Path:
-    """It may hold runs whose folders are gone, and so may each that was set aside before."""
-    names = (path.with_name(f"{DATABASE}.old{f'-{number}' * (number > 1)}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists())) if path.stat().st_size else path
+    """Rename a database that is not empty, and return its new path.
+
+    It may hold runs whose folders are gone, so neither it nor one that was set aside earlier is overwritten.
+    """
+    if path.stat().st_size == 0:
+        return path
+    target = path.with_name(f"{DATABASE}.old")
+    number = 1
+    while target.exists():
+        number += 1
+        target = path.with_name(f"{DATABASE}.old-{number}")
+    return path.rename(target)
 
 
-def _open(folder: Path, path: Path | str) -> History:
-    database = sqlite3.connect(path, timeout=60, isolation_level=None)
+def _open(folder: Path, location: Path | str) -> History:
+    """Connect to the database at a path or under one of SQLite's special names, and bring it up to date."""
+    database = sqlite3.connect(location, timeout=_LOCK_TIMEOUT, isolation_level=None)
     try:
         database.executescript(_SCHEMA)
-        history = History(folder, database, is_on_disk=isinstance(path, Path))
+        history = History(folder, database, is_saved=isinstance(location, Path))
         history.catch_up()
     except BaseException:
         database.close()

@@ -17,7 +17,7 @@ import attr
 from allure_commons import model2 as allure
 
 from pytest_rig.core.outcomes import Cause, Verdict, worst
-from pytest_rig.record.contents import clear
+from pytest_rig.record.contents import clear_subfolder
 from pytest_rig.record.model import Attachment, BarRecord, RunRecord, Step, TestRecord
 from pytest_rig.report import digest, figures, files, provenance
 from pytest_rig.report.digest import printable
@@ -97,7 +97,7 @@ class _Results:
 
     def write(self, summary: str) -> None:
         record = self._record
-        clear(self._folder, record.rigs, RESULTS)
+        clear_subfolder(self._folder, record.rigs, RESULTS)
         clock = record.started  # the tree is in the order of time, which tests that did not run now have none of
         for test in filter(None, [*record.tests, digest.run_entry(record)]):
             start = max(clock + 0.001, test.started or 0)

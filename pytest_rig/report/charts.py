@@ -18,7 +18,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from pytest_rig.config.units import MIB
 from pytest_rig.hosts.telemetry import Trace
-from pytest_rig.record.contents import clear, file_name
+from pytest_rig.record.contents import clear_subfolder, file_name
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest, figures, files
 from pytest_rig.report.files import Chart, Row
@@ -233,7 +233,7 @@ def _memory_of_rig(folder: Path, rig: str) -> list[Row]:
 
 def draw_charts(record: RunRecord, folder: Path) -> tuple[list[Chart], list[str]]:
     """Returns the charts, and why any could not be drawn."""
-    out, charts, complaints = clear(folder, record.rigs, CHARTS), list[Chart](), list[str]()
+    out, charts, complaints = clear_subfolder(folder, record.rigs, CHARTS), list[Chart](), list[str]()
 
     def save(chart: Chart, draw: Callable[[], Figure | None]) -> None:
         try:

@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_rig.core.outcomes import InputError
-from pytest_rig.record.contents import written
+from pytest_rig.record.contents import files_of_run
 from pytest_rig.record.folder import read_bounded, write_atomically
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report import digest
@@ -114,7 +114,7 @@ def build_page(allure: str, record: RunRecord, folder: Path, history: Path | Non
     with tempfile.TemporaryDirectory(prefix="pytest-rig-page-") as scratch:
         work = Path(scratch)
         (work / RESULTS).mkdir()  # Allure 3 would read the folder's name as a pattern
-        for path in written(folder, record.rigs, RESULTS):
+        for path in files_of_run(folder, record.rigs, RESULTS):
             shutil.copy(path, work / RESULTS)
         if _run([allure, "--version"], work).strip().startswith("2."):
             _run([allure, "generate", RESULTS, "--single-file", "-o", "page", "--name", _title(record)], work)
