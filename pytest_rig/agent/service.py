@@ -101,6 +101,21 @@ class Service:
             file.write(base64.b64decode(data))
         return path
 
+    def copy_to_scratch(self, path: str, name: str) -> None:
+        """Copy a file into the scratch folder, if it exists. Whoever reads an earlier copy never sees half a file."""
+        if os.path.isfile(path):
+            descriptor, partial = tempfile.mkstemp(dir=self._scratch)
+            os.close(descriptor)
+            shutil.copyfile(path, partial)
+            os.replace(partial, f"{self._scratch}/{name}")
+
+    def ipv4_of(self, name: str) -> str:
+        """Return the address that this host finds for a name. RPC workers can listen only on a numeric IPv4 address."""
+        try:
+            return socket.gethostbyname(name)
+        except OSError as error:
+            raise Refusal("rig-unfit", f"the name {name} cannot be resolved: {error.strerror}") from None
+
     def claim(self, prefix: str) -> None:
         """A process of ours is about to write files whose paths begin so. They go when the run ends."""
         self._journal.note("claim", prefix=prefix)

@@ -53,7 +53,8 @@ class Image:
 
     def _runs(self, program: str) -> bool:
         plan = self._plan
-        process = self.start(plan, Command(plan.name, plan.host, [program, "--help"], plan.env | NO_GPU), None)
+        env = {name: value for name, value in plan.env.items() if not name.startswith("LLAMA_ARG_")}
+        process = self.start(plan, Command(plan.name, plan.host, [program, "--help"], env | NO_GPU), None)
         said = self._processes.finish(process, 120).output.strip().rpartition("\n")[2]
         is_absent = process.exit_code in _NO_SUCH_PROGRAM and program in said and "shared librar" not in said
         if process.exit_code in (_ENGINE_FAILED, *_NO_SUCH_PROGRAM) and not is_absent and "shared librar" not in said:
