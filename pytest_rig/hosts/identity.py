@@ -12,33 +12,45 @@ from pytest_rig.llama.programs import is_own_library
 
 @dataclass(frozen=True)
 class Identity:
+    """The code of one running process, as its host's kernel reports it."""
+
     process: str
     host: str | None
     machine: str
+    """The host's architecture, such as x86_64."""
     executable: str
+    """The path of the program that really runs, behind any wrapper script or link."""
     files: dict[str, str | None]
-    """SHA-256 by path, a wrapper script's too. None: it was replaced or removed while in use."""
+    """SHA-256 by path, a wrapper script's too. None stands for a file that was replaced or removed while in use."""
     env: dict[str, str] = field(repr=False)
     image: dict[str, str] | None = None
-    """Its name, id and digest."""
+    """Of a process in a container: the image's name, id and digest."""
     places: dict[str, str] = field(default_factory=dict, repr=False)
-    """Where the host sees a container's files, while it runs."""
+    """Of a process in a container: for each of `files`, the path at which the host sees it while the container runs."""
 
     @property
     def libraries(self) -> dict[str, str | None]:
-        """By name, without version: libggml-rpc."""
-        names = {posixpath.basename(path): digest for path, digest in self.files.items()}
-        return {name.partition(".so")[0]: digest for name, digest in names.items() if is_own_library(name)}
+        """The digests of llama.cpp's libraries, by name without version, such as libggml-rpc."""
+        libraries = {}
+        for path, digest in self.files.items():
+            name = posixpath.basename(path)
+            if is_own_library(name):
+                libraries[name.partition(".so")[0]] = digest
+        return libraries
 
     @property
     def code(self) -> dict[str, str | None]:
+        """The digests of the libraries and of the `executable`. Equal for copies of one build in different folders."""
         return self.libraries | {"executable": self.files[self.executable]}
 
 
 def file_identities(link: Link, paths: list[str]) -> list[Json]:
-    """Of a model and a launch's other files. One that is gone has None for all but its path."""
-    found = zip(paths, link.agent.inspect(paths=paths), link.agent.digests(paths=paths, sampled=True), strict=True)
-    return [
-        {"path": path, "size": facts and facts["size"], "mtime": facts and facts["mtime"], "sampled_sha256": digest}
-        for path, facts, digest in found
-    ]
+    """Return the path, size, time and sampled hash of each file, such as a model. A missing one has only its path."""
+    all_facts = link.agent.inspect(paths=paths)
+    digests = link.agent.digests(paths=paths, sampled=True)
+    identities = []
+    for path, facts, digest in zip(paths, all_facts, digests, strict=True):
+        size = facts["size"] if facts else None
+        mtime = facts["mtime"] if facts else None
+        identities.append({"path": path, "size": size, "mtime": mtime, "sampled_sha256": digest})
+    return identities

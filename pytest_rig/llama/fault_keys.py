@@ -6,8 +6,6 @@ It drops what varies: line numbers, folders, addresses, values and quoted text.
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
 from collections.abc import Sequence
 
@@ -34,7 +32,7 @@ _PATH_OR_ADDRESS = re.compile(r"\S*[/\\]\S*|\S+:\d+\b")
 _WORD = re.compile(r"(?<![\w.])[A-Za-z_][\w:-]*")
 
 
-def fixed_words(text: str) -> str:
+def _fixed_words(text: str) -> str:
     """Return a message in lower case, without its quoted text, paths, addresses, numbers and punctuation."""
     text = _QUOTED.sub(" ", text)
     text = _PATH_OR_ADDRESS.sub(" ", text)
@@ -42,18 +40,10 @@ def fixed_words(text: str) -> str:
     return " ".join(words).lower()[:_LONGEST_TEXT].rstrip()
 
 
-def opening_words(text: str) -> str:
+def _opening_words(text: str) -> str:
     """Return the fixed words of an error's text up to its first colon, after which it may repeat a request."""
     first_line = text.strip().partition("\n")[0]
-    return fixed_words(first_line.partition(": ")[0])
-
-
-def refusal_key(status: int, body: str) -> str:
-    """Return the key of an error that the server answered with: its status, and the opening words of its reason."""
-    reason = ""
-    with contextlib.suppress(ValueError, LookupError, TypeError):  # a proxy or a fork may answer in another form
-        reason = str(json.loads(body)["error"]["message"])
-    return f"refused[{opening_words(reason)}]={status}"
+    return _fixed_words(first_line.partition(": ")[0])
 
 
 def key_in_log(reading: Reading, sign: Sign | None) -> str | None:
@@ -90,7 +80,7 @@ def _abort_key(lines: Sequence[str]) -> str | None:
                 expression = " ".join(assertion["expression"].split())
                 return f"assert[{assertion['file']}: {expression}]".lower()
         if abort := _ABORT.search(line):
-            return f"abort[{abort['file'].lower()}: {fixed_words(abort['text'])}]"
+            return f"abort[{abort['file'].lower()}: {_fixed_words(abort['text'])}]"
 
     text = "\n".join(lines)
     exception_type = _EXCEPTION_TYPE.search(text)
@@ -99,7 +89,7 @@ def _abort_key(lines: Sequence[str]) -> str | None:
     exception_text = _EXCEPTION_TEXT.search(text)
     if exception_text is None:
         return f"exception[{exception_type[1].lower()}]"
-    return f"exception[{exception_type[1].lower()}: {opening_words(exception_text[1])}]"
+    return f"exception[{exception_type[1].lower()}: {_opening_words(exception_text[1])}]"
 
 
 def _sign_key(sign: Sign) -> str:
@@ -109,4 +99,4 @@ def _sign_key(sign: Sign) -> str:
     line = sign.lines[0]
     match = re.search(sign.kind.pattern, line)
     start = match.start() if match else 0
-    return f"{sign.kind.name}[{fixed_words(line[start:])}]"
+    return f"{sign.kind.name}[{_fixed_words(line[start:])}]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import re
 import signal
 from collections.abc import Mapping, Sequence
@@ -50,7 +51,7 @@ def has_trouble(process: Process) -> bool:
 
 def lost_its_last_words(server: Process | None) -> bool:
     """Return whether the server gave up by itself, with a log that ends before it says why."""
-    if server is None or server.exit_code != 1 or _best_sign(server):
+    if server is None or server.exit_code != 1 or _best_sign(reading_of(server)):
         return False
     return not any(re.search(LAST_WORDS, line) for line in reading_of(server).tail)
 
@@ -60,7 +61,7 @@ def size_of_an_end(server: Process | None) -> float:
 
     The size falls slowly at first, because a crash can lose the log's last lines and so miscount by one or two.
     """
-    served = reading_of(server).requests_served if server else 0
+    served = server.log._full_reading().requests_served if server and server.log is not None else 0
     return _REQUESTS_THAT_HALVE_THE_SIZE / (_REQUESTS_THAT_HALVE_THE_SIZE + served)
 
 
@@ -110,7 +111,7 @@ def _first_fault(server: Process | None, workers: Sequence[Process], endpoints: 
 
     server_has_trouble = server is not None and has_trouble(server)
     for worker in workers:
-        if _best_sign(worker) and (has_trouble(worker) or server_has_trouble):
+        if _best_sign(reading_of(worker)) and (has_trouble(worker) or server_has_trouble):
             return _own_fault(worker, Cause.WORKER_DIED)
 
     if server is None or not server_has_trouble:
@@ -138,7 +139,7 @@ def _fault_in_server_log(server: Process, workers: Sequence[Process], endpoints:
     if finding.cause is Cause.RPC_VERSION_MISMATCH or reading.lost_first_exchange:
         return _version_mismatch(finding.lines, workers, attached)
 
-    sign = _best_sign(server)
+    sign = _best_sign(reading)
     suspects = named or attached or list(endpoints)
     if sign and sign.cause is Cause.WORKER_DIED and suspects:
         culprit = suspects[0] if len(suspects) == 1 else None
@@ -170,9 +171,9 @@ def _version_mismatch(lines: tuple[str, ...], workers: Sequence[Process], attach
     return Finding(Cause.RPC_VERSION_MISMATCH, message, name, lines, key="rpc-version")
 
 
-def _best_sign(process: Process) -> Sign | None:
-    """Return the most telling sign in a process's log that could explain its end."""
-    for sign in reading_of(process).signs:
+def _best_sign(reading: Reading) -> Sign | None:
+    """Return the most telling sign in a log that could explain the end of its process."""
+    for sign in reading.signs:
         if sign.kind.role != "survived":
             return sign
     return None
@@ -180,7 +181,7 @@ def _best_sign(process: Process) -> Sign | None:
 
 def _own_fault(process: Process, died: Cause) -> Finding:
     """Return the fault of one process, by its own exit status and log. `died` is the cause if neither names one."""
-    sign = _best_sign(process)
+    sign = _best_sign(reading_of(process))
     cause = _cause(process, sign, died)
 
     events = []
@@ -194,7 +195,7 @@ def _own_fault(process: Process, died: Cause) -> Finding:
         message += f": {sign.kind.means}"
 
     lines = _evidence(process, sign)
-    return Finding(cause, message, process.name, lines, crashed=_crashed(process), key=_key(process, sign))
+    return Finding(cause, message, process.name, lines, crashed=_crashed(process), key=_key(process))
 
 
 def _cause(process: Process, sign: Sign | None, died: Cause) -> Cause:
@@ -221,11 +222,11 @@ def _evidence(process: Process, sign: Sign | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(lines))
 
 
-def _key(process: Process, sign: Sign | None) -> str:
+def _key(process: Process) -> str:
     """Return which fault ended a process: the one that its log names, or else its signal or exit status."""
     if process.oom_killed:
         return "oom-killer"
-    if key := key_in_log(reading_of(process), sign):
+    if key := _logged_key(process):
         return key
     if process.was_outlived or process.exit_code is None:
         return "ended-behind-wrapper"
@@ -237,6 +238,17 @@ def _key(process: Process, sign: Sign | None) -> str:
     if number in set(signal.Signals):
         return f"signal={signal.Signals(number).name.lower()}"
     return f"signal={number}"
+
+
+def _logged_key(process: Process) -> str | None:
+    """Return the key of the fault that a process's log names. Of a withheld log, return only a digest of that key."""
+    assert process.log is not None
+    reading = process.log._full_reading()
+    key = key_in_log(reading, _best_sign(reading))
+    is_withheld = reading is not process.log.reading
+    if key and is_withheld:  # the line may be a private prompt's, which only looks like an abort
+        return f"withheld[{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:8]}]"
+    return key
 
 
 def _signal_number(process: Process) -> int | None:

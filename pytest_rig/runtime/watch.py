@@ -12,7 +12,6 @@ from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding, RequestFailed, RigFault, unfit
 from pytest_rig.hosts.processes import Process
 from pytest_rig.llama.client import Disconnected, Refused
-from pytest_rig.llama.fault_keys import refusal_key
 from pytest_rig.runtime import diagnosis, routing
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.stop import stop
@@ -171,7 +170,7 @@ def _explain_disconnect(deployment: Deployment, error: Disconnected) -> RigFault
         _fail(deployment, Finding(Cause.HOST_LOST, f"{launch.server.host}: the forward to the server broke"))
     if launch.server.attached and not deployment.client.is_healthy():
         return launch.fault(Finding(Cause.SERVER_DIED, str(error), SERVER, key="attached-server-gone"))
-    return launch.fault(Finding(Cause.REQUEST_FAILED, str(error), SERVER, key="answer-broke-off"))
+    return launch.fault(Finding(Cause.REQUEST_FAILED, str(error), SERVER, key=error.key))
 
 
 def _explain_refusal(deployment: Deployment, error: Refused) -> RigFault:
@@ -180,10 +179,9 @@ def _explain_refusal(deployment: Deployment, error: Refused) -> RigFault:
         return unfit(Cause.RIG_UNFIT, str(error), SERVER, fix="give the right key as `api_key`")
     if error.is_context_overflow:
         return RigFault.of(Cause.CONTEXT_OVERFLOW, str(error), SERVER)
-    key = refusal_key(error.status, error.body)
     if error.status >= 500:
         for name, reading in deployment.readings.items():
             if lines := reading.lines_for(Cause.OUT_OF_MEMORY):
                 size = diagnosis.size_of_an_end(deployment.server)
-                _fail(deployment, Finding(Cause.OUT_OF_MEMORY, str(error), name, lines, key=key, size=size))
-    return deployment.launch.fault(Finding(Cause.REQUEST_FAILED, str(error), SERVER, key=key))
+                _fail(deployment, Finding(Cause.OUT_OF_MEMORY, str(error), name, lines, key=error.key, size=size))
+    return deployment.launch.fault(Finding(Cause.REQUEST_FAILED, str(error), SERVER, key=error.key))

@@ -1,13 +1,15 @@
 """The key and the size of a process's end."""
 
+import os
 import signal
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
-from log_reading import read
 
+from pytest_rig.agent.secrets import Secrets
+from pytest_rig.config.protocol import Logs
+from pytest_rig.hosts.log import Log
 from pytest_rig.hosts.processes import Process
-from pytest_rig.llama.fault_keys import refusal_key
 from pytest_rig.runtime.diagnosis import diagnose
 
 SERVED = "slot      release: id  0 | task 1 | stop processing: n_tokens = 9, truncated = 0\n"
@@ -15,8 +17,12 @@ THROWN = "terminate called after throwing an instance of 'std::runtime_error'\n 
 CUDA_ABORT = "\n/src/ggml/src/ggml-cuda/ggml-cuda.cu:109: CUDA error"
 
 
-def process(log, code=None, name="server"):
-    made = Process(name, name, None, SimpleNamespace(reading=read(log), end=lambda when: None))
+def process(text, code=None, name="server", is_withheld=False):
+    log = Log(Path(os.devnull), Logs(), Secrets(), 0)
+    if is_withheld:
+        log.withhold()
+    log.add(text + "\n", 0)
+    made = Process(name, name, None, log)
     if code is not None:
         made.handle({"event": "exit", "code": code, "t": 0})
     return made
@@ -88,7 +94,9 @@ def test_a_workers_crash_is_sized_by_what_its_server_served():
     assert finding.size == end(SERVED * 30).size
 
 
-def test_the_key_of_a_refusal_leaves_out_the_request():
-    body = '{"error": {"message": "Failed to parse input at pos 17: my secret"}}'
-    assert refusal_key(500, body) == "refused[failed to parse input at pos]=500"
-    assert refusal_key(502, "<html>") == "refused[]=502"
+def test_crashes_in_a_withheld_log_differ_and_give_no_text_away():
+    logs = ["/s/secret.cpp:1: one", "/s/secret.cpp:2: one", "/s/secret.cpp:1: another"]
+    ends = [diagnose(process(SERVED * 30 + log, -signal.SIGABRT, is_withheld=True), [], {}) for log in logs]
+    assert ends[0].key == ends[1].key != ends[2].key
+    assert "secret" not in repr(ends)
+    assert ends[0].size == end(SERVED * 30).size
