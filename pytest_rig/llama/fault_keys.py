@@ -24,6 +24,7 @@ _ASSERTIONS = (
     re.compile(r"Assertion failed: (?P<expression>.*) \(.*?" + _FILE + r": \w+: \d+\)"),
 )
 _ABORT = re.compile(_FILE + r":\d+: (?P<text>.*)")
+_ABORT_IN_ANY_FILE = re.compile(r"\S*?" + _FILE + r":\d+: ")
 _EXCEPTION_TYPE = re.compile(r"(?:throwing an instance of '|exception of type )([\w:]+\w)")
 _EXCEPTION_TEXT = re.compile(r"(?:\bwhat\(\): +|exception of type \S+: )(.*)")
 
@@ -68,6 +69,8 @@ def _abort_lines(reading: Reading) -> list[str]:
     for sign in reading.signs:
         if sign.kind is KINDS["abort"]:
             lines += sign.lines
+    # signs.toml knows an abort by the names of llama.cpp's files. In any other file, it is among the last lines.
+    lines += [line for line in reading.tail if _ABORT_IN_ANY_FILE.match(line)]
     return lines
 
 

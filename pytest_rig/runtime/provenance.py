@@ -47,6 +47,7 @@ class Provenance:
         """By `_program_key`. These include the programs that a test runs in an environment of its own."""
         self._digests: dict[tuple[str | None, str], str | None] = {}
         """Of every file that a boot has loaded, by host and path."""
+        self._has_looked_again = False
 
     @property
     def twins(self) -> list[list[str]]:
@@ -125,8 +126,12 @@ class Provenance:
         """Return a finding for everything that the run's results rest on and that is no longer what it was.
 
         This is for the end of a run: a verdict is about the files that were tested, and others may be in their place
-        by now. It raises no RigFault, so that it cannot keep the rig from being given back.
+        by now. It raises no RigFault, so that it cannot keep the rig from being given back. Only the first call
+        looks, since the hosts are closed after it.
         """
+        if self._has_looked_again:
+            return []
+        self._has_looked_again = True
         alarm = self._hosts.alarm
         if alarm.finding or alarm.past_deadline:
             return []  # the run has already failed for that, and nothing can be started on the hosts

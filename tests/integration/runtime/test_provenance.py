@@ -13,8 +13,8 @@ ALONE = "workers = []\nunset = '-ts'\n"
 
 
 def causes_at_the_end(b):
-    b.session.stop_live()
-    return [(finding.cause, finding.verdict) for finding in b.session.provenance.look_again()]
+    b.session.release()
+    return [(finding.cause, finding.verdict) for finding in b.session.lease.problems]
 
 
 def test_a_link_that_moves_behind_a_wrapper_stops_the_next_boot(bench, sandbox):
@@ -26,13 +26,14 @@ def test_a_link_that_moves_behind_a_wrapper_stops_the_next_boot(bench, sandbox):
     assert "new/llama-server" in finding.message
 
 
+@pytest.mark.parametrize("moves", [True, False])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_link_that_moves_after_the_last_boot_is_found_at_the_end(bench, sandbox, wrapper):
+def test_a_link_that_moves_after_the_last_boot_is_found_at_the_end(bench, sandbox, wrapper, moves):
     b = bench(f"{ALONE}variants.candidate.bin = '{linked_builds(sandbox, wrapper)}'")
     b.serve()
-    assert causes_at_the_end(b) == []
-    move_link(sandbox)
-    assert causes_at_the_end(b) == [(Cause.WRONG_BUILD, Verdict.ERROR)]
+    if moves:
+        move_link(sandbox)
+    assert causes_at_the_end(b) == ([(Cause.WRONG_BUILD, Verdict.ERROR)] if moves else [])
 
 
 @pytest.mark.parametrize("launch", ["bin = 'current'", "bin = 'old', env.LD_LIBRARY_PATH = 'current'"])
