@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from pytest_rig.checks.common.scenario import scenario
-from pytest_rig.checks.quality.divergence import perplexity_of
+from pytest_rig.checks.quality.scoring import perplexity_of
 from pytest_rig.config.checks import REFUSALS, Effective, Mode
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import SERVER

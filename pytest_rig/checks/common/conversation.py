@@ -139,6 +139,14 @@ class Conversation:
         ]
 
 
+def on_slot(server: Server, slot: int) -> dict[str, Any]:
+    """The request option that picks a slot, or no option for an attached server.
+
+    An attached server may be production. A request that names a slot overwrites the conversation that a user has there.
+    """
+    return {} if server.attached else {"id_slot": slot}
+
+
 def require_slots(server: Server, conversations: int) -> None:
     """The boot has shown that the server has the slots that its launch asks for."""
     if server.slots < conversations:

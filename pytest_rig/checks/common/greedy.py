@@ -1,13 +1,16 @@
-"""Greedy answers under conditions in which a healthy build repeats itself exactly: alone, and equally cached."""
+"""Greedy answers, and how two of them differ.
+
+A healthy build repeats a greedy answer exactly if the request runs alone and finds the same tokens in the cache.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from pytest_rig.checks.common.conversation import CACHE_SLACK, refuse_overflow
+from pytest_rig.checks.common.conversation import CACHE_SLACK, on_slot, refuse_overflow
 from pytest_rig.checks.common.prefill import reprefilled, require_cold, warm_prompt
 from pytest_rig.checks.common.scenario import decode_rate, prefill_rate, scenario
 from pytest_rig.core.outcomes import Cause
@@ -16,19 +19,24 @@ from pytest_rig.llama.client import TOP
 from pytest_rig.llama.reply import Reply
 from pytest_rig.runtime.server import Server
 
-Steps = tuple[Sequence[Any], Sequence[Mapping[Any, float]]]
-"""A reply's tokens, and the likeliest at each step."""
-
 
 @dataclass(frozen=True)
 class Difference:
+    """The first token at which two replies differ."""
+
     index: int
     tokens: tuple[int | str | None, int | str | None]
+    """Each reply's token there. None if that reply has already ended."""
     gap: float | None
-    """Nats by which a side preferred its token to the other's; the larger. None: not even among its likeliest."""
+    """By how many nats a side preferred its own token to the other side's: the larger of the two sides' figures.
+
+    None if one side did not even list the other's token among its likeliest.
+    """
     excerpts: tuple[str, str]
+    """Each reply's text around the difference."""
 
     def shown(self, *sides: str) -> tuple[str, ...]:
+        """The two excerpts as lines of evidence, labelled with the names of the two sides."""
         return tuple(f"{side}: {text!r}" for side, text in zip(sides, self.excerpts, strict=True))
 
     def __str__(self) -> str:
@@ -36,53 +44,189 @@ class Difference:
         return f"first at token {self.index} ({self.tokens[0]!r} against {self.tokens[1]!r}), logprob gap {gap}"
 
 
-def _steps(one: Reply, other: Reply) -> tuple[Steps, Steps]:
-    """By id where both builds give ids, and else by text."""
-    if all(reply.tokens or not reply.pieces for reply in (one, other)):
-        return (one.tokens, one.logprobs), (other.tokens, other.logprobs)
-    return (one.pieces, one.piece_logprobs), (other.pieces, other.piece_logprobs)
+class _Steps(NamedTuple):
+    """A reply, token by token. Tokens are either all ids or all pieces of text."""
+
+    tokens: Sequence[Any]
+    logprobs: Sequence[Mapping[Any, float]]
+    """The likeliest tokens at each step."""
+
+    def token_at(self, index: int) -> Any:
+        """The token at this step, or None past the end of the reply."""
+        return self.tokens[index] if index < len(self.tokens) else None
+
+    def gap_at(self, index: int, one: Any, other: Any) -> float | None:
+        """How many nats lie between two tokens at this step. None unless both are among the likeliest."""
+        likeliest = self.logprobs[index] if index < len(self.logprobs) else {}
+        if one not in likeliest or other not in likeliest:
+            return None
+        return abs(likeliest[one] - likeliest[other])
 
 
-def difference(one: Reply, other: Reply) -> Difference | None:
-    (ours, our_tops), (others, other_tops) = _steps(one, other)
-    if one.text == other.text and ours == others:
-        return None
-    index = shared_start(ours, others)
-    mine, theirs = (tokens[index] if index < len(tokens) else None for tokens in (ours, others))
-    gaps = [
-        abs(top[mine] - top[theirs]) if mine in top and theirs in top else None
-        for tops in (our_tops, other_tops)
-        for top in [tops[index] if index < len(tops) else {}]
-    ]
-    gap = None if None in gaps else max(gap for gap in gaps if gap is not None)
-    at = shared_start(one.text, other.text)
-    return Difference(
-        index, (mine, theirs), gap, (one.text[max(0, at - 30) : at + 40], other.text[max(0, at - 30) : at + 40])
-    )
-
-
-def logprob_drift(one: Reply, other: Reply) -> float | None:
-    """The most by which the two disagree on a token that both chose, up to their first difference."""
-    (ours, our_tops), (others, other_tops) = _steps(one, other)
-    steps = zip(ours[: shared_start(ours, others)], our_tops, other_tops, strict=False)
-    return max((abs(a[token] - b[token]) for token, a, b in steps if token in a and token in b), default=None)
+def _comparable_steps(one: Reply, other: Reply) -> tuple[_Steps, _Steps]:
+    """The steps of both replies: by token id, or by text if either build gives no ids."""
+    lacks_ids = any(reply.pieces and not reply.tokens for reply in (one, other))
+    if lacks_ids:
+        return _Steps(one.pieces, one.piece_logprobs), _Steps(other.pieces, other.piece_logprobs)
+    return _Steps(one.tokens, one.logprobs), _Steps(other.tokens, other.logprobs)
 
 
 def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+    """The length of the longest prefix that two sequences have in common."""
+    for index, (left, right) in enumerate(zip(one, other, strict=False)):
+        if left != right:
+            return index
+    return min(len(one), len(other))
+
+
+def difference(one: Reply, other: Reply) -> Difference | None:
+    """Where two replies first differ, or None if they have the same tokens and text."""
+    left, right = _comparable_steps(one, other)
+    if one.text == other.text and left.tokens == right.tokens:
+        return None
+    index = shared_start(left.tokens, right.tokens)
+    tokens = (left.token_at(index), right.token_at(index))
+    left_gap = left.gap_at(index, *tokens)
+    right_gap = right.gap_at(index, *tokens)
+    gap = None if left_gap is None or right_gap is None else max(left_gap, right_gap)
+
+    character = shared_start(one.text, other.text)
+    around = slice(max(0, character - 30), character + 40)
+    return Difference(index, tokens, gap, (one.text[around], other.text[around]))
+
+
+def logprob_drift(one: Reply, other: Reply) -> float | None:
+    """The largest difference between the two replies' logprobs of a token, over the tokens that they start with.
+
+    None if they share no first token, or give no logprobs.
+    """
+    left, right = _comparable_steps(one, other)
+    shared = left.tokens[: shared_start(left.tokens, right.tokens)]
+    drifts = []
+    for token, left_logprobs, right_logprobs in zip(shared, left.logprobs, right.logprobs, strict=False):
+        if token in left_logprobs and token in right_logprobs:
+            drifts.append(abs(left_logprobs[token] - right_logprobs[token]))
+    return max(drifts, default=None)
+
+
+def lacks_logprobs(reply: Reply, index: int) -> bool:
+    """Whether the reply has a token at this step, but no logprobs for it. That is so for a speculative draft."""
+    return index < len(reply.piece_logprobs) and not reply.piece_logprobs[index]
+
+
+def fill_in_logprobs(server: Server, prompt: Sequence[int], reply: Reply, index: int) -> None:
+    """Asks the server for the logprobs of one step of a reply, and writes them into the reply.
+
+    The step is asked for as the first token of a new answer, because a first token is never drafted.
+    """
+    earlier = reply.tokens[:index] if reply.tokens else server.tokenize("".join(reply.pieces[:index]))
+    step = server.complete([*prompt, *earlier], 1, cache_prompt=False, ignore_eos=True, n_probs=TOP)
+    if step.piece_logprobs:
+        reply.logprobs[index] = step.logprobs[0]
+        reply.piece_logprobs[index] = step.piece_logprobs[0]
+
+
+def distance(server: Server, prompt: Sequence[int], one: Reply, other: Reply) -> float:
+    """How far apart two replies to one prompt are, in nats: the larger of their drift and their gap.
+
+    It is infinite if the gap cannot be measured. The server is asked only for logprobs that the replies lack.
+    """
+    drift = logprob_drift(one, other) or 0.0
+    differs = difference(one, other)
+    if differs is None:
+        return drift
+    for reply in (one, other):
+        if lacks_logprobs(reply, differs.index):
+            fill_in_logprobs(server, prompt, reply, differs.index)
+    rescored = difference(one, other)
+    if rescored is None or rescored.gap is None:
+        return math.inf
+    return max(drift, rescored.gap)
 
 
 @dataclass
 class Greedy(Result):
+    """One server's greedy answers. A case is one prompt, cold or warm, as in "prompt 1 (512 tokens), cold"."""
+
     answers: dict[str, list[Reply]] = field(default_factory=dict, repr=False)
-    """By case, one for each loop."""
+    """By case, one reply for each loop."""
     prompts: dict[str, Sequence[int]] = field(default_factory=dict, repr=False)
+    """By case."""
+
+    def add_answer(self, case: str, prompt: Sequence[int], reply: Reply) -> None:
+        self.answers.setdefault(case, []).append(reply)
+        self.prompts[case] = prompt
 
     @property
     def unrepeatable(self) -> dict[str, Difference]:
-        found = ((case, difference(first, again)) for case, (first, *rest) in self.answers.items() for again in rest)
-        return {case: differs for case, differs in found if differs}
+        """The cases in which a later loop got another answer than the first, each with the difference."""
+        found = {}
+        for case, (first, *later) in self.answers.items():
+            for reply in later:
+                if differs := difference(first, reply):
+                    found[case] = differs
+        return found
+
+
+@dataclass
+class _Asker:
+    """Sends the requests of `greedy`, and keeps the replies from which its metrics and findings are made."""
+
+    server: Server
+    result: Greedy
+    generated: int
+    cold: list[Reply] = field(default_factory=list)
+    """The replies to all requests that had to be cold."""
+    timed: list[Reply] = field(default_factory=list)
+    """Those cold replies whose speed is recorded."""
+    cache_misses: list[tuple[int, str]] = field(default_factory=list)
+    """For each warm request that was prefilled again: how many tokens were lost, and a description."""
+
+    def _complete(self, prompt: Sequence[int], n_predict: int, slot: int, **options: Any) -> Reply:
+        options |= on_slot(self.server, slot)
+        return self.server.complete(prompt, n_predict, ignore_eos=True, n_probs=TOP, **options)
+
+    def ask_cold(self, case: str, prompt: Sequence[int], slot: int) -> Reply:
+        """Asks with the cache off, and records the answer."""
+        reply = self._complete(prompt, self.generated, slot, cache_prompt=False)
+        self.cold.append(reply)
+        self.result.add_answer(f"{case}, cold", prompt, reply)
+        return reply
+
+    def ask_warm(self, case: str, prompt: Sequence[int], slot: int, cold: Reply) -> None:
+        """Asks again right after the `cold` reply, so that the cache must be used, and records the answer."""
+        kind = "warm" if self.server.caching.rolls_back else "continued"
+        again = warm_prompt(self.server, prompt, cold)
+        reply = self._complete(again, self.generated, slot)
+        self.result.add_answer(f"{case}, {kind}", again, reply)
+        self.result.measure("warm_ttft", reply.ttft)
+        lost = reprefilled(self.server, prompt, reply)
+        if lost > CACHE_SLACK:
+            self.cache_misses.append((lost, f"{case} should have been warm, but {reply.cached} tokens were cached"))
+        if len(self.timed) == 1:
+            # Does the server ignore `cache_prompt: false`? That shows only while the prompt is in the slot, and a
+            # server that clears idle slots has dropped it by the next loop.
+            self.cold.append(self._complete(prompt, 1, slot, cache_prompt=False))
+
+    def finish(self) -> None:
+        """Adds the rates, and the findings on the cache and on empty replies, to the result."""
+        result = self.result
+        if self.cache_misses:
+            lost_tokens = sum(lost for lost, _ in self.cache_misses)
+            first_miss = self.cache_misses[0][1]
+            result.find(Cause.CACHE_NOT_REUSED, first_miss, key="warm-prompt-prefilled-again", size=lost_tokens)
+        if all(require_cold(result, reply) for reply in self.cold):
+            settled = self.timed[1:] or self.timed  # the first request pays for a GPU's warm-up
+            result.measure("prefill_rate", prefill_rate(settled))
+            result.measure("ttft", max(reply.ttft or 0.0 for reply in settled))
+        result.measure("decode_rate", decode_rate(self.timed))
+
+        empty_cases = []
+        for case, replies in result.answers.items():
+            empty_cases += [case for reply in replies if not reply.text]
+        if empty_cases:
+            message = f"{empty_cases[0]} got an empty reply, which cannot be compared with anything"
+            result.find(Cause.DEGENERATE_OUTPUT, message, key="empty-replies", size=len(empty_cases))
 
 
 @scenario
@@ -96,64 +240,38 @@ def greedy(
     cold_only: Sequence[Sequence[int]] = (),
     every_slot: bool = False,
 ) -> Greedy:
-    """The last slot goes first, as in the request that proved the server ready. `cold_only` prompts are not timed."""
-    asked = [*((prompt, True) for prompt in prompts), *((prompt, False) for prompt in cold_only)]
-    goes_on = not server.caching.rolls_back
-    refuse_overflow(server, 1, max(len(prompt) for prompt, _ in asked) + generated * (1 + (warm and goes_on)))
+    """Asks each prompt `loops` times with the cache off, and returns the answers of `generated` tokens each.
+
+    With `warm`, each of `prompts` is also asked from the cache. The `cold_only` prompts never are, and are not timed.
+    The last slot is used, as by the request that proved the server ready; `every_slot` goes on to the others.
+    """
+    # Where the cache cannot be wound back, the warm prompt holds the cold answer too.
+    answers_in_context = 2 if warm and not server.caching.rolls_back else 1
+    longest = max(len(prompt) for prompt in (*prompts, *cold_only))
+    refuse_overflow(server, 1, longest + generated * answers_in_context)
+
     result = Greedy(f"Greedy answers of {server.launch}")
-    slots = range(server.slots - 1, -1, -1) if every_slot else [server.slots - 1]
-    cold: list[Reply] = []
-    timed: list[Reply] = []
-    for loop in range(loops):
-        server.test.say(f"greedy answers of {server.launch}, loop {loop + 1} of {loops}")
+    asker = _Asker(server, result, generated)
+    slots = list(reversed(range(server.slots))) if every_slot else [server.slots - 1]
+    for loop in range(1, loops + 1):
+        server.test.say(f"greedy answers of {server.launch}, loop {loop} of {loops}")
         for slot in slots:
-            for number, (prompt, is_main) in enumerate(asked, 1):
-                case = f"prompt {number} ({len(prompt)} tokens)" + f" on slot {slot}" * every_slot
-                options = {"id_slot": slot, "ignore_eos": True, "n_probs": TOP}
-                cold.append(server.complete(prompt, generated, cache_prompt=False, **options))
-                result.answers.setdefault(f"{case}, cold", []).append(cold[-1])
-                result.prompts[f"{case}, cold"] = prompt
-                timed += cold[-1:] * is_main
-                if warm and is_main:
-                    kind = f"{case}, {'continued' if goes_on else 'warm'}"
-                    result.prompts[kind] = warm_prompt(server, prompt, cold[-1])
-                    again = server.complete(result.prompts[kind], generated, **options)
-                    result.answers.setdefault(kind, []).append(again)
-                    result.measure("warm_ttft", again.ttft)
-                    if reprefilled(server, prompt, again) > CACHE_SLACK and not result.findings:
-                        result.find(Cause.CACHE_NOT_REUSED, f"{case} was to be warm, but {again.cached} were cached")
-                    if len(timed) == 1:  # where idle slots are cleared, only now could the cache pass for a prefill
-                        cold.append(server.complete(prompt, 1, cache_prompt=False, **options))
-    if all(require_cold(result, reply) for reply in cold):
-        settled = timed[1:] or timed  # the first pays for a GPU's warm-up
-        result.measure("prefill_rate", prefill_rate(settled))
-        result.measure("ttft", max(reply.ttft or 0.0 for reply in settled))
-    result.measure("decode_rate", decode_rate(timed))
-    if empty := [case for case, replies in result.answers.items() if not all(reply.text for reply in replies)]:
-        result.find(Cause.DEGENERATE_OUTPUT, f"{empty[0]} got an empty reply, which matches nothing")
-    result.texts[f"answers of {server.launch}"] = "\n".join(f"{c}: {r[0].text}" for c, r in result.answers.items())
+            for number, prompt in enumerate((*prompts, *cold_only), 1):
+                case = f"prompt {number} ({len(prompt)} tokens)"
+                if every_slot:
+                    case += f" on slot {slot}"
+                cold = asker.ask_cold(case, prompt, slot)
+                is_cold_only = number > len(prompts)
+                if is_cold_only:
+                    continue
+                asker.timed.append(cold)
+                if warm:
+                    asker.ask_warm(case, prompt, slot, cold)
+    asker.finish()
+    result.texts[f"answers of {server.launch}"] = "\n".join(answer_lines(result))
     return result
 
 
-def lacks_logprobs(reply: Reply, index: int) -> bool:
-    """As a token does that speculation drafted."""
-    return index < len(reply.piece_logprobs) and not reply.piece_logprobs[index]
-
-
-def fill_in_logprobs(server: Server, prompt: Sequence[int], reply: Reply, index: int) -> None:
-    """Asks for that step alone: the first token of an answer is never drafted."""
-    before = reply.tokens[:index] if reply.tokens else server.tokenize("".join(reply.pieces[:index]))
-    step = server.complete([*prompt, *before], 1, cache_prompt=False, ignore_eos=True, n_probs=TOP)
-    if step.piece_logprobs:
-        reply.logprobs[index], reply.piece_logprobs[index] = step.logprobs[0], step.piece_logprobs[0]
-
-
-def distance(server: Server, prompt: Sequence[int], one: Reply, other: Reply) -> float:
-    """In nats: the drift, or the gap where they part. A gap that cannot be measured is infinite."""
-    drift, differs = logprob_drift(one, other) or 0.0, difference(one, other)
-    if differs is None:
-        return drift
-    for reply in (reply for reply in (one, other) if lacks_logprobs(reply, differs.index)):
-        fill_in_logprobs(server, prompt, reply, differs.index)
-    gap = (difference(one, other) or differs).gap
-    return math.inf if gap is None else max(drift, gap)
+def answer_lines(result: Greedy) -> list[str]:
+    """One line for each case, with its first answer."""
+    return [f"{case}: {replies[0].text}" for case, replies in result.answers.items()]

@@ -1,18 +1,24 @@
-"""Greedy parity between two launches, each first held against itself."""
+"""Whether two launches give the same greedy answers. Each must first repeat its own.
+
+`parity` boots the two sides and collects their `Answers`. `compare_answers` judges those, and sees no server.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.checks.common import prose
+from pytest_rig.checks.common.comparison import launch_of
 from pytest_rig.checks.common.conversation import that_fit
 from pytest_rig.checks.common.greedy import (
     Difference,
     Greedy,
+    answer_lines,
     difference,
     fill_in_logprobs,
     greedy,
@@ -20,7 +26,7 @@ from pytest_rig.checks.common.greedy import (
     logprob_drift,
 )
 from pytest_rig.config.bars import at_most
-from pytest_rig.config.layers import Variant
+from pytest_rig.config.layers import Tolerances, Variant
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
@@ -39,24 +45,75 @@ measures(
 
 _NEAR_TIE = 0.31
 """Nats. No difference that was known to be harmless had a larger gap."""
-_DEEP = 5000
-"""Past 4,096, where windows and positions end."""
-_FIT_SLACK = 0.9
-"""What `--fit` chooses follows free memory a little."""
+_DEEP_PROMPT = 5000
+"""Tokens. That is past 4,096, where many attention windows and position tables end."""
+_LEAST_FITTED_SHARE = 0.9
+"""What `--fit` chooses varies a little with free memory, so the candidate may get a tenth less."""
+
+
+@dataclass(frozen=True)
+class Strictness:
+    """The settings that a parity comparison needs from the candidate's variant."""
+
+    exact: bool = True
+    """Any difference fails. Otherwise only one beyond the `tolerances` does."""
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    how_to_accept: str = ""
+    """The advice that a finding gives when a difference lies within the tolerances."""
+
+    @classmethod
+    def of(cls, launch: Launch) -> Strictness:
+        variant = variant_of(launch)
+        return cls(variant.exact, variant.tolerances, how_to_accept(launch))
+
+
+def variant_of(launch: Launch) -> Variant:
+    """The launch's table under `variants` in rigs.toml, or the defaults if it has none."""
+    return launch.rig.variants.get(launch.variant, Variant())
+
+
+def how_to_accept(launch: Launch) -> str:
+    """Tells the user where to allow small differences for this launch's variant."""
+    return f"to accept that, set `exact = false` in [rigs.{launch.rig.name}.variants.{launch.variant}]"
 
 
 @dataclass
 class Parity(Result):
     differences: dict[str, Difference] = field(default_factory=dict, repr=False)
-    """By case."""
+    """By case: the one with the widest gap among its loops."""
 
 
-def variant_of(launch: Launch) -> Variant:
-    return launch.rig.variants.get(launch.variant, Variant())
+@dataclass(frozen=True)
+class Prompts:
+    """The prompts that both sides are asked, as token ids."""
+
+    main: list[list[int]]
+    cold_only: list[list[int]]
+    """These are never asked warm, and their speed is not recorded."""
 
 
-def how_to_accept(launch: Launch) -> str:
-    return f"to accept that, set `exact = false` in [rigs.{launch.rig.name}.variants.{launch.variant}]"
+@dataclass(frozen=True)
+class Fit:
+    """How much of the model and the context one boot got."""
+
+    context: int
+    offloaded_layers: int
+    lines: tuple[str, ...] = ()
+    """The log lines in which `--fit` says what it changed. Empty if it changed nothing."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What `parity` collects from one boot."""
+
+    name: str
+    """Of the launch, for messages."""
+    greedy: Greedy
+    is_baseline: bool = False
+    code: object = None
+    """Equal for two servers that have loaded the same files. None for an attached server."""
+    fit: Fit | None = None
+    """None for an attached server."""
 
 
 def parity(
@@ -71,126 +128,221 @@ def parity(
     every_slot: bool = False,
     deep: bool = False,
 ) -> Parity:
-    """Each side is a variant's name or a `rig.plan(...)`. `lengths` are the prompts'; by default the cell's `sizes`.
+    """Compares the greedy answers of two sides. Each is a variant's name or a `rig.plan(...)`.
 
-    Cold answers are compared with cold ones and warm with warm, since the two differ harmlessly. `cold_lengths` are
-    those of further prompts, which are never asked warm and whose speed is not recorded. `deep` adds one such of 5,000
-    tokens, or as many as a slot holds, unless the rig sets its own `lengths`.
+    `lengths` are the prompts' lengths; by default they come from the cell's `sizes`. With `warm`, the prompts are also
+    asked from the cache. Cold answers are compared with cold ones and warm with warm, since the two differ harmlessly.
+
+    `cold_lengths` are those of further prompts, which are never asked warm and whose speed is not recorded. `deep` adds
+    one such prompt of 5,000 tokens, or of as many as a slot holds, unless the rig sets its own `lengths`.
     """
-    launches = [rig.plan(side) if isinstance(side, str) else side for side in (reference, candidate)]
-    sizes, rng = launches[1].sizes, rig.test.random("parity")
-    live = rig.session.live
-    order = [1, 0] if live and live.launch.key == launches[1].key else [0, 1]
-    prompts: list[list[int]] = []
-    cold_only: list[list[int]] = []
-    sides: dict[int, Greedy] = {}
-    servers: dict[int, Server] = {}
-    for index in order:
-        server = servers[index] = rig.serve(launches[index], fresh=bool(sides) and launches[0].key == launches[1].key)
-        if not prompts:
-            wanted = (lengths or [sizes.prompt] * sizes.prompts, cold_lengths)
-            fitting = [that_fit(server, each, 2 * sizes.generated) for each in wanted]
-            if deep and "lengths" not in sizes.model_fields_set:
-                fitting[1].append(min(_DEEP, server.slot_context - 2 * sizes.generated))
-            prompts, cold_only = ([prose.prompt(server, rng, n) for n in each] for each in fitting)
-        side = sides[index] = greedy(
-            server, prompts, sizes.generated, loops=max(2, loops), warm=warm, cold_only=cold_only, every_slot=every_slot
+    launches = {"reference": launch_of(rig, reference), "candidate": launch_of(rig, candidate)}
+    launch = launches["candidate"]
+    sizes = launch.sizes
+    rng = rig.test.random("parity")
+
+    order = ["reference", "candidate"]
+    if rig.session.live and rig.session.live.launch.key == launch.key:
+        order.reverse()  # which saves a boot
+    # Two equal launches would otherwise share a boot, and that would be compared with itself.
+    are_equal = launches["reference"].key == launch.key
+
+    prompts = None
+    servers: dict[str, Server] = {}
+    collected: dict[str, Answers] = {}
+    for side in order:
+        server = rig.serve(launches[side], fresh=are_equal and side == order[1])
+        if prompts is None:
+            main_lengths = lengths or [sizes.prompt] * sizes.prompts
+            adds_deep = deep and "lengths" not in sizes.model_fields_set
+            prompts = _make_prompts(server, rng, main_lengths, cold_lengths, sizes.generated, deep=adds_deep)
+        servers[side] = server
+        collected[side] = collect_answers(
+            server, prompts, sizes.generated, loops=max(2, loops), warm=warm, every_slot=every_slot
         )
-        side.label = ("reference", "candidate")[index]
-        if every_slot:
-            side.answers[f"the first request after boot, on slot {server.slots - 1}"] = [server.deployment.first_reply]
-    for index in reversed(order):
-        _score_drafted_steps(rig, servers[index], sides[index], sides[1 - index])
-    builds = [servers[index].deployment.identity(SERVER).code for index in (0, 1) if not servers[index].attached]
-    result = _compare(sides[0], sides[1], *launches, other_build=builds[:1] != builds[1:])
-    result.findings += _shrunk(servers[0], servers[1])
+        collected[side].greedy.label = side
+
+    first, second = order
+    for side, other in ((second, first), (first, second)):  # the second is still running
+        _score_drafted_steps(rig, servers[side], collected[side].greedy, collected[other].greedy)
+
+    result = compare_answers(collected["reference"], collected["candidate"], Strictness.of(launch))
+    result.launch = launch
     rig.test.add(result)
     return result
 
 
-def _score_drafted_steps(rig: Rig, server: Server, side: Greedy, other: Greedy) -> None:
-    """Where the sides part at a token that has no logprobs. If the side's launch has been stopped, it boots again."""
-    for case in side.prompts.keys() & other.answers.keys():
-        for reply in side.answers[case]:
-            for differs in filter(None, (difference(reply, theirs) for theirs in other.answers[case])):
-                if lacks_logprobs(reply, differs.index):
-                    server = rig.serve(server.launch) if server.deployment.stopped else server
-                    fill_in_logprobs(server, side.prompts[case], reply, differs.index)
+def _make_prompts(
+    server: Server,
+    rng: random.Random,
+    lengths: Sequence[int],
+    cold_lengths: Sequence[int],
+    generated: int,
+    *,
+    deep: bool,
+) -> Prompts:
+    """Seeded prompts of these lengths, less the default lengths that the server's slots cannot hold."""
+    room_for_answers = 2 * generated
+    lengths = that_fit(server, lengths, room_for_answers)
+    cold_lengths = that_fit(server, cold_lengths, room_for_answers)
+    if deep:
+        cold_lengths.append(min(_DEEP_PROMPT, server.slot_context - room_for_answers))
+    main = [prose.prompt(server, rng, length) for length in lengths]
+    cold_only = [prose.prompt(server, rng, length) for length in cold_lengths]
+    return Prompts(main, cold_only)
 
 
-def _shrunk(reference: Server, candidate: Server) -> list[Finding]:
-    """`--fit` would hide a candidate that needs more memory."""
-    if candidate.attached or reference.attached or not (lines := candidate.log.reading.fitted):
-        return []
-    old, new = (int(server.log.reading.settings.get("offloaded", 0)) for server in (reference, candidate))
-    if new >= _FIT_SLACK * old and candidate.context >= _FIT_SLACK * reference.context:
-        return []
-    got = f"{candidate.context} tokens and {new} offloaded layers, against {reference.context} and {old}"
-    return [Finding(Cause.CONFIG_DRIFT, f"--fit left {candidate.launch} with {got}", SERVER, tuple(lines))]
+def collect_answers(
+    server: Server, prompts: Prompts, generated: int, *, loops: int, warm: bool, every_slot: bool
+) -> Answers:
+    """Asks one server all the prompts. `greedy` explains the keywords."""
+    answers = greedy(
+        server, prompts.main, generated, loops=loops, warm=warm, cold_only=prompts.cold_only, every_slot=every_slot
+    )
+    if every_slot:
+        case = f"the first request after boot, on slot {server.slots - 1}"
+        answers.answers[case] = [server.deployment.first_reply]
+    name = str(server.launch)
+    if server.attached:
+        return Answers(name, answers)
+    reading = server.log.reading
+    fit = Fit(server.context, int(reading.settings.get("offloaded", 0)), tuple(reading.fitted))
+    code = server.deployment.identity(SERVER).code
+    return Answers(name, answers, server.launch.variant == BASELINE, code, fit)
 
 
-def _compare(
-    reference: Greedy, candidate: Greedy, reference_launch: Launch, launch: Launch, *, other_build: bool
-) -> Parity:
-    result = Parity(f"Parity of {launch} with {reference_launch}", launch=launch, parts=[candidate])
-    at_fault = reference_launch.variant == BASELINE
-    for finding in reference.findings:
-        message = f"{reference_launch}: {finding.message}"
-        result.findings.append(dataclasses.replace(finding, message=message, blameless=at_fault))
-    if reference.answers.keys() != candidate.answers.keys():
-        result.find(Cause.NOT_MEASURED, "the two launches differ in slots or checkpoints, so answers cannot be paired")
-        return result
-    if reference.unrepeatable:
-        case, differs = next(iter(reference.unrepeatable.items()))
-        result.find(None, f"the reference does not repeat itself, so no parity can be shown: {case}, {differs}")
-        return result
+def _score_drafted_steps(rig: Rig, server: Server, ours: Greedy, theirs: Greedy) -> None:
+    """Fills in `ours` with the logprobs that it lacks where it differs from `theirs`, as it does under speculation.
 
-    pairs = {case: (reference.answers[case][0], replies) for case, replies in candidate.answers.items()}
-    found = ((case, difference(theirs, ours)) for case, (theirs, replies) in pairs.items() for ours in replies)
-    result.differences = {case: differs for case, differs in found if differs}
-    drifts = [logprob_drift(theirs, ours) for theirs, replies in pairs.values() for ours in replies]
-    result.measure("differences", len(result.differences))
-    result.measure("compared_tokens", sum(reply.generated for _, replies in pairs.values() for reply in replies))
-    result.measure("logprob_drift", max((drift for drift in drifts if drift is not None), default=None))
-    for rate in ("prefill", "decode"):
-        if all(f"{rate}_rate" in side.metrics for side in (reference, candidate)):
-            result.measure(f"{rate}_ratio", candidate[f"{rate}_rate"] / reference[f"{rate}_rate"])
-    if result.differences:
-        old, new = (
-            [f"{case}: {replies[0].text}" for case, replies in s.answers.items()] for s in (reference, candidate)
-        )
-        result.texts["diff"] = "\n".join(difflib.unified_diff(old, new, "reference", "candidate", lineterm=""))
-    _set_bars(result, launch, repeats=not candidate.unrepeatable, other_build=other_build)
+    `server` gave `ours`. If it has been stopped since, its launch is booted again.
+    """
+    for case in ours.prompts.keys() & theirs.answers.keys():
+        for our_reply in ours.answers[case]:
+            for their_reply in theirs.answers[case]:
+                differs = difference(our_reply, their_reply)
+                if differs is None or not lacks_logprobs(our_reply, differs.index):
+                    continue
+                if server.deployment.stopped:
+                    server = rig.serve(server.launch)
+                fill_in_logprobs(server, ours.prompts[case], our_reply, differs.index)
+
+
+def compare_answers(reference: Answers, candidate: Answers, strictness: Strictness) -> Parity:
+    """Compares each of the candidate's answers with the reference's first answer in the same case."""
+    result = Parity(f"Parity of {candidate.name} with {reference.name}", parts=[candidate.greedy])
+    for finding in reference.greedy.findings:
+        message = f"{reference.name}: {finding.message}"
+        # The prefix keeps a fault of the reference apart from the same fault of the candidate.
+        key = f"reference:{finding.key}" if finding.key else None
+        result.findings.append(dataclasses.replace(finding, message=message, key=key, blameless=reference.is_baseline))
+
+    if reference.greedy.answers.keys() != candidate.greedy.answers.keys():
+        message = "the two launches differ in slots or checkpoints, so answers cannot be paired"
+        result.find(Cause.NOT_MEASURED, message, key="answers-cannot-be-paired", cut_short=True)
+    elif unrepeatable := reference.greedy.unrepeatable:
+        case, differs = next(iter(unrepeatable.items()))
+        message = f"the reference does not repeat itself, so no parity can be shown: {case}, {differs}"
+        result.find(None, message, key="reference-does-not-repeat-itself", size=len(unrepeatable), cut_short=True)
+    else:
+        _measure(result, reference.greedy, candidate.greedy)
+        if strictness.exact:
+            _require_equal(result, reference, candidate, strictness)
+        else:
+            _require_close(result, strictness.tolerances.logprob)
+    _check_fit(result, reference, candidate)
     return result
 
 
-def _set_bars(result: Parity, launch: Launch, *, repeats: bool, other_build: bool) -> None:
-    variant = variant_of(launch)
+def _measure(result: Parity, reference: Greedy, candidate: Greedy) -> None:
+    """Adds to the result the differences between the two sides' answers, and the metrics of both."""
+    drifts = []
+    compared_tokens = 0
+    for case, replies in candidate.answers.items():
+        expected = reference.answers[case][0]
+        for reply in replies:
+            compared_tokens += reply.generated
+            differs = difference(expected, reply)
+            earlier = result.differences.get(case)
+            if differs and (earlier is None or _width(differs) >= _width(earlier)):
+                result.differences[case] = differs
+            drift = logprob_drift(expected, reply)
+            if drift is not None:
+                drifts.append(drift)
+    result.measure("differences", len(result.differences))
+    result.measure("compared_tokens", compared_tokens)
+    result.measure("logprob_drift", max(drifts, default=None))
+    for phase in ("prefill", "decode"):
+        rate = f"{phase}_rate"
+        if rate in reference.metrics and rate in candidate.metrics:
+            result.measure(f"{phase}_ratio", candidate[rate] / reference[rate])
+    gaps = [differs.gap for differs in result.differences.values() if differs.gap is not None]
+    result.measure("logprob_gap", max(gaps, default=0.0))
+    if result.differences:
+        old, new = answer_lines(reference), answer_lines(candidate)
+        result.texts["diff"] = "\n".join(difflib.unified_diff(old, new, "reference", "candidate", lineterm=""))
 
-    def shown(case: str, why: str) -> Finding:
-        differs = result.differences[case]
-        return Finding(
-            Cause.PARITY_BROKEN, f"{why}{case}: {differs}", "server", differs.shown("reference", "candidate")
-        )
 
-    gaps = {case: differs.gap for case, differs in result.differences.items()}
-    result.measure("logprob_gap", max((gap for gap in gaps.values() if gap is not None), default=0.0))
-    if variant.exact:
-        result.bars["differences"] = at_most(0)
-        if result.differences:
-            why = "" if repeats else "the candidate does not even repeat itself; "
-            widest = max(math.inf if gap is None else gap for gap in gaps.values())
-            if repeats and other_build and widest <= min(_NEAR_TIE, variant.tolerances.logprob):
-                why = (
-                    f"two different builds part only at near ties ({widest:.3f} nats at most), as those do that round "
-                    f"differently; {how_to_accept(launch)}; "
-                )
-            result.on_miss["differences"] = shown(next(iter(result.differences)), why)
+def _width(differs: Difference) -> float:
+    """The gap of a difference in nats. One that could not be measured is infinite."""
+    return math.inf if differs.gap is None else differs.gap
+
+
+def _require_equal(result: Parity, reference: Answers, candidate: Answers, strictness: Strictness) -> None:
+    """Sets the bar of an exact variant, which allows no difference, and says what a miss of it means."""
+    result.bars["differences"] = at_most(0)
+    if not result.differences:
         return
-    tolerance = variant.tolerances.logprob
+    widest = max(map(_width, result.differences.values()))
+    only_near_ties = widest <= min(_NEAR_TIE, strictness.tolerances.logprob)
+    explanation = ""
+    if candidate.greedy.unrepeatable:
+        explanation = "the candidate does not even repeat itself; "
+    elif only_near_ties and reference.code != candidate.code:
+        explanation = (
+            f"the two builds differ only at near ties ({widest:.3f} nats at most), as builds do that round "
+            f"differently; {strictness.how_to_accept}; "
+        )
+    first_case = next(iter(result.differences))
+    result.on_miss["differences"] = _finding_of(result, first_case, explanation)
+
+
+def _require_close(result: Parity, tolerance: float) -> None:
+    """Sets the bars of a variant that is not exact, whose logprobs may differ by `tolerance` nats."""
     result.notes.append(f"not exact: parity is judged by logprobs, within {tolerance:g} nats")
-    result.bars |= {"logprob_gap": at_most(tolerance), "logprob_drift": at_most(tolerance)}
-    if unbounded := [case for case, gap in gaps.items() if gap is None]:
-        result.findings.append(shown(unbounded[0], ""))
+    result.bars["logprob_gap"] = at_most(tolerance)
+    result.bars["logprob_drift"] = at_most(tolerance)
+    gaps = {case: differs.gap for case, differs in result.differences.items() if differs.gap is not None}
+    unmeasured = [case for case in result.differences if case not in gaps]
+    if unmeasured:
+        finding = _finding_of(result, unmeasured[0])
+        result.findings.append(dataclasses.replace(finding, key="chose-an-unlikely-token", size=len(unmeasured)))
     elif gaps:
-        result.on_miss["logprob_gap"] = shown(max(gaps, key=lambda case: gaps[case] or 0.0), "")
+        widest_case = max(gaps, key=gaps.__getitem__)
+        result.on_miss["logprob_gap"] = _finding_of(result, widest_case)
+
+
+def _finding_of(result: Parity, case: str, explanation: str = "") -> Finding:
+    """A finding that shows where the two sides' answers differ in one case."""
+    differs = result.differences[case]
+    evidence = differs.shown("reference", "candidate")
+    return Finding(Cause.PARITY_BROKEN, f"{explanation}{case}: {differs}", SERVER, evidence)
+
+
+def _check_fit(result: Parity, reference: Answers, candidate: Answers) -> None:
+    """Adds a finding if `--fit` gave the candidate clearly less context or fewer layers than the reference.
+
+    Otherwise `--fit` would hide that the candidate needs more memory.
+    """
+    old, new = reference.fit, candidate.fit
+    if old is None or new is None or not new.lines:
+        return
+    share = new.context / old.context
+    if old.offloaded_layers:
+        share = min(share, new.offloaded_layers / old.offloaded_layers)
+    if share >= _LEAST_FITTED_SHARE:
+        return
+    message = (
+        f"--fit left {candidate.name} with {new.context} tokens and {new.offloaded_layers} offloaded layers, "
+        f"against {old.context} and {old.offloaded_layers}"
+    )
+    result.find(Cause.CONFIG_DRIFT, message, lines=new.lines, key="fit-gave-less", size=1 - share)

@@ -1,9 +1,13 @@
-"""Gate G: a slot's saved state equals the baseline's. This sees changes that no top token shows."""
+"""Whether two launches save the same state of a slot. This sees changes that are too small to move a top token.
+
+`state_parity` boots the two sides and collects their `States`. `compare_states` judges those, and sees no server.
+"""
 
 from __future__ import annotations
 
+import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,15 +15,15 @@ from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import refuse_overflow, that_fit
 from pytest_rig.checks.common.greedy import difference, logprob_drift
 from pytest_rig.checks.common.prefill import require_cold
-from pytest_rig.checks.parity.answers import how_to_accept, variant_of
+from pytest_rig.checks.parity.answers import Strictness
 from pytest_rig.config.bars import at_most
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
+from pytest_rig.llama import state_file
 from pytest_rig.llama.client import TOP
 from pytest_rig.llama.reply import Reply
-from pytest_rig.llama.state_file import StateDifference, compare
-from pytest_rig.plan.launch import Launch
+from pytest_rig.llama.state_file import StateDifference
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 
@@ -30,129 +34,221 @@ measures(
 )
 
 _SAME_LOGPROB = 1e-4
-"""Nats: builds print their numbers with different precision."""
+"""Nats. It is not zero, because builds print their numbers with different precision."""
 
-Prompts = Mapping[int, list[int]]
-"""By length."""
+Differences = Mapping[int, StateDifference | None]
+"""By prompt length, for each pair of files that are not identical. None: their tensors cannot be matched up."""
 
 
 @dataclass
-class _States:
-    """Of one boot, by length."""
+class States:
+    """What `state_parity` collects from one boot. The dictionaries are by prompt length."""
 
-    server: Server
+    name: str
+    """Of the launch, for messages."""
     version: int | None = None
+    """Of the file format."""
+    layout: tuple[object, ...] = ()
+    """The build, the KV types and the kind of attention. Files that differ in these need not look alike."""
+    window: int = 0
+    """How many tokens a sliding-window model keeps; 0 for other models."""
     digests: dict[int, str] = field(default_factory=dict)
     replies: dict[int, Reply] = field(default_factory=dict)
+    """The one token that follows each prompt, with its logprobs."""
     files: dict[int, Path] = field(default_factory=dict)
-    """Those that were fetched."""
-
-    @property
-    def layout(self) -> list[object]:
-        """Files that differ in this cannot be expected to look alike."""
-        settings = self.server.log.reading.settings
-        code = self.server.deployment.identity(SERVER).code
-        return [self.version, code, *map(settings.get, ("type_k", "type_v", "flash_attn"))]
-
-
-def _save(
-    result: Result, server: Server, prompts: Prompts, folder: Path, wanted: Callable[[int, str], bool]
-) -> _States:
-    """`wanted` says by length and digest which files to fetch: a large model's take hundreds of megabytes each."""
-    states = _States(server)
-    for length, prompt in prompts.items():
-        server.test.say(f"state of {server.launch} at {length} tokens")
-        server.erase(0)
-        states.replies[length] = server.complete(prompt, 1, id_slot=0, cache_prompt=False, n_probs=TOP)
-        require_cold(result, states.replies[length])
-        state = server.save_state(0)
-        if not state.holds(length):
-            result.find(Cause.KV_LOST, f"{server.launch} saved {state.tokens} tokens of {length}")
-        states.version, states.digests[length] = state.version(), state.digest()
-        if wanted(length, states.digests[length]):
-            states.files[length] = folder / state.name
-            states.files[length].write_bytes(state.read())
-        state.remove()
-    return states
+    """Local copies of those files that were fetched."""
+    findings: list[Finding] = field(default_factory=list)
+    """What went wrong while the states were made."""
 
 
 def state_parity(rig: Rig, reference: str = BASELINE, candidate: str = CANDIDATE) -> Result:
-    """At each of the cell's `lengths`. Both sides boot afresh: even the sign of a zero follows earlier requests."""
+    """Compares the states that two variants save after a prompt of each of the cell's `lengths`.
+
+    Both sides boot afresh, because even the sign of a zero in a state depends on earlier requests.
+    """
     launch = rig.plan(candidate)
-    result, exact = Result(f"Saved state of {launch} against {reference}", launch=launch), variant_of(launch).exact
-    rig.test.add(result)
-    server, rng = rig.serve(rig.plan(reference), fresh=True), rig.test.random("state")
+    strictness = Strictness.of(launch)
+    server = rig.serve(rig.plan(reference), fresh=True)
+    rng = rig.test.random("state")
     lengths = that_fit(server, launch.sizes.lengths, 1)
     refuse_overflow(server, 1, max(lengths) + 1)
     prompts = {length: prose.prompt(server, rng, length) for length in lengths}
-    result.measure("states_compared", len(prompts))
-    rig.test.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=rig.test.folder) as name:
-        folder = Path(name)
-        theirs = _save(result, server, prompts, folder, lambda *_: not exact)
-        digests = theirs.digests
-        ours = _save(result, rig.serve(launch, fresh=True), prompts, folder, lambda n, digest: digest != digests[n])
-        if exact and ours.files:
-            server = rig.serve(rig.plan(reference), fresh=True)
-            theirs = _save(result, server, prompts, folder, lambda length, _: length in ours.files)
-        window = server.caching.window
-        found = {n: compare(theirs.files[n].read_bytes(), ours.files[n].read_bytes(), n, window) for n in ours.files}
 
-    if theirs.version != ours.version:
-        result.notes.append(f"state files go from version {theirs.version} to {ours.version}; headers are not compared")
-    may_differ = theirs.version != ours.version if exact else theirs.layout != ours.layout
-    if None in found.values() and may_differ:
-        _by_behaviour(result, launch, theirs, ours)
-    elif exact:
-        repeated = [length for length in found if theirs.digests[length] == digests[length]]
-        _exactly(result, launch, found, repeated, headers=theirs.version == ours.version)
-    else:
-        _within_tolerance(result, launch, found)
+    rig.test.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=rig.test.folder) as temporary:
+        folder = Path(temporary)
+        # The files of an exact variant are expected to be identical, and then the digests are enough.
+        old = collect_states(server, prompts, folder, fetch=lambda *_: not strictness.exact)
+        server = rig.serve(launch, fresh=True)
+        new = collect_states(server, prompts, folder, fetch=lambda length, digest: digest != old.digests[length])
+        old_again = None
+        if strictness.exact and new.files:
+            # A second boot gives the files after all, and shows whether the reference repeats its own state.
+            server = rig.serve(rig.plan(reference), fresh=True)
+            old_again = collect_states(server, prompts, folder, fetch=lambda length, _: length in new.files)
+        differences = _compare_files(old_again or old, new)
+
+    result = compare_states(old, new, differences, strictness, reference_again=old_again)
+    result.launch = launch
+    rig.test.add(result)
     return result
 
 
-def _distance(found: Mapping[int, StateDifference | None]) -> float | None:
-    distances = [each.distance if each else float("inf") for each in found.values() if not (each and each.is_equal)]
-    return None if None in distances else max(filter(None, distances), default=0.0)
+def collect_states(
+    server: Server, prompts: Mapping[int, list[int]], folder: Path, fetch: Callable[[int, str], bool]
+) -> States:
+    """Has the server process each prompt from cold and save its slot. `prompts` are by length.
+
+    A large model's files take hundreds of megabytes each. So a file is copied to `folder` only if `fetch` says so,
+    given the prompt's length and the file's digest.
+    """
+    states = States(str(server.launch), window=server.caching.window)
+    problems = Result("")
+    for length, prompt in prompts.items():
+        server.test.say(f"state of {server.launch} at {length} tokens")
+        server.erase(0)
+        reply = server.complete(prompt, 1, id_slot=0, cache_prompt=False, n_probs=TOP)
+        require_cold(problems, reply)
+        saved = server.save_state(0)
+        if not saved.holds(length):
+            message = f"{server.launch} saved {saved.tokens} tokens of {length}"
+            key = f"saved-token-count[{length} tokens]"
+            problems.find(Cause.KV_LOST, message, key=key, size=abs(length - saved.tokens))
+        states.replies[length] = reply
+        states.version = saved.version()
+        states.digests[length] = saved.digest()
+        if fetch(length, states.digests[length]):
+            states.files[length] = folder / saved.name
+            states.files[length].write_bytes(saved.read())
+        saved.remove()
+
+    settings = server.log.reading.settings
+    code = server.deployment.identity(SERVER).code
+    states.layout = (code, settings.get("type_k"), settings.get("type_v"), settings.get("flash_attn"))
+    states.findings = problems.findings
+    return states
 
 
-def _exactly(
-    result: Result, launch: Launch, found: Mapping[int, StateDifference | None], repeated: list[int], *, headers: bool
+def _compare_files(reference: States, candidate: States) -> Differences:
+    """Reads each file that was fetched from the candidate, and compares its tensors with the reference's."""
+    differences = {}
+    for length, path in candidate.files.items():
+        expected = reference.files[length].read_bytes()
+        differences[length] = state_file.compare(expected, path.read_bytes(), length, reference.window)
+    return differences
+
+
+def compare_states(
+    reference: States,
+    candidate: States,
+    differences: Differences,
+    strictness: Strictness,
+    *,
+    reference_again: States | None = None,
+) -> Result:
+    """Judges the candidate's states: by their bytes or tensors where the files are alike, else by what they predict.
+
+    `reference_again` is from a second boot. A difference is blamed on the candidate only where the two boots agree.
+    """
+    result = Result(f"Saved state of {candidate.name} against {reference.name}")
+    result.measure("states_compared", len(candidate.digests))
+    result.findings += reference.findings + candidate.findings
+    if reference_again:
+        result.findings += [finding for finding in reference_again.findings if finding not in result.findings]
+
+    same_version = reference.version == candidate.version
+    if not same_version:
+        versions = f"from version {reference.version} to {candidate.version}"
+        result.notes.append(f"state files go {versions}; headers are not compared")
+    # An exact variant must keep its layout, unless the file format itself has changed.
+    may_change_layout = not same_version or (not strictness.exact and reference.layout != candidate.layout)
+
+    if None in differences.values() and may_change_layout:
+        _judge_predictions(result, reference, candidate, strictness)
+    elif strictness.exact:
+        second_digests = (reference_again or reference).digests
+        repeatable = [length for length in differences if reference.digests[length] == second_digests[length]]
+        _require_equal(result, differences, repeatable, strictness, with_headers=same_version)
+    else:
+        _require_close(result, differences, strictness.tolerances.state)
+    return result
+
+
+def _largest_distance(differences: Differences) -> float | None:
+    """The largest relative difference of any float tensor. It is infinite if two files cannot be matched up.
+
+    None if two files differ, but have no float tensor.
+    """
+    largest = 0.0
+    for differs in differences.values():
+        if differs is None:
+            largest = math.inf
+        elif differs.is_equal:
+            continue
+        elif differs.distance is None:
+            return None
+        else:
+            largest = max(largest, differs.distance)
+    return largest
+
+
+def _require_equal(
+    result: Result, differences: Differences, repeatable: Collection[int], strictness: Strictness, *, with_headers: bool
 ) -> None:
-    unequal = [length for length, each in found.items() if headers or not (each and each.is_equal)]
+    """Sets the bar of an exact variant, which allows no unequal state, and says what a miss of it means.
+
+    `repeatable` are the lengths at which the reference saved the same file twice. Without `with_headers`, files count
+    as equal if their tensors are.
+    """
+    unequal = []
+    for length, differs in differences.items():
+        has_equal_tensors = differs is not None and differs.is_equal
+        if with_headers or not has_equal_tensors:
+            unequal.append(length)
     result.measure("unequal_states", len(unequal))
     result.bars["unequal_states"] = at_most(0)
-    message = f"the state differs at {', '.join(str(length) for length in unequal if length in repeated)} tokens"
-    if (distance := _distance(found)) and distance < float("inf"):
+
+    confirmed = [str(length) for length in unequal if length in repeatable]
+    if not confirmed:
+        message = "but the reference does not even save the same state twice"
+        result.on_miss["unequal_states"] = Finding(None, message, key="reference-state-varies")
+        return
+    message = f"the state differs at {', '.join(confirmed)} tokens"
+    distance = _largest_distance(differences)
+    if distance and distance < math.inf:
         message += f", by {distance:.3%} in the tensor that differs most"
-        if distance <= variant_of(launch).tolerances.state:
-            message += f"; rounding can do that, and so can a small fault; {how_to_accept(launch)}"
-    doubt = Finding(None, "but the reference does not even save the same state twice")
-    is_sure = set(unequal) & set(repeated)
-    result.on_miss["unequal_states"] = Finding(Cause.PARITY_BROKEN, message, SERVER) if is_sure else doubt
+        if distance <= strictness.tolerances.state:
+            message += f"; rounding can do that, and so can a small fault; {strictness.how_to_accept}"
+    result.on_miss["unequal_states"] = Finding(Cause.PARITY_BROKEN, message, SERVER)
 
 
-def _within_tolerance(result: Result, launch: Launch, found: Mapping[int, StateDifference | None]) -> None:
-    tolerance, distance = variant_of(launch).tolerances.state, _distance(found)
+def _require_close(result: Result, differences: Differences, tolerance: float) -> None:
+    """Sets the bar of a variant that is not exact, whose float tensors may differ by the share `tolerance`."""
     result.notes.append(f"not exact: saved states are judged within {tolerance:.2%}")
+    distance = _largest_distance(differences)
     if distance is None:
-        result.find(None, "the states differ, and hold no float tensor by which to measure how much")
+        message = "the states differ, and hold no float tensor by which to measure how much"
+        result.find(None, message, key="states-hold-no-floats", size=len(differences))
     result.measure("state_distance", distance)
     result.bars["state_distance"] = at_most(tolerance)
-    if None in found.values():
+    if None in differences.values():
         result.on_miss["state_distance"] = Finding(Cause.PARITY_BROKEN, "the files are laid out differently", SERVER)
 
 
-def _by_behaviour(result: Result, launch: Launch, theirs: _States, ours: _States) -> None:
-    """What each state predicts. An exact variant must give the very same logprobs."""
-    variant = variant_of(launch)
+def _judge_predictions(result: Result, reference: States, candidate: States, strictness: Strictness) -> None:
+    """For files that cannot be compared: sets a bar on the logprobs of the token that follows each prompt."""
     result.notes.append("the two lay their states out differently: bytes were not compared, only what they predict")
-    gaps = []
-    for length, old in theirs.replies.items():
-        differs = difference(old, ours.replies[length])
-        gaps.append(differs.gap if differs else logprob_drift(old, ours.replies[length]))
-    widest = max(float("inf") if gap is None else gap for gap in gaps)
+    widest = 0.0
+    for length, expected in reference.replies.items():
+        reply = candidate.replies[length]
+        differs = difference(expected, reply)
+        nats = differs.gap if differs else logprob_drift(expected, reply)
+        widest = max(widest, math.inf if nats is None else nats)
     result.measure("logprob_drift", widest)
-    result.bars["logprob_drift"] = at_most(_SAME_LOGPROB if variant.exact else variant.tolerances.logprob)
-    hint = f"; {how_to_accept(launch)}" * (variant.exact and widest <= variant.tolerances.logprob)
-    result.on_miss["logprob_drift"] = Finding(Cause.PARITY_BROKEN, f"the states predict differently{hint}", SERVER)
+
+    tolerance = strictness.tolerances.logprob
+    result.bars["logprob_drift"] = at_most(_SAME_LOGPROB if strictness.exact else tolerance)
+    message = "the states predict differently"
+    if strictness.exact and widest <= tolerance:
+        message += f"; {strictness.how_to_accept}"
+    result.on_miss["logprob_drift"] = Finding(Cause.PARITY_BROKEN, message, SERVER)

@@ -1,22 +1,24 @@
-"""Perplexity, KL divergence and top tokens against a reference, through llama-perplexity over the rig's workers."""
+"""Perplexity, KL divergence and top tokens against a reference, through llama-perplexity over the rig's workers.
+
+The reference's run writes its logits to a base file, and the candidate's run is scored against that file. `quality`
+collects each side's `Scoring`. `compare_scores` judges those, and runs nothing.
+"""
 
 from __future__ import annotations
 
 import math
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from pytest_rig.checks.common.tools import run_tool, untested_difference
+from pytest_rig.checks.common.tools import untested_difference
 from pytest_rig.checks.quality.reference_logits import BaseFile
+from pytest_rig.checks.quality.scoring import flags_left_out, read_scores, run_perplexity, text_to_score
 from pytest_rig.config.bars import at_least, at_most
-from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER, RigConfig
-from pytest_rig.config.variables import expand_path
-from pytest_rig.core.outcomes import Cause, Finding, InputError, NotApplicable, RigFault, unfit
-from pytest_rig.core.text import read_text
+from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
+from pytest_rig.core.outcomes import Cause, InputError, NotApplicable, RigFault, unfit
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama import perplexity
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.perplexity import Scores
-from pytest_rig.plan.commands import model_flags
 from pytest_rig.plan.launch import Launch
 from pytest_rig.plan.requirements import NOT_OURS
 from pytest_rig.runtime.deployment import Deployment
@@ -32,117 +34,117 @@ measures(
     scored_tokens=Measure("tokens"),
 )
 
-_TEXT = "quality.txt"
-_TRIES = 4
 _FEWEST_TOKENS = 100
 """With fewer, llama-perplexity gives no statistics."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What `quality` collects from one side."""
+
+    name: str
+    """Of the launch, for messages."""
+    scores: Scores
+    left_out: Flags = field(default_factory=Flags)
+    """The launch's flags that llama-perplexity does not take."""
+    from_cache: bool = False
+    """The scores and the base file are those of an earlier run."""
 
 
 def quality(
     rig: Rig, reference: str | Launch = BASELINE, candidate: str | Launch = CANDIDATE, *, cell: str | None = None
 ) -> Result:
-    """Each side is a variant's name or a `rig.plan(...)`. The text and its extent are the rig's `quality` table's."""
+    """Compares how two sides predict a text. Each is a variant's name or a `rig.plan(...)`.
+
+    The rig's `quality` table says which text, and how much of it.
+    """
     if rig.config.server.attached:
         raise NotApplicable(NOT_OURS)
-    cell = cell or rig.cell or rig.config.quality.cell
-    old, new = (rig.plan(side, cell) if isinstance(side, str) else side for side in (reference, candidate))
-    text, settings = _text(rig.config), rig.config.quality
-    result = Result(f"Quality of {new} against {old}", launch=new)
-    result.bars = {"kld": at_most(0.02), "same_top": at_least(0.9), "perplexity_ratio": at_most(1.05)}
+    settings = rig.config.quality
+    cell = cell or rig.cell or settings.cell
+    old = rig.plan(reference, cell) if isinstance(reference, str) else reference
+    new = rig.plan(candidate, cell) if isinstance(candidate, str) else candidate
+    text = text_to_score(rig.config)
     rig.session.take()
-    if settings.optional and not all(
-        rig.session.hosts.programs.launcher(x.server).find(perplexity.PROGRAM) for x in (old, new)
-    ):
+    if settings.optional and not (_has_the_tool(rig, old) and _has_the_tool(rig, new)):
         raise NotApplicable(f"a build has no {perplexity.PROGRAM[0]}")
+
+    outputs = Result("Output of llama-perplexity", launch=new)
+    try:
+        old_scoring, base = _score_reference(rig, old, text, outputs)
+        new_scoring = _score_candidate(rig, new, text, base, outputs)
+    except BaseException:
+        rig.test.add(outputs)  # there is no other result to show what the tool said
+        raise
+
+    result = compare_scores(old_scoring, new_scoring)
+    result.launch = new
+    result.texts = outputs.texts
     rig.test.add(result)
-    left_out = [_words(rig, launch, dict.fromkeys(_names(launch), ""))[1] for launch in (old, new)]
+    return result
 
-    with rig.workers_only(old) as deployment:
-        base = BaseFile(deployment, [text, settings.context, settings.chunks])
-        if theirs := base.scores():
-            result.notes.append(f"the base file of {old} came from the cache")
-        else:
-            theirs = _make_base(rig, deployment, base, text, result)
-    with rig.workers_only(new) as deployment:
-        output = _run(rig, deployment, text, result, "--kl-divergence", "--kl-divergence-base", base.path)
-    if perplexity.rejects_base(output):
-        base.discard()
-        message = f"llama-perplexity could not read {base.path}, which is now removed; is that disk full?"
-        raise unfit(Cause.NOT_MEASURED, message, SERVER, output.strip().splitlines()[-3:])
-    ours = _scores(new, output)
 
-    result.measure("perplexity", ours.perplexity)
-    result.measure("reference_perplexity", theirs.perplexity)
-    result.measure("perplexity_ratio", ours.perplexity / theirs.perplexity)
-    for name in ("kld", "kld_p99", "same_top"):
-        result.measure(name, getattr(ours, name))
-    result.measure("scored_tokens", theirs.tokens)
-    if untested := untested_difference("llama-perplexity", *left_out):
+def compare_scores(reference: Scoring, candidate: Scoring) -> Result:
+    """The metrics of the candidate against the reference, with the default bars."""
+    old, new = reference.scores, candidate.scores
+    result = Result(f"Quality of {candidate.name} against {reference.name}")
+    result.bars = {"kld": at_most(0.02), "same_top": at_least(0.9), "perplexity_ratio": at_most(1.05)}
+    result.measure("perplexity", new.perplexity)
+    result.measure("reference_perplexity", old.perplexity)
+    result.measure("perplexity_ratio", new.perplexity / old.perplexity)
+    result.measure("kld", new.kld)
+    result.measure("kld_p99", new.kld_p99)
+    result.measure("same_top", new.same_top)
+    result.measure("scored_tokens", old.tokens)
+    if reference.from_cache:
+        result.notes.append(f"the base file of {reference.name} came from the cache")
+    if untested := untested_difference("llama-perplexity", reference.left_out, candidate.left_out):
         result.findings.append(untested)
     return result
 
 
-def perplexity_of(rig: Rig, launch: Launch, result: Result) -> float:
-    """On the same text, with no base. The tool's output is attached to `result`."""
-    text = _text(rig.config)
+def _has_the_tool(rig: Rig, launch: Launch) -> bool:
+    """Whether the launch's build comes with llama-perplexity."""
+    return bool(rig.session.hosts.programs.launcher(launch.server).find(perplexity.PROGRAM))
+
+
+def _score_reference(rig: Rig, launch: Launch, text: str, outputs: Result) -> tuple[Scoring, BaseFile]:
+    """The reference's scores and its base file: from the cache if they are there, else from a run of the tool."""
+    settings = rig.config.quality
+    left_out = flags_left_out(rig, launch)
     with rig.workers_only(launch) as deployment:
-        return _scores(launch, _run(rig, deployment, text, result)).perplexity
+        base = BaseFile(deployment, [text, settings.context, settings.chunks])
+        cached = base.scores()
+        scores = cached or _write_base(rig, deployment, base, text, outputs)
+    return Scoring(str(launch), scores, left_out, from_cache=cached is not None), base
 
 
-def _text(rig: RigConfig) -> str:
-    if rig.quality.text is None:
-        return Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
-    try:
-        return read_text(Path(expand_path(rig, "quality.text", rig.quality.text)))
-    except InputError as error:
-        raise InputError(f"{rig.where('quality.text')}: {error}") from None
-
-
-def _names(launch: Launch) -> list[str]:
-    return [worker.name for worker in launch.workers]
-
-
-def _words(rig: Rig, launch: Launch, endpoints: dict[str, str]) -> tuple[list[str], Flags]:
-    abilities = rig.session.hosts.programs.abilities(launch.server, perplexity.PROGRAM)
-    return perplexity.translate(model_flags(launch, endpoints), abilities, rig.config.quality.context)
-
-
-def _run(rig: Rig, deployment: Deployment, text: str, result: Result, *more: str) -> str:
-    launch = deployment.launch
-    path = deployment.hosts.links[launch.server.host].upload(_TEXT, text.encode())
-    words = _words(rig, launch, deployment.endpoints)[0]
-    words += ["-f", path, "--chunks", str(rig.config.quality.chunks), *more]
-    rig.test.say(f"perplexity of {launch}")
-    for _ in range(_TRIES):
-        output = run_tool(deployment, perplexity.PROGRAM, words).text
-        if not perplexity.is_cut_short(output):
-            break
-    result.texts[f"llama-perplexity ({launch}, {deployment.folder.name})"] = output
-    return output
-
-
-def _scores(launch: Launch, output: str) -> Scores:
-    if shortage := perplexity.shortage_in(output):
-        problem = "the text has {} tokens, and this `context` needs {}".format(*shortage)
-        raise InputError(f"{launch.rig.where('quality')}: {problem}; give a longer `text`, or lower `context`")
-    if (scores := perplexity.scores_in(output)) is None:
-        lines = tuple(line for line in output.splitlines() if " E " in line or "failed" in line)[-3:]
-        raise launch.fault(Finding(Cause.NOT_MEASURED, "llama-perplexity ended without a result", SERVER, lines))
-    return scores
-
-
-def _make_base(rig: Rig, deployment: Deployment, base: BaseFile, text: str, result: Result) -> Scores:
+def _write_base(rig: Rig, deployment: Deployment, base: BaseFile, text: str, outputs: Result) -> Scores:
+    """Runs the tool so that it writes the base file, and returns its scores. A base that is of no use is removed."""
     launch = deployment.launch
     try:
-        scores = _scores(launch, _run(rig, deployment, text, result, "--kl-divergence-base", base.draft))
+        output = run_perplexity(rig, deployment, text, outputs, "--kl-divergence-base", base.draft)
+        scores = read_scores(launch, output)
         if not math.isfinite(scores.perplexity):
             raise unfit(Cause.DEGENERATE_OUTPUT, f"the perplexity of {launch} is {scores.perplexity}", SERVER)
         if scores.tokens < _FEWEST_TOKENS:
             problem = f"{scores.tokens} tokens were scored, and a comparison needs {_FEWEST_TOKENS}"
             raise InputError(f"{rig.config.where('quality')}: {problem}; raise `chunks`, or give a longer `text`")
     except (RigFault, InputError):
-        if not deployment.hosts.alarm.finding:
+        if not deployment.hosts.alarm.finding:  # after an alarm, the host may be unable to answer
             base.discard()
         raise
     base.keep(scores)
     return scores
+
+
+def _score_candidate(rig: Rig, launch: Launch, text: str, base: BaseFile, outputs: Result) -> Scoring:
+    """Runs the tool against the reference's base file. A base that it cannot read is removed from the cache."""
+    left_out = flags_left_out(rig, launch)
+    with rig.workers_only(launch) as deployment:
+        output = run_perplexity(rig, deployment, text, outputs, "--kl-divergence", "--kl-divergence-base", base.path)
+    if perplexity.rejects_base(output):
+        base.discard()
+        message = f"llama-perplexity could not read {base.path}, which is now removed; is that disk full?"
+        raise unfit(Cause.NOT_MEASURED, message, SERVER, output.strip().splitlines()[-3:])
+    return Scoring(str(launch), read_scores(launch, output), left_out)

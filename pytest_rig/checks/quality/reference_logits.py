@@ -1,4 +1,7 @@
-"""The reference's logits, kept on the server's host under a digest of all that they depend on."""
+"""The cache of base files, in which llama-perplexity stores the reference's logits.
+
+A base file stays on the server's host. Its name is a digest of everything that the logits depend on.
+"""
 
 from __future__ import annotations
 
@@ -22,53 +25,82 @@ from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.inputs import files_of, path_of
 
 KEPT = 4
-"""A base takes two bytes a word of the vocabulary for each scored token, so only the last used ones stay."""
+"""How many base files stay, the last used ones. Each takes two bytes a word of the vocabulary for each scored token."""
+
+_BETWEEN_PATHS = re.compile(r",|:(?![\\/])")
+"""Splits a flag's value, such as `a.gguf:0.5,b.gguf`, but not after a Windows drive letter."""
 
 
 class BaseFile:
-    def __init__(self, deployment: Deployment, work: object) -> None:
-        """`deployment` is the reference's, with its workers up. `work` stands for the text and how it is read."""
-        self._hosts, self._launch = deployment.hosts, deployment.launch
-        self._host = host = self._launch.server.host
-        self._folder = self._hosts.links[host].path(
-            "~/.cache/pytest-rig/quality" if host else str(cache_dir() / "quality")
-        )
-        self._maker = secrets.token_hex(4)
-        self._key = fingerprint([work, self._origin(deployment) or self._maker])
+    """One reference's entry in the cache. The tool writes to `draft`, and `keep` moves that to `path`."""
+
+    def __init__(self, deployment: Deployment, workload: object) -> None:
+        """`deployment` is the reference's, with its workers up. `workload` stands for the text and how it is read."""
+        self._hosts = deployment.hosts
+        self._launch = deployment.launch
+        self._host = self._launch.server.host
+        self._link = self._hosts.links[self._host]
+        folder = "~/.cache/pytest-rig/quality" if self._host else str(cache_dir() / "quality")
+        self._folder = self._link.path(folder)
+
+        nonce = secrets.token_hex(4)
+        # If some of the code is unknown, the nonce makes a name that no later run will look for.
+        self._key = fingerprint([workload, self._dependencies(deployment) or nonce])
         self.path = posixpath.join(self._folder, f"{self._key}.kld")
-        self.draft = posixpath.join(self._folder, f"{self._key}.{self._maker}.partial")
+        self.draft = posixpath.join(self._folder, f"{self._key}.{nonce}.partial")
 
-    def _origin(self, deployment: Deployment) -> object:
-        """None where some of the code is unknown; such a base is never used again."""
+    def _dependencies(self, deployment: Deployment) -> object:
+        """All that the logits depend on but the text: flags, files, GPUs and code. None if some code is unknown."""
         hosts, launch = self._hosts, self._launch
-        workers = [deployment.identity(worker.name).files for worker in launch.workers if not worker.attached]
-        code = [self._tool_files(), *(list(files.values()) for files in workers)]
-        if len(workers) < len(launch.workers) or not all(digests and all(digests) for digests in code):
+        if any(worker.attached for worker in launch.workers):
             return None
-        model = file_identities(hosts.links[self._host], list(files_of(hosts, launch)))
-        # Flags may name further files, such as an adapter.
-        words = [word for flag in launch.server.flags for word in re.split(r",|:(?![\\/])", flag.value) if word]
-        paths = [path_of(hosts, self._host, word) for word in words]
-        named = hosts.links[self._host].agent.inspect(paths=paths)
-        gpus = [[gpu["uuid"] for gpu in hosts.devices.gpus_of(process.config)] for process in launch.owned]
-        return [launch.shape, model, named, gpus, [sorted(map(str, digests)) for digests in code]]
+        digests_by_process = [self._tool_digests()]
+        for worker in launch.workers:
+            digests_by_process.append(list(deployment.identity(worker.name).files.values()))
+        if not all(digests and all(digests) for digests in digests_by_process):
+            return None
+        code = [sorted(map(str, digests)) for digests in digests_by_process]
 
-    def _tool_files(self) -> list[str | None]:
-        """Digests of what the tool really loads, by the dynamic linker's account: a wrapper hides nothing from it."""
+        model = file_identities(self._link, list(files_of(hosts, launch)))
+        other_files = self._link.agent.inspect(paths=self._possible_paths())
+        gpus = []
+        for process in launch.owned:
+            gpus.append([gpu["uuid"] for gpu in hosts.devices.gpus_of(process.config)])
+        return [launch.shape, model, other_files, gpus, code]
+
+    def _possible_paths(self) -> list[str]:
+        """Every value of the launch's flags, taken as a path: a flag may name a further file, such as an adapter."""
+        paths = []
+        for flag in self._launch.server.flags:
+            for word in _BETWEEN_PATHS.split(flag.value):
+                if word:
+                    paths.append(path_of(self._hosts, self._host, word))
+        return paths
+
+    def _tool_digests(self) -> list[str | None]:
+        """Digests of the program and the llama.cpp libraries that the tool really loads. Empty if they are unknown.
+
+        The dynamic linker is asked, because a wrapper script can hide nothing from it.
+        """
         server = self._launch.server
+        programs = self._hosts.programs
         if server.image:
-            return [str(self._hosts.programs.launcher(server).contents(""))]
-        binding = self._hosts.programs.binding(server, perplexity.PROGRAM)
-        said = self._hosts.programs.ask(server, binding, ["--help"], LD_DEBUG="libs").output
-        programs = re.findall(r"initialize program: (/.+)", said)
-        libraries = [p for p in re.findall(r"calling init: (.+)", said) if is_own_library(posixpath.basename(p))]
-        paths = sorted({binding.program, *programs, *libraries})
-        return list(self._hosts.links[self._host].agent.digests(paths=paths)) if programs else []
+            return [str(programs.launcher(server).contents(""))]
+        binding = programs.binding(server, perplexity.PROGRAM)
+        linker_log = programs.ask(server, binding, ["--help"], LD_DEBUG="libs").output
+        executables = re.findall(r"initialize program: (/.+)", linker_log)
+        if not executables:
+            return []
+        libraries = re.findall(r"calling init: (.+)", linker_log)
+        own_libraries = [path for path in libraries if is_own_library(posixpath.basename(path))]
+        paths = sorted({binding.program, *executables, *own_libraries})
+        return list(self._link.agent.digests(paths=paths))
 
     @contextlib.contextmanager
     def _agent(self) -> Iterator[Service]:
+        """The host's agent. If it cannot use a file, the error says that this is about the cache."""
         try:
-            yield self._hosts.links[self._host].agent
+            yield self._link.agent
         except RigFault as fault:
             if fault.finding.cause is not Cause.RIG_UNFIT:
                 raise
@@ -76,24 +108,27 @@ class BaseFile:
             raise unfit(Cause.RIG_UNFIT, message, lines=[fault.finding.message]) from None
 
     def _size(self, path: str) -> int | None:
-        (facts,) = self._hosts.links[self._host].agent.inspect(paths=[path])
+        """The size of a file on the server's host, or None if it is missing."""
+        (facts,) = self._link.agent.inspect(paths=[path])
         return facts["size"] if facts else None
 
     def scores(self) -> Scores | None:
-        """The reference's own, if its base is there and whole."""
+        """The reference's cached scores. None unless its base file is there and has the size that it was saved with."""
         with contextlib.suppress(ValueError, KeyError, TypeError), self._agent() as agent:
-            kept = json.loads(agent.kept(self._folder, self._key))
-            if kept["size"] == self._size(self.path):
-                return Scores(**kept["scores"])
+            entry = json.loads(agent.kept(self._folder, self._key))
+            if entry["size"] == self._size(self.path):
+                return Scores(**entry["scores"])
         return None
 
     def keep(self, scores: Scores) -> None:
-        """Makes the draft the base. Its size is kept too, which shows a later loss."""
-        facts = {"size": self._size(self.draft), "scores": dataclasses.asdict(scores)}
+        """Makes the draft the base file, stores its size and scores beside it, and drops the oldest entries."""
+        entry = {"size": self._size(self.draft), "scores": dataclasses.asdict(scores)}
         with self._agent() as agent:
-            agent.keep(self._folder, self._key, self.draft, json.dumps(facts), KEPT)
+            agent.keep(self._folder, self._key, self.draft, json.dumps(entry), KEPT)
 
     def discard(self) -> None:
+        """Removes the base file, its scores and the draft."""
+        scores_path = posixpath.join(self._folder, f"{self._key}.json")
         with self._agent() as agent:
-            for path in (posixpath.join(self._folder, f"{self._key}.json"), self.path, self.draft):
+            for path in (scores_path, self.path, self.draft):
                 agent.remove_claimed(path)

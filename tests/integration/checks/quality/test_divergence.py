@@ -8,14 +8,14 @@ import pytest
 from needs import net_fixture  # noqa: F401
 
 from pytest_rig import Cause, InputError, RigFault, Verdict, quality
-from pytest_rig.checks.quality import reference_logits as basefile
+from pytest_rig.checks.quality import reference_logits
 
 SMALL = "quality = { context = 64, chunks = 4 }\n"
 
 
 @pytest.fixture(autouse=True)
 def bases(tmp_path, monkeypatch):
-    monkeypatch.setattr(basefile, "cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr(reference_logits, "cache_dir", lambda: tmp_path / "cache")
     return tmp_path / "cache" / "quality"
 
 
@@ -52,7 +52,7 @@ def test_the_real_model_passes_against_itself_and_fails_with_q4_0_kv(bench):
 
 
 def test_the_base_is_cached_by_content(bench, tmp_path, llama_bin, bases, monkeypatch):
-    monkeypatch.setattr(basefile, "KEPT", 2)
+    monkeypatch.setattr(reference_logits, "KEPT", 2)
     text, words = tmp_path / "it's a text.txt", "The ferry left the harbour at dawn. " * 60
     text.write_text(words)
     folder = tool_bin(tmp_path / "bin", llama_bin, 'exec "$REAL" "$@"')
