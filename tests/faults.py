@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from string import ascii_lowercase
@@ -32,6 +33,22 @@ def copied_bin(folder, edit=None):
         else:
             shutil.copy(path, folder)
     return folder
+
+
+def edited_source(folder):
+    """A checkout whose HEAD the binaries claim to be, with an edit in the protected code."""
+
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", "-C", folder / "source", *identity, *words], text=True).strip()
+
+    (folder / "source/src").mkdir(parents=True)
+    git("init", "-q")
+    for text in ("stock", "edited"):
+        (folder / "source/src/recurrent.cpp").write_text(text)
+        git("add", ".")
+        git("commit", "-qm", text)
+    proxied_bin(folder / "bin", f"commit={git('rev-parse', 'HEAD')}")
 
 
 def altered_model(path, name, tensor, factor):

@@ -3,12 +3,11 @@
 docs/faults.md lists the same rows.
 """
 
-import subprocess
 from dataclasses import dataclass, field
 
 import needs
 import pytest
-from faults import altered_model, copied_bin, proxied_bin
+from faults import altered_model, copied_bin, edited_source, proxied_bin
 from support import REPOSITORY, USUAL_ARGS, toml, wrapper_bin
 
 from pytest_rig import provision
@@ -35,22 +34,6 @@ def proxy(fault):
 
 def library(edit):
     return lambda folder: copied_bin(folder / "bin", ("libggml-rpc", edit))
-
-
-def edited_source(folder):
-    """A checkout whose HEAD the binaries claim to be, with an edit in the protected code."""
-
-    def git(*words):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        return subprocess.check_output(["git", "-C", folder / "source", *identity, *words], text=True).strip()
-
-    (folder / "source/src").mkdir(parents=True)
-    git("init", "-q")
-    for text in ("stock", "edited"):
-        (folder / "source/src/recurrent.cpp").write_text(text)
-        git("add", ".")
-        git("commit", "-qm", text)
-    proxied_bin(folder / "bin", f"commit={git('rev-parse', 'HEAD')}")
 
 
 def slower_at_depth(folder):
