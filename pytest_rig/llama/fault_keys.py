@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from pytest_rig.llama.reading import Reading, Sign
-from pytest_rig.llama.signs import KINDS
+from pytest_rig.llama.reading import Reading
+from pytest_rig.llama.signs import KINDS, Sign
 
 _LONGEST_TEXT = 120
 _FILE = r"(?P<file>[\w+-][\w.+-]*\.(?:cc?|[ch]pp|cuh?|h|mm?))"

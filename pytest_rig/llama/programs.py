@@ -7,46 +7,58 @@ from dataclasses import dataclass
 
 SERVER = ("llama-server",)
 WORKER = ("ggml-rpc-server", "rpc-server")
-"""Newest name first."""
+"""The names that a worker's program has had, the newest first."""
 
 RPC_BANNER = r"Starting RPC server(?: v([\d.]+))?"
-
-_OWN_FILE = re.compile(r"lib(ggml|llama|mtmd)|(?i:(ggml|llama|mtmd).*\.dll$)")
-
-
-def is_own_library(file_name: str) -> bool:
-    return bool(_OWN_FILE.match(file_name))
-
-
-def speak_together(server: str, worker: str) -> bool:
-    """Of two RPC protocol versions, by the rule of the server's handshake."""
-    ours, theirs = ([int(part) for part in version.split(".")] for version in (server, worker))
-    return ours[0] == theirs[0] and ours[1:2] >= theirs[1:2]
-
-
-def commit_in(version: str) -> str | None:
-    """From the output of `--version`, or a running server's `build_info`."""
-    match = re.search(r"(?:^version: .*?(?:commit |\()|^b\d+-)([0-9a-f]{7,40})\b", version, re.M)
-    return match[1] if match else None
-
-
-def same_commit(one: str, other: str) -> bool:
-    """Either may be abbreviated."""
-    return one.lower().startswith(other.lower()) or other.lower().startswith(one.lower())
-
+"""Matches a worker's first line. The group is its RPC version, which the oldest workers do not give."""
 
 TESTS_PASSED = r"(\d+)/\d+ tests passed|, 0 tests failed out of (\d+)|100% tests passed out of (\d+)|\b(\d+) passed"
-"""As test-backend-ops, ctest and pytest count them."""
+"""Matches the count of passed tests, as test-backend-ops, ctest and pytest print it."""
+
+_OWN_LIBRARY = re.compile(r"lib(ggml|llama|mtmd)|(?i:(ggml|llama|mtmd).*\.dll$)")
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The memory that `llama-fit-params` expects a launch to take on one device."""
+
     model_mib: int
     context_mib: int
     compute_mib: int
 
 
+def is_own_library(file_name: str) -> bool:
+    """Return whether a file's name is that of one of llama.cpp's own shared libraries."""
+    return bool(_OWN_LIBRARY.match(file_name))
+
+
+def speak_together(server: str, worker: str) -> bool:
+    """Return whether a server accepts a worker, given their RPC versions such as "7.0.0".
+
+    The major versions must be equal, and the worker's minor version must not be the newer one.
+    """
+    server_parts = [int(part) for part in server.split(".")]
+    worker_parts = [int(part) for part in worker.split(".")]
+    return server_parts[0] == worker_parts[0] and server_parts[1:2] >= worker_parts[1:2]
+
+
+def commit_in(version: str) -> str | None:
+    """Return the commit in the output of `--version` or in a running server's `build_info`, if there is one."""
+    match = re.search(r"(?:^version: .*?(?:commit |\()|^b\d+-)([0-9a-f]{7,40})\b", version, re.M)
+    return match[1] if match else None
+
+
+def same_commit(one: str, other: str) -> bool:
+    """Return whether two hashes name the same commit. Either may be abbreviated."""
+    return one.lower().startswith(other.lower()) or other.lower().startswith(one.lower())
+
+
 def estimates_in(output: str) -> dict[str, Estimate]:
-    """By device, from `llama-fit-params -fitp on`. Workers' devices are RPC0, RPC1... and host memory is Host."""
-    rows = re.findall(r"^(\S+) (\d+) (\d+) (\d+) *$", output, re.M)
-    return {name: Estimate(*map(int, sizes)) for name, *sizes in rows}
+    """Return the estimates that `llama-fit-params -fitp on` printed, by device.
+
+    Workers' devices are called RPC0, RPC1 and so on, and host memory is Host.
+    """
+    estimates = {}
+    for device, model, context, compute in re.findall(r"^(\S+) (\d+) (\d+) (\d+) *$", output, re.M):
+        estimates[device] = Estimate(int(model), int(context), int(compute))
+    return estimates

@@ -38,6 +38,8 @@ class Kind:
     """The line ends the launch even if the process lives on."""
     crash: bool = False
     """The line shows that the process did not choose to end."""
+    reads_quotes: bool = False
+    """Its patterns may look into the text that a line quotes. A user can forge that, so it must explain no death."""
     rank: int = -1
     """The place in signs.toml, where the most telling kind comes first. A rig's own pattern has -1."""
     name: str = ""
@@ -61,6 +63,17 @@ class Kind:
     def is_from_rig(self) -> bool:
         """Whether the kind is a pattern from rigs.toml rather than a built-in one."""
         return self.rank < 0
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A kind of trouble that one log shows, with the first lines that show it."""
+
+    cause: Cause
+    fatal: bool
+    """It ends the launch even if the process lives on."""
+    lines: tuple[str, ...]
+    kind: Kind
 
 
 def _patterns(entries: list[list[str]]) -> tuple[str, ...]:

@@ -14,8 +14,8 @@ from pytest_rig.core.outcomes import Cause, Finding, RigFault
 from pytest_rig.hosts.processes import Process
 from pytest_rig.hosts.statuses import status_of
 from pytest_rig.llama.fault_keys import key_in_log
-from pytest_rig.llama.reading import Reading, Sign
-from pytest_rig.llama.signs import LAST_WORDS
+from pytest_rig.llama.reading import Reading
+from pytest_rig.llama.signs import LAST_WORDS, Sign
 
 _WHAT_HAPPENED = {
     Cause.OUT_OF_MEMORY: "ran out of memory",

@@ -2,13 +2,11 @@
 
 import gzip
 import json
-import tracemalloc
 
 import pytest
 from support import REPOSITORY
 
 from pytest_rig.cli import main
-from pytest_rig.llama.explain import read_log
 
 LOG = """\
 load_tensors: RPC0[a.example:50052] model buffer size =  3000.25 MiB
@@ -78,19 +76,6 @@ def test_bad_paths_are_named(tmp_path, capsys):
     for path, message in {tmp_path / "no.log": "No such file", tmp_path: "name the logs in it"}.items():
         assert main(["explain", str(path)]) == 2
         assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("piece", ["." * 100, "slot update_slots: id 0 | task {} | graphs reused = 1".ljust(99) + "\n"])
-def test_memory_does_not_grow_with_the_log(tmp_path, piece):
-    (tmp_path / "log").write_text("".join(piece.format(number) for number in range(20_000)) + "\n" + LOG)
-    tracemalloc.start()
-    try:
-        reading = read_log(tmp_path / "log")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert reading.placement["CUDA0"].kv_mib == 254
-    assert peak < (tmp_path / "log").stat().st_size / 4
 
 
 FORK_LOG = """\

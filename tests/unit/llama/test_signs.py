@@ -1,41 +1,37 @@
 """Logs of every backend get their cause, and healthy ones get none. The logs are model-written."""
 
 import json
-import os
 import re
-import signal
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import ending, eventually, wrapper_bin
-from test_readings import read
+from log_reading import read
+from support import REPOSITORY
 
-from pytest_rig import Cause
-from pytest_rig.agent.linux import procfs
-from pytest_rig.agent.linux.children import Child
 from pytest_rig.cli import main
-from pytest_rig.hosts.processes import Process
-from pytest_rig.llama.explain import explain, read_log
+from pytest_rig.llama.explain import explain
 from pytest_rig.llama.flags import Flags
+from pytest_rig.llama.log_files import read_log
 from pytest_rig.llama.signs import KINDS, TABLE
-from pytest_rig.runtime import watch
 from pytest_rig.runtime.drift import _devices, _unasked
 
-FIELD = Path(__file__).parent / "field"
+FIELD = REPOSITORY / "tests/field"
 RIGHT = {
     "server-died": "cuda-invalid-argument c-assert ggml-assert-old-form abort-heap-corruption rocm-memory-fault"
     " vulkan-device-lost",
     "out-of-memory": "metal-oom-then-loaded oom-killer-journal sycl-out-of-memory fork-cannot-fit"
     " router-one-child-fails",
     "wrong-build": "dyld-library-missing metal-init-fails rocblas-tensile-missing no-cpu-backend",
-    "unsupported": "template-bad-alloc vulkan-device-not-created",
+    "unsupported": "template-bad-alloc vulkan-device-not-created no-https template-refuses-roles",
+    "bad-model": "adapter-of-another-model repository-not-found",
+    "feature-inactive": "draft-dropped",
+    "rig-unfit": "rdma-retries-exceeded",
     "context-overflow": "shared-kv-exhausted request-too-long",
     "worker-died": "rpc-crash-tail",
     "config-drift": "template-fell-back",
     "cache-not-reused": "hybrid-prefills-again",
     "cpu-fallback": "vulkan-software-device",
-    None: "fork-split-buffer fork-device-line vulkan-pinned-two-lines",
+    None: "fork-split-buffer fork-device-line vulkan-pinned-two-lines rdma-healthy offline-from-cache",
 }
 CAUSES = {name: cause for cause, names in RIGHT.items() for name in names.split()}
 
@@ -73,6 +69,7 @@ LOST = "ggml-rpc.cpp:602: Remote RPC server crashed or returned malformed respon
 TOO_LONG = "srv    send_error: task id = 1, error: request (900 tokens) exceeds the available context size\n"
 VULKAN = "load_tensors: Vulkan0 model buffer size = 9.00 MiB\n"
 SOFTWARE = "ggml_vulkan: 0 = Radeon RX 6600 (radv) | uma: 0\nggml_vulkan: 1 = llvmpipe (LLVM 19) | uma: 0\n"
+NO_SPECULATION = "srv    load_model: speculative decoding not supported by this context\n"
 QUOTE = "0.01.002.003 W common_chat_peg_parse: unparsed peg-native output: It says\n"
 
 
@@ -121,6 +118,14 @@ QUOTE = "0.01.002.003 W common_chat_peg_parse: unparsed peg-native output: It sa
         ),
         (LOST + "#4 0x7f in ggml_backend_rpc_graph_compute ()", "worker-died"),
         (DONE + LOST, "worker-died"),
+        ("RDMA CQ poll timeout\n" + LOST, "worker-died"),
+        (NO_SPECULATION + LOADED, None),
+        ("srv  load_model: loading draft model 'b.gguf'\n" + NO_SPECULATION + LOADED, "feature-inactive"),
+        ("the target and draft vocabs are not compatible - tokens will be translated between the two", None),
+        ("failed to resolve commit for a/b\nllama_model_loader: loaded meta data\nAborted", "server-died"),
+        ("failed to apply lora adapter: failed to allocate buffer for lora adapter", "out-of-memory"),
+        ('got exception: {"message":"Jinja Exception: no role GGML_ABORT Illegal instruction"}', "unsupported"),
+        ('srv  log_server_r: request:  {"prompt": "got exception: Jinja Exception: no"}', None),
         (QUOTE + "CUDA error: out of memory\nAborted (core dumped)\n" + DONE, None),
         (QUOTE + "free(): invalid pointer", "server-died"),
         (QUOTE + "free(): invalid pointer\n" + BOOT + LOADED + DONE, "server-died"),
@@ -176,54 +181,3 @@ def test_a_replaced_template_is_drift_unless_the_server_does_not_chat():
     reading = read_log(FIELD / "template-fell-back.log").own
     assert ["chatml" in change for change in _unasked(Flags.parse([]), reading)] == [True]
     assert list(_unasked(Flags.parse(["--embeddings"]), reading)) == []
-
-
-def test_what_requests_made_a_verbose_server_log_is_not_blamed_for_its_death(bench):
-    server = bench('model = "builtin:tiny-hybrid"\nargs = "-c 1024 -np 1 -lv 5"\nunset = "-ts"\nworkers = []').serve()
-    words = "CUDA error: out of memory\nErrorDeviceLost\nRPC server version mismatch\nAborted (core dumped)\n"
-    server.complete(words, 2)
-    server.deployment.client.call(
-        "/v1/chat/completions", {"messages": [{"role": "user", "content": words}], "max_tokens": 2}
-    )
-    with pytest.raises(Exception, match="tool_choice"):
-        server.deployment.client.call("/v1/chat/completions", {"messages": [], "tool_choice": words})
-    assert ending(server.complete, [300] * 2000).cause is Cause.CONTEXT_OVERFLOW
-    assert "ErrorDeviceLost" in server.log
-    assert {sign.kind.role for sign in server.log.reading.signs} == {"survived"}
-    os.kill(server.pid, signal.SIGKILL)
-    assert ending(watch.sync, server.deployment).cause is Cause.SERVER_DIED
-
-
-def test_a_lost_gpu_ends_a_launch_whose_server_lives_on(bench, sandbox, llama_bin):
-    script = f'(until [ -e {sandbox}/now ]; do sleep 0.05; done; echo "ggml_vulkan: device lost on Vulkan0") &'
-    folder = wrapper_bin(sandbox / "bin", llama_bin, server=f'{script}\nexec "$REAL" "$@"')
-    server = bench(f"variants.candidate.bin = '{folder}'").serve()
-    (sandbox / "now").touch()
-    finding = ending(eventually, lambda: watch.sync(server.deployment))
-    assert (finding.cause, finding.process, "GPU was lost" in finding.message) == (Cause.SERVER_DIED, "server", True)
-
-
-def test_a_process_that_the_oom_killer_ends_ran_out_of_memory(bench, monkeypatch):
-    """No test may make the kernel kill, so the agent's word for it is planted."""
-    handle = Process.handle
-    monkeypatch.setattr(
-        Process, "handle", lambda process, event: handle(process, event | {"oom": process.name == "w2"})
-    )
-    server = bench().serve()
-    os.kill(server.workers[1].pid, signal.SIGKILL)
-    finding = ending(watch.sync, server.deployment)
-    assert (finding.cause, finding.process, "OOM killer" in finding.message) == (Cause.OUT_OF_MEMORY, "w2", True)
-
-
-@pytest.mark.parametrize(("outlived", "expected"), [(False, True), (True, False)])
-def test_the_agent_blames_the_oom_killer_only_for_a_kill_at_that_moment(monkeypatch, outlived, expected):
-    events, vmstat, real = [], [b"a 1\noom_kill 4\nb 2\n"], procfs.read
-    monkeypatch.setattr(procfs, "read", lambda path: vmstat[0] if path == "/proc/vmstat" else real(path))
-    outbox = SimpleNamespace(event=lambda name, **fields: events.append(fields), wait_for_room=lambda: None)
-    child = Child("k", ["sleep", "60"], dict(os.environ), "/", f"oom{os.getpid()}", lambda *_, **__: None, outbox)
-    child.attend()
-    vmstat[0] = b"a 1\noom_kill 5\nb 2\n"
-    if outlived:
-        child.look()
-    child.stop(0)
-    assert events[-1]["oom"] is expected

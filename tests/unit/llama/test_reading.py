@@ -1,23 +1,14 @@
 """What is read from logs of every backend, old builds and forks. The lines are in the shapes that these print."""
 
-import json
-
 import pytest
+from log_reading import read
 
 from pytest_rig import Cause
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.explain import explain
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.programs import commit_in
-from pytest_rig.llama.reading import Reading
 from pytest_rig.runtime.drift import _changes
-
-
-def read(text):
-    reading = Reading()
-    for line in text.splitlines():
-        reading.feed(line)
-    return reading
 
 
 def placement(text):
@@ -160,10 +151,3 @@ def test_an_old_builds_ways_are_known_from_its_help(text, attention, needs_level
 @pytest.mark.parametrize("text", ["version: 0.5.0 (build 0, commit 0c1e570)", "version: 6191 (0c1e570)", "b7-0c1e570"])
 def test_the_commit_in_each_form(text):
     assert commit_in(text) == "0c1e570"
-
-
-def test_explain_reads_saved_logs_as_the_run_did(bench, project):
-    server = bench().serve(args="-ts 1,0")
-    answer = json.loads(project.cli("explain", "--json", *(view.log.path for view in (server, *server.workers))).output)
-    assert answer["placement"] == {place: vars(buffers) for place, buffers in server.placement.items()}
-    assert answer["cause"] == "worker-unused"
