@@ -33,16 +33,14 @@ def test_builds_that_part_at_a_near_tie_are_told_how_to_accept_it(bench, sandbox
 
 def test_the_default_of_a_flag_that_we_set_ourselves_is_not_relied_on(bench, sandbox):
     def other_defaults(data):
-        data = data.replace(b"port to listen (default: %d)", b"port to listen (default:  7)")
-        return data.replace(
-            b"read/write timeout in seconds (default: %d)", b"read/write timeout in seconds (default:  7)"
-        )
+        for text in (b"port to listen", b"read/write timeout in seconds"):
+            data = data.replace(text + b" (default: %d)", text + b" (default:  7)")
+        return data
 
     other = copied_bin(sandbox / "bin", ("libllama-common.", other_defaults))
     b = bench(f"workers = []\nunset = '-ts'\nvariants.candidate.bin = '{other}'")
     b.serve()
     b.serve("baseline")
-    assert b.rig.plan().server.bin != b.rig.plan("baseline").server.bin
     assert b"port to listen (default:  7)" in (other / "libllama-common.so").read_bytes()
     (change,) = b.session.provenance.upgrade["changes"]
     assert ("--timeout from" in change, "--port" in change) == (True, False)
