@@ -1,9 +1,11 @@
 """A build or a model that changes during a run is noticed, at the next boot or else at the run's end."""
 
+import os
 import shutil
 
 import pytest
 from faults import copied_bin
+from images import HAS_PODMAN, image, podman
 from linked_builds import WRAPPERS, linked_builds, move_link
 from support import ending
 
@@ -71,3 +73,31 @@ def test_a_test_may_remove_the_files_that_it_brought(bench, sandbox):
     b.serve(model=str(model), env={"LD_LIBRARY_PATH": str(libraries)})
     shutil.rmtree(libraries)
     assert causes_at_the_end(b) == []
+
+
+def test_a_wrapper_that_hides_its_files_is_known_only_by_its_commit(bench, sandbox):
+    folder = linked_builds(sandbox)
+    (folder / "llama-server").write_text(f'#!/bin/sh\nexec env -i {sandbox}/current/llama-server "$@"\n')
+    b = bench(f"{ALONE}variants.candidate.bin = '{folder}'")
+    target = b.session.provenance.targets_of(b.serve().launch)["server"]
+    assert not target.is_certain
+    library = (sandbox / "new/libllama-common.so").resolve()
+    library.write_bytes(library.read_bytes().replace(target.commit.encode(), b"f" * len(target.commit)))
+    move_link(sandbox)
+    assert causes_at_the_end(b) == [(Cause.WRONG_BUILD, Verdict.ERROR)]
+
+
+@pytest.mark.skipif(not HAS_PODMAN, reason="podman is not installed; see .ci/install-hosts")
+@pytest.mark.parametrize("moves", [True, False])
+def test_a_tag_that_moves_during_the_run(bench, sandbox, moves):
+    tag = f"localhost/pytest-rig-tests:moving-{os.getpid()}"
+    podman("tag", image(), tag)
+    try:
+        b = bench(f"{ALONE}server.image.candidate = '{tag}'")
+        b.serve()
+        if moves:
+            (sandbox / "empty.tar").write_bytes(bytes(1024))
+            podman("import", sandbox / "empty.tar", tag)
+        assert causes_at_the_end(b) == ([(Cause.WRONG_BUILD, Verdict.ERROR)] if moves else [])
+    finally:
+        podman("rmi", tag)
