@@ -107,10 +107,11 @@ class Provenance:
                 self._require_the_same_build(plan, identity)
                 self._watch_files(plan, identity)
 
-        is_compared = launch.variant in (BASELINE, CANDIDATE) and not launch.request.overrides
-        has_two_builds = len(self._compared_bins | {launch.server.bin}) > 1
-        if is_compared and has_two_builds and launch.variant not in self._build_facts:
-            self._build_facts[launch.variant] = BuildFacts.of(deployment)
+        if launch.variant in (BASELINE, CANDIDATE) and not launch.request.overrides:
+            self._compared_bins.add(launch.server.bin)
+            # The facts cost a saved slot, so they are collected only once, and only where there are two builds.
+            if len(self._compared_bins) > 1 and launch.variant not in self._build_facts:
+                self._build_facts[launch.variant] = BuildFacts.of(deployment)
 
     def adopt(self, launch: Launch, files: Mapping[str, Mapping[str, str | None]]) -> None:
         """Treat an earlier run's boot, whose pass is carried over, as one of this run: it must not change either.

@@ -39,8 +39,8 @@ def test_the_default_of_a_flag_that_we_set_ourselves_is_not_relied_on(bench, san
 
     other = copied_bin(sandbox / "bin", ("libllama-common.", other_defaults))
     b = bench(f"workers = []\nunset = '-ts'\nvariants.candidate.bin = '{other}'")
-    b.serve()
     b.serve("baseline")
+    b.serve()
     assert b"port to listen (default:  7)" in (other / "libllama-common.so").read_bytes()
     (change,) = b.session.provenance.upgrade["changes"]
     assert ("--timeout from" in change, "--port" in change) == (True, False)
