@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        is_ours = name == "__all__" or not (name.startswith("_") or importlib.util.find_spec(f"{__name__}.{name}"))
-        if is_ours and name in ("__all__", *__dir__()):
+        # Python also asks here for a submodule that is not loaded yet. That must not load all of `api`.
+        may_be_public = not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}") is None
+        if name == "__all__" or (may_be_public and name in __dir__()):
             return getattr(importlib.import_module(f"{__name__}.api"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,4 +1,4 @@
-"""The words in which a run reports: verdicts, causes, metrics and findings."""
+"""What a run reports: verdicts, causes, metrics and findings, and the exceptions that end a test."""
 
 from __future__ import annotations
 
@@ -22,16 +22,21 @@ class Verdict(StrEnum):
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The worst of these verdicts, or `not-run` if there is none."""
     return min(verdicts, key=list(Verdict).index, default=Verdict.NOT_RUN)
 
 
 class Release(StrEnum):
+    """The verdict on deploying the candidate."""
+
     DEPLOY = "deploy"
     DO_NOT_DEPLOY = "do-not-deploy"
     NOT_SHOWN = "not-shown"
 
 
 class Cause(StrEnum):
+    """The kind of a fault. docs/causes.md explains each."""
+
     ASSERTION = "assertion"
     WRONG_BUILD = "wrong-build"
     FLOOR_BREACHED = "floor-breached"
@@ -122,11 +127,11 @@ class Finding:
     fix: str | None = None
     """The end of the message, where that says what to do."""
     suspects: Cause | None = None
-    """Of one with no cause: what it means if the baseline passes the same test."""
+    """For a finding with no cause: the cause that it gets if the baseline passes the same test."""
     may_be_the_model: bool = False
-    """Of one with no cause: the model may be unable to show this. The test is skipped unless the baseline shows it."""
+    """For a finding with no cause: the model may be unable to show this, on any build. The test is then skipped."""
     variant: str | None = None
-    """The one that could not run the rig's own launch."""
+    """The variant that could not run the rig's own launch."""
     key: str | None = None
     """Which fault this is, within its cause and process: the same text on every build, seed and run.
 
@@ -153,8 +158,10 @@ class RigFault(Exception):
     """Ends a test with one or more findings. The worst comes first, and a named cause before a mere missed bar."""
 
     def __init__(self, *findings: Finding) -> None:
-        ranks = list(Verdict)
-        self.findings = tuple(sorted(findings, key=lambda f: (ranks.index(f.verdict), f.cause is Cause.BAR_MISSED)))
+        def rank(finding: Finding) -> tuple[int, bool]:
+            return list(Verdict).index(finding.verdict), finding.cause is Cause.BAR_MISSED
+
+        self.findings = tuple(sorted(findings, key=rank))
         super().__init__("\n".join(map(str, self.findings)))
 
     @classmethod
@@ -187,7 +194,7 @@ class RequestFailed(RigFault):
 def unfit(
     cause: Cause, problem: str, process: str | None = None, lines: Iterable[str] = (), *, fix: str | None = None
 ) -> RigFault:
-    """The rig is at fault, whatever the cause."""
+    """A fault that blames the rig and not the build, whatever its cause. `fix` says what the user can do."""
     message = f"{problem}; {fix}" if fix else problem
     return RigFault(Finding(cause, message, process, tuple(lines), blameless=True, fix=fix))
 

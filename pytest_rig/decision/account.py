@@ -1,4 +1,4 @@
-"""What a run was asked to show, and the outcome of each item. What has none is not a pass."""
+"""What a run was asked to show, and the outcome of each bar, gate and rig. What has no outcome is not a pass."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pytest_rig.config.bars import Bar
 from pytest_rig.config.gates import Gate
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import Release, Verdict, worst
-from pytest_rig.decision.release import weigh
+from pytest_rig.decision.release import decide
 from pytest_rig.judge.bars import covers, kind_of, unmeasured
 from pytest_rig.judge.results import TELEMETRY_UNITS
 from pytest_rig.record.model import (
@@ -31,46 +31,60 @@ _CUT_SHORT = (Verdict.FAIL, Verdict.ERROR, Verdict.BLOCKED, Verdict.INTERRUPTED,
 
 
 class Selected(BaseModel):
+    """A test that is to run, with the launches that it will boot."""
+
     test: TestRecord
     boots: list[LaunchRecord] = []
     fresh: bool = False
     any_boot: bool = False
     skipped: str | None = None
+    seconds: float | None = None
+    """How long it will take, where the rig says so."""
 
 
 class Manifest(BaseModel):
-    """Known before any test runs."""
+    """What a run is asked to show. It is known before any test runs."""
 
     selected: list[Selected] = []
     unselected: list[TestRecord] = []
-    """Of the same suite, whether or not pytest collected them."""
+    """The other tests of the same suite, whether or not pytest collected them."""
     unread: list[UnreadFile] = []
     named_gates: list[str] = []
+    """The gates that the command line asks for."""
     bars: dict[str, list[ConfiguredBar]] = {}
     """By rig."""
+    required_gates: dict[str, list[str]] = {}
+    """By rig: the gates from which a release needs a result."""
 
 
 def configured_bars(rig: RigConfig) -> list[ConfiguredBar]:
-    tables: list[tuple[str, Mapping[str, Bar], dict[str, Any]]] = [("", rig.bars, {})]
-    tables += [(f"cells.{name}.", cell.bars, {"cell": name}) for name, cell in rig.cells.items()]
-    tables += [("production.", rig.production.bars, {"of_production": True})] if rig.production else []
+    """Every bar that rigs.toml sets for the rig: its own, its cells' and production's."""
+    found = _bars_of_table("bars", rig.bars)
+    for name, cell in rig.cells.items():
+        found += _bars_of_table(f"cells.{name}.bars", cell.bars, cell=name)
+    if rig.production:
+        found += _bars_of_table("production.bars", rig.production.bars, of_production=True)
+    return found
+
+
+def _bars_of_table(table: str, bars: Mapping[str, Bar], **scope: Any) -> list[ConfiguredBar]:
     return [
-        ConfiguredBar(key=f"{prefix}bars.{name}", metric=name, bar=str(bar), gating=bar.gating, **scope)
-        for prefix, bars, scope in tables
+        ConfiguredBar(key=f"{table}.{name}", metric=name, bar=str(bar), gating=bar.gating, **scope)
         for name, bar in bars.items()
     ]
 
 
 def roll_up(tests: Iterable[TestRecord]) -> Verdict:
-    """Selected tests that never ran keep the others from reading as a pass."""
+    """The verdict of a group of tests: their worst. If only some of them have run, the group is interrupted."""
     verdicts = {test.verdict for test in tests}
-    if Verdict.NOT_RUN in verdicts and len(verdicts) > 1 and not verdicts & {Verdict.FAIL, Verdict.ERROR}:
+    has_failed = Verdict.FAIL in verdicts or Verdict.ERROR in verdicts
+    if Verdict.NOT_RUN in verdicts and len(verdicts) > 1 and not has_failed:
         return Verdict.INTERRUPTED
     return worst(verdicts)
 
 
 def _by_gate(tests: Iterable[TestRecord]) -> Mapping[tuple[str, str], list[TestRecord]]:
-    """By rig and marker; empty for any other key."""
+    """The tests by rig and marker. Any other key gives an empty list."""
     found = collections.defaultdict(list)
     for test in tests:
         for marker in test.gates:
@@ -79,69 +93,91 @@ def _by_gate(tests: Iterable[TestRecord]) -> Mapping[tuple[str, str], list[TestR
 
 
 def settle_gates(record: RunRecord, manifest: Manifest, gates: Mapping[str, Gate]) -> None:
-    """A file that could not be read counts as a test of every gate, since it may hold one."""
-    selected, unselected = _by_gate(record.tests), _by_gate(manifest.unselected)
+    """Gives each gate and rig in the record its verdict, from the tests so far."""
+    selected = _by_gate(record.tests)
+    unselected = _by_gate(manifest.unselected)
     for name, rig in record.rigs.items():
-        never = [bar for bar in rig.bars if bar.gating and bar.outcome is BarOutcome.NEVER_MEASURED]
+        never_measured = [bar for bar in rig.bars if bar.gating and bar.outcome is BarOutcome.NEVER_MEASURED]
         for marker, gate in gates.items():
             tests = selected[name, marker]
+            # A file that could not be read counts as a test of every gate that ran, since it may hold one.
             unread = len(manifest.unread) if tests else 0
             rig.gates[marker] = roll_up(tests)
             rig.gate_details[marker] = GateRecord(
                 title=gate.title,
+                required=marker in manifest.required_gates.get(name, ()),
                 ran=sum(test.verdict in _RAN for test in tests),
                 total=len(tests) + len(unselected[name, marker]) + unread,
                 unread=unread,
-                unmeasured=[bar.key for bar in never if any(_applies(bar, test) for test in tests)],
+                unmeasured=[bar.key for bar in never_measured if _under(bar, tests)],
             )
         rig.verdict = roll_up(record.tests_of(name))
-        if rig.verdict is Verdict.PASS and any(not selected[name, marker] for marker in manifest.named_gates):
+        lacks_a_named_gate = any(not selected[name, marker] for marker in manifest.named_gates)
+        if rig.verdict is Verdict.PASS and lacks_a_named_gate:
             rig.verdict = Verdict.INCONCLUSIVE
 
 
-def _applies(bar: ConfiguredBar, test: TestRecord) -> bool:
+def _under(bar: ConfiguredBar, tests: Iterable[TestRecord]) -> list[TestRecord]:
+    """The tests to which the bar applies."""
     if bar.of_production:
-        return test.used_production
-    return bar.cell is None or bar.cell in (test.cell, *(launch.cell for launch in test.launches))
+        return [test for test in tests if test.used_production]
+    if bar.cell is None:
+        return list(tests)
+    return [test for test in tests if bar.cell in _cells_of(test)]
+
+
+def _cells_of(test: TestRecord) -> list[str | None]:
+    return [test.cell, *(launch.cell for launch in test.launches)]
 
 
 def _outcome(bar: ConfiguredBar, tests: Sequence[TestRecord], unselected: Sequence[TestRecord]) -> BarOutcome:
+    """What became of a bar, given the tests under it that were selected and those that were not."""
     judged = [step for test in tests for step in test.steps if step.judged]
-    if holds := [ruling.holds for step in judged for ruling in step.bars if covers(bar.metric, ruling.metric)]:
-        return BarOutcome.HELD if all(holds) else BarOutcome.MISSED
-    passes, kind = [test for test in tests if test.verdict is Verdict.PASS], kind_of(bar.metric)
+    checks = [check for step in judged for check in step.bars if covers(bar.metric, check.metric)]
+    if checks:
+        return BarOutcome.HELD if all(check.holds for check in checks) else BarOutcome.MISSED
+
+    passes = [test for test in tests if test.verdict is Verdict.PASS]
     if not passes:
         return BarOutcome.NOT_RUN
-    # No other test would have done better: this kind has other labels here, or comes from sensors that all tests have.
+    if not unselected and not any(test.verdict in _CUT_SHORT for test in tests):
+        return BarOutcome.NEVER_MEASURED
+
+    # Some tests did not run. In these two cases, they would not have measured it either.
+    kind = kind_of(bar.metric)
     has_other_labels = any(kind_of(name) == kind for step in judged for name in step.metrics)
-    is_hopeless = has_other_labels or (kind in TELEMETRY_UNITS and any(test.tokens for test in passes))
-    is_whole = not unselected and not any(test.verdict in _CUT_SHORT for test in tests)
-    return BarOutcome.NEVER_MEASURED if is_whole or is_hopeless else BarOutcome.NOT_RUN
+    lacks_its_sensor = kind in TELEMETRY_UNITS and any(test.tokens for test in passes)
+    return BarOutcome.NEVER_MEASURED if has_other_labels or lacks_its_sensor else BarOutcome.NOT_RUN
 
 
 def settle_bars(record: RunRecord, manifest: Manifest) -> None:
-    """A bar that nothing measured is an error of the last test that passed under it."""
-    blamed: list[tuple[TestRecord, FindingRecord]] = []
+    """Gives each bar its outcome. One that nothing measured is an error of the last test that passed under it."""
+    errors: list[tuple[TestRecord, FindingRecord]] = []
     for name, rig in record.rigs.items():
         left_out = [test for test in manifest.unselected if test.rig == name and test.verdict is Verdict.NOT_RUN]
         for bar in rig.bars:
-            tests = [test for test in record.tests_of(name) if _applies(bar, test)]
-            bar.outcome = _outcome(bar, tests, [test for test in left_out if _applies(bar, test)])
+            tests = _under(bar, record.tests_of(name))
+            bar.outcome = _outcome(bar, tests, _under(bar, left_out))
             if bar.gating and bar.outcome is BarOutcome.NEVER_MEASURED:
-                last = next(test for test in reversed(tests) if test.verdict is Verdict.PASS)
-                blamed.append((last, FindingRecord.of(unmeasured(bar.metric, f" (rigs.{name}.{bar.key})"))))
-    for test, finding in blamed:
+                passes = [test for test in tests if test.verdict is Verdict.PASS]
+                errors.append((passes[-1], FindingRecord.of(unmeasured(bar.metric, f" (rigs.{name}.{bar.key})"))))
+
+    # Only now, as a test that is no pass any more would change the outcome of the next bar.
+    for test, finding in errors:
         test.findings.append(finding)
-        test.verdict, test.cause, test.basis = finding.verdict, finding.cause, None
+        test.verdict = finding.verdict
+        test.cause = finding.cause
         test.message = "\n".join(map(str, test.findings))
+        test.basis = None  # so that --rig-resume does not carry it
 
 
 def conclude(record: RunRecord, manifest: Manifest, *, cut_short: bool, other_failures: int) -> None:
-    """`other_failures` counts those of tests that belong to no rig."""
+    """Gives the run its verdict. `other_failures` counts the failed tests that belong to no rig."""
     verdicts = [rig.verdict for rig in record.rigs.values()]
     for name, rig in record.rigs.items():
-        empty = [marker for marker in manifest.named_gates if not record.tests_of(name, marker)]
-        rig.notes += [f"{marker} was asked for, and none of its tests was selected" for marker in empty]
+        for marker in manifest.named_gates:
+            if not record.tests_of(name, marker):
+                rig.notes.append(f"{marker} was asked for, and none of its tests was selected")
         if rig.lost:
             record.notes.append(f"the disk was full, and these are incomplete: {', '.join(rig.lost[:3])}")
             verdicts.append(Verdict.ERROR)
@@ -151,28 +187,33 @@ def conclude(record: RunRecord, manifest: Manifest, *, cut_short: bool, other_fa
     if cut_short or roll_up(record.tests) is Verdict.INTERRUPTED:
         verdicts.append(Verdict.INTERRUPTED)
     record.verdict = worst(verdicts)
+
     if any(rig.release for rig in record.rigs.values()):
         settle_release(record)
-    elif record.strict and record.succeeded and (undecided := _undecided(record)):
-        record.notes.append(f"--rig-strict fails the run: {'; '.join(undecided)}")
+    elif record.strict and record.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE) and (gaps := _strict_gaps(record)):
+        record.notes.append(f"--rig-strict fails the run: {'; '.join(gaps)}")
         record.verdict = Verdict.FAIL
 
 
 def settle_release(record: RunRecord) -> None:
+    """Writes down each rig's release verdict, if the run is a release. One that is not shown is no pass."""
     for name, rig in record.rigs.items():
-        rig.release = rig.release and weigh(record, name).word
-        if rig.release is Release.NOT_SHOWN:
+        if rig.release is None:
+            continue
+        decision = decide(record, name)
+        rig.release = decision.verdict
+        if decision.verdict is Release.NOT_SHOWN:
             rig.verdict = worst([rig.verdict, Verdict.INCONCLUSIVE])
             record.verdict = worst([record.verdict, Verdict.INCONCLUSIVE])
 
 
-def _undecided(record: RunRecord) -> list[str]:
-    loose = (Verdict.INCONCLUSIVE, Verdict.SKIPPED)
-    gates = [
-        f"{gate} on {name} is {verdict}"
-        for name, rig in record.rigs.items()
-        for gate, verdict in rig.gates.items()
-        if verdict in loose
-    ]
-    rigs = [f"{name} is {rig.verdict}" for name, rig in record.rigs.items() if rig.verdict in loose]
-    return (gates or rigs) + [f"{file.path} was not collected" for file in record.unread if not file.on_purpose]
+def _strict_gaps(record: RunRecord) -> list[str]:
+    """What `--rig-strict` objects to: gates or rigs that are undecided or skipped, and files that failed to load."""
+    undecided = (Verdict.INCONCLUSIVE, Verdict.SKIPPED)
+    gaps = []
+    for name, rig in record.rigs.items():
+        gaps += [f"{gate} on {name} is {verdict}" for gate, verdict in rig.gates.items() if verdict in undecided]
+    if not gaps:
+        gaps = [f"{name} is {rig.verdict}" for name, rig in record.rigs.items() if rig.verdict in undecided]
+    gaps += [f"{file.path} was not collected" for file in record.unread if not file.on_purpose]
+    return gaps

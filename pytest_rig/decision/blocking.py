@@ -1,56 +1,69 @@
-"""Which tests a failure blocks, and which failures were expected."""
+"""Which tests need not run, because of what earlier tests on the same rig have found."""
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from pytest_rig.config.gates import Gate, with_needs
-from pytest_rig.config.protocol import KnownFailure
-from pytest_rig.core.outcomes import Cause, Finding, Verdict
+from pytest_rig.core.outcomes import Cause, Verdict
+from pytest_rig.decision.release import is_regression
+from pytest_rig.record.model import TestRecord
+
+_OF_THE_FLOOR = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE)
+_ENOUGH_REGRESSIONS = 3
 
 
-class Blockade:
-    """One rig's failed gates so far."""
+class FailedGates:
+    """One rig's failed gates so far. They block the gates that need them."""
 
     def __init__(self, gates: Mapping[str, Gate]) -> None:
         self._gates = gates
-        self._failed: dict[str, str] = {}
+        self._first_causes: dict[str, str | None] = {}
         self._breached: set[str] = set()
 
-    def note(self, gates: Iterable[str], verdict: Verdict, causes: Sequence[Cause | None]) -> None:
-        if verdict in (Verdict.FAIL, Verdict.ERROR):
-            for gate in gates:
-                self._failed.setdefault(gate, str(causes[0]))
-                if {Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE} & set(causes):
-                    self._breached.add(gate)
+    def note(self, test: TestRecord) -> None:
+        if test.verdict not in (Verdict.FAIL, Verdict.ERROR):
+            return
+        for gate in test.gates:
+            self._first_causes.setdefault(gate, test.cause)
+        if any(finding.cause in _OF_THE_FLOOR for finding in test.findings):
+            self._breached.update(test.gates)
 
     def reason(self, gates: Sequence[str]) -> str | None:
-        """Why a test of these gates must not run. A gate that was not selected passes a failure on."""
+        """Why a test of these gates must not run, or None. A failure also blocks through gates that did not run."""
         for gate in gates:
             if gate in self._breached:
                 return f"the floor tripped earlier in {gate}"
             needs = with_needs(self._gates, self._gates[gate].needs)
-            for need in (need for need in self._failed if need in needs):
-                return f"{gate} needs {need}, which failed ({self._failed[need]})"
+            for failed, cause in self._first_causes.items():
+                if failed in needs:
+                    return f"{gate} needs {failed}, which failed ({cause})"
         return None
 
 
-def listing(known: Iterable[KnownFailure], test_id: str) -> KnownFailure | None:
-    name = test_id.rpartition("::")[2]
-    for entry in known:
-        glob = entry.test.replace("[", "[[]")  # brackets belong to the id
-        if any(
-            fnmatch.fnmatchcase(text, glob)
-            for text in (test_id, name, name.partition("[")[0], test_id.partition("[")[0])
-        ):
-            return entry
-    return None
+class EarlyEnd:
+    """Ends a release once the answer is no, so that production comes back sooner.
 
+    The stage of the first regression still finishes, as its other tests say more about what broke.
+    """
 
-def excuses(entry: KnownFailure, findings: Iterable[Finding]) -> bool:
-    """Without a cause, an entry covers what the variant did wrong, but neither the rig's faults nor a breach."""
-    causes = {finding.cause for finding in findings if finding.cause}
-    if entry.cause:
-        return causes == {entry.cause}
-    return all(finding.verdict is not Verdict.ERROR for finding in findings) and Cause.FLOOR_BREACHED not in causes
+    def __init__(self, stages: Mapping[str, int]) -> None:
+        """`stages` has each gate's place in the release."""
+        self._stages = stages
+        self._regressions: list[TestRecord] = []
+
+    def note(self, test: TestRecord) -> None:
+        if is_regression(test):
+            self._regressions.append(test)
+
+    def reason(self, gates: Sequence[str]) -> str | None:
+        """Why a test of these gates need not run, or None."""
+        if not self._regressions:
+            return None
+        first = self._regressions[0]
+        if len(self._regressions) >= _ENOUGH_REGRESSIONS or self._stage(gates) > self._stage(first.gates):
+            return f"the answer is already no ({first.cause})"
+        return None
+
+    def _stage(self, gates: Sequence[str]) -> int:
+        return max((self._stages[gate] for gate in gates), default=0)

@@ -1,4 +1,4 @@
-"""May the candidate be deployed? Weighs a rig's record, and nothing else."""
+"""May the candidate be deployed? `decide` answers from a run's record, and from nothing else."""
 
 from __future__ import annotations
 
@@ -7,52 +7,112 @@ from dataclasses import dataclass
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Cause, Release, Verdict
-from pytest_rig.record.model import RunRecord, TestRecord
+from pytest_rig.decision.sharing import new_findings
+from pytest_rig.record.model import FindingRecord, GateRecord, RunRecord, SkippedBy, TestRecord
 
-_ALWAYS = ("gate_b", "gate_r", "gate_scenarios", "gate_api", "gate_g", "gate_cost", "gate_perf", "gate_soak")
-"""These apply to every launch, so a suite that lacks one shows too little."""
 _REFUSALS = (Cause.BAD_ARGUMENT, Cause.BAD_MODEL, Cause.RPC_VERSION_MISMATCH)
-_SETTLED = (Verdict.PASS, Verdict.SKIPPED, Verdict.KNOWN_FAILURE)
+_WENT_WRONG = (Verdict.INTERRUPTED, Verdict.ERROR, Verdict.FAIL)
 
 
 @dataclass(frozen=True)
-class Weighing:
+class Decision:
+    """The release verdict of one rig, with its reasons."""
+
     worse: list[TestRecord]
+    """The tests that show a regression."""
     undecided: list[TestRecord]
+    """The tests that apply, and left something unknown."""
     gaps: list[str]
-    """What applies, and has no test in this run."""
+    """What a release needs, and has no test in this run."""
 
     @property
-    def word(self) -> Release:
+    def verdict(self) -> Release:
         if self.worse:
             return Release.DO_NOT_DEPLOY
-        return Release.NOT_SHOWN if self.undecided or self.gaps else Release.DEPLOY
+        if self.undecided or self.gaps:
+            return Release.NOT_SHOWN
+        return Release.DEPLOY
+
+
+def decide(record: RunRecord, rig: str) -> Decision:
+    """Gives "deploy" only if all that applies to the rig was decided, and nothing got worse."""
+    worse = []
+    undecided = []
+    for test in record.tests_of(rig):
+        if is_regression(test):
+            worse.append(test)
+        elif not _is_decided(test):
+            undecided.append(test)
+
+    gaps = list(_gaps(record, rig))
+    if not (worse or undecided or gaps) and record.rigs[rig].verdict in _WENT_WRONG:
+        gaps.append(f"the rig's verdict is {record.rigs[rig].verdict}")
+    return Decision(worse, undecided, gaps)
 
 
 def is_regression(test: TestRecord) -> bool:
-    """A build that refuses the launch which the baseline takes is one too, though that reads as the rig's fault."""
-    refusing = {each.variant for each in test.findings if each.cause in _REFUSALS}
-    has_failed = any(each.verdict is Verdict.FAIL for each in test.findings)
-    is_refused = CANDIDATE in refusing and BASELINE not in refusing
-    return test.verdict not in _SETTLED and not test.pre_existing and (has_failed or is_refused)
+    """Whether the test shows a fault of the candidate that the baseline lacks, and that nobody has accepted."""
+    if is_accepted(test):
+        return False
+    if any(finding.verdict is Verdict.FAIL for finding in unshared(test)):
+        return True
+    # A refused launch reads as the rig's fault. It is the candidate's if the baseline takes the same launch.
+    refusing = {finding.variant for finding in test.findings if finding.cause in _REFUSALS}
+    return CANDIDATE in refusing and BASELINE not in refusing
 
 
-def weigh(record: RunRecord, rig: str) -> Weighing:
-    unsettled = [test for test in record.tests_of(rig) if test.verdict not in _SETTLED]
-    worse = list(filter(is_regression, unsettled))
-    return Weighing(worse, [test for test in unsettled if test not in worse], list(_gaps(record, rig)))
+def is_accepted(test: TestRecord) -> bool:
+    """Whether the test fails as `known_failures` or an xfail marker says."""
+    return test.verdict is Verdict.KNOWN_FAILURE and not test.pre_existing
+
+
+def unshared(test: TestRecord) -> list[FindingRecord]:
+    """The test's findings that the baseline does not have too."""
+    return new_findings(test.findings, test.baseline_findings)
+
+
+def _is_decided(test: TestRecord) -> bool:
+    """Whether a test that shows no regression has left nothing unknown."""
+    if test.verdict is Verdict.SKIPPED:
+        return test.skipped_by is not SkippedBy.MARKER
+    if test.verdict is Verdict.KNOWN_FAILURE and test.pre_existing:
+        # The fault is no regression, but one may lie behind it.
+        has_doubts = any(finding.verdict is not Verdict.FAIL for finding in test.findings)
+        return not (test.cut_short or has_doubts)
+    return test.verdict is Verdict.PASS or is_accepted(test)
 
 
 def _gaps(record: RunRecord, rig: str) -> Iterator[str]:
-    facts, tests = record.rigs[rig], record.tests_of(rig)
+    facts = record.rigs[rig]
+    tests = record.tests_of(rig)
     is_compared = any(launch.variant == BASELINE for test in tests for launch in test.launches)
-    if not is_compared and all(test.verdict in _SETTLED for test in tests):
+    if facts.lacks_baseline or (not is_compared and all(map(_is_decided, tests))):
         yield "nothing was compared with a baseline; give the build that runs today as --rig-baseline"
     for marker, gate in facts.gate_details.items():
-        if not gate.total and marker in _ALWAYS:
-            yield f"the suite has no test of {marker}; `pytest-rig init --update` brings it in"
-        elif left_out := gate.total - gate.unread - len(record.tests_of(rig, marker)):
-            yield f"{left_out} of the {gate.total} tests of {marker} were not selected"
-    yield from (f"{file.path} was not collected: {file.why}" for file in record.unread)
-    if record.verdict in (Verdict.INTERRUPTED, Verdict.ERROR, Verdict.FAIL):
+        if gap := _gap_in_gate(marker, gate, record.tests_of(rig, marker)):
+            yield gap
+    for file in record.unread:
+        yield f"{file.path} was not collected: {file.why}"
+    if record.verdict in _WENT_WRONG:
         yield from record.notes
+
+
+def _gap_in_gate(marker: str, gate: GateRecord, tests: list[TestRecord]) -> str | None:
+    """What the gate lacks for a release, if anything. `tests` are those of its tests that were selected."""
+    in_suite = gate.total - gate.unread
+    if len(tests) < in_suite:
+        return f"{in_suite - len(tests)} of the {in_suite} tests of {marker} were not selected"
+    if not gate.required:
+        return None
+    if not tests:
+        return f"the suite has no test of {marker}; `pytest-rig init --update` adds it"
+    if all(map(_is_decided, tests)) and not any(map(_has_a_result, tests)):
+        return f"no test of {marker} ran to its end"
+    return None
+
+
+def _has_a_result(test: TestRecord) -> bool:
+    """Whether the test ran to its end, or was found not to apply to this launch."""
+    if test.verdict is Verdict.SKIPPED:
+        return test.skipped_by is SkippedBy.LAUNCH
+    return not test.cut_short

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,7 @@ MEASURES = {name: Measure(unit) for name, unit in TELEMETRY_UNITS.items()}
 
 
 def measures(**kinds: Measure) -> None:
+    """Declares kinds of metric, by name."""
     MEASURES.update(kinds)
 
 
@@ -65,16 +66,18 @@ class Result:
     parts: list[Result] = field(default_factory=list, repr=False)
     """Results that are judged whenever this one is."""
     launch: Launch | None = field(default=None, repr=False)
-    replay: Callable[[Any], Result] | None = field(default=None, repr=False)
-    """Runs the same work on another server, to learn whether the baseline shares a failure."""
     seconds: float = field(default=0.0, repr=False)
     """How long its scenario took."""
 
     def measure(self, name: str, value: float | None, unit: str | None = None, *, of: object = None) -> None:
-        """None is not measured: it leaves no metric, and so meets no bar. `of` makes the name `name[of]`."""
-        if value is not None:
-            unit = MEASURES.get(name, Measure()).unit if unit is None else unit
-            self.metrics[name if of is None else f"{name}[{of}]"] = Metric(float(value), unit)
+        """Records a metric, as `name[of]` if `of` is given. A value of None leaves none, and so meets no bar."""
+        if value is None:
+            return
+        if unit is None:
+            unit = MEASURES.get(name, Measure()).unit
+        if of is not None:
+            name = f"{name}[{of}]"
+        self.metrics[name] = Metric(float(value), unit)
 
     def find(
         self,

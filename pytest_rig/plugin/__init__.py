@@ -34,7 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--rig-gate", metavar="NAME", action="append", help="run this gate and every gate that it needs")
     add("--rig-seed", metavar="N", type=int, help="replay an earlier run's prompts")
     add("--rig-wait", metavar="DURATION", help="queue this long for a busy rig")
-    add("--rig-strict", action="store_true", help="inconclusive and skipped gates fail the run")
+    add("--rig-strict", action="store_true", help="skipped gates and uncollected files fail the run")
     add("--rig-resume", metavar="RUN", help="keep the passes of an earlier run, where nothing has changed")
     add("--rig-deadline", metavar="DURATION", help="end in time to have given the rig back by then")
     add("--rig-soak", metavar="DURATION", help="how long gate_soak runs; default: until it has decided")
@@ -42,7 +42,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for line in (*(f"{marker}: rig gate: {gate.title}" for marker, gate in STANDARD_GATES.items()), *_MARKERS):
+    for marker, gate in STANDARD_GATES.items():
+        config.addinivalue_line("markers", f"{marker}: rig gate: {gate.title}")
+    for line in _MARKERS:
         config.addinivalue_line("markers", line)
     if config.option.rig and not config.option.help:
         from pytest_rig.plugin.activate import activate
@@ -52,6 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Refuses to run rig tests without `--rig`."""
     if not config.option.rig and any("_rig_test" in getattr(item, "fixturenames", ()) for item in items):
         from pytest_rig.plugin.settings import missing_rig
 
@@ -60,4 +63,5 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    """`-n auto` means one worker for each rig."""
     return len(set(config.option.rig.split(","))) if config.option.rig else None

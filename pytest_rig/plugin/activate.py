@@ -19,9 +19,9 @@ from pytest_rig.record.resume import PreviousRun
 
 
 def activate(config: pytest.Config) -> None:
-    """An xdist worker collects and runs, the controller records, and a lone process does all three."""
+    """Registers our parts. An xdist worker runs tests, the controller records, and a lone process does both."""
     register = config.pluginmanager.register
-    handed = getattr(config, "workerinput", {}).get("rig_run")
+    from_controller = getattr(config, "workerinput", {}).get("rig_run")
     with as_usage_error():
         settings = Settings.of(config)
         earlier = PreviousRun(settings.resume) if settings.resume else None
@@ -31,15 +31,22 @@ def activate(config: pytest.Config) -> None:
         register(collection, "rig-collection")
         if config.option.collectonly:
             return
-        run = Run(Path(handed[0]), *handed[1:]) if handed else _new_run(config, settings, earlier)
+        if from_controller:
+            folder, seed, origin = from_controller
+            run = Run(Path(folder), seed, origin)
+        else:
+            run = _new_run(config, settings, earlier)
 
-    if handed:
+    if from_controller:
         from pytest_rig.plugin.xdist import XdistWorker
 
-        register(worker := XdistWorker(config, run), "rig-xdist")
+        worker = XdistWorker(config, run)
+        register(worker, "rig-xdist")
         register(Runner(config, settings, run, collection, earlier, worker), "rig-runner")
         return
-    register(recorder := Recorder(config, settings, run, collection), "rig-recorder")
+
+    recorder = Recorder(config, settings, run, collection)
+    register(recorder, "rig-recorder")
     if config.getoption("dist", "no") != "no" and config.getoption("tx", None):
         from pytest_rig.plugin.xdist import XdistController
 
@@ -49,6 +56,7 @@ def activate(config: pytest.Config) -> None:
 
 
 def _new_run(config: pytest.Config, settings: Settings, earlier: PreviousRun | None) -> Run:
+    """Picks the run's seed, and makes its folder, which stays locked until pytest ends."""
     chosen = path_option(config, config.option.rig_out)
     if earlier and chosen and chosen.resolve() == earlier.folder:
         raise pytest.UsageError("--rig-out is the folder of --rig-resume; give the new run a folder of its own")
@@ -57,4 +65,5 @@ def _new_run(config: pytest.Config, settings: Settings, earlier: PreviousRun | N
         seed = earlier.record.seed if earlier else secrets.randbelow(10**9)
     holding = contextlib.ExitStack()
     config.add_cleanup(holding.close)
-    return Run(holding.enter_context(new_folder(settings.root, chosen, list(settings.rigs))), seed, time.monotonic())
+    folder = holding.enter_context(new_folder(settings.root, chosen, list(settings.rigs)))
+    return Run(folder, seed, time.monotonic())

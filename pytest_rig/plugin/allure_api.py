@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,8 @@ from pytest_rig.report.digest import first_line
 
 
 class AllureCalls:
+    """A plugin of Allure's own library, which calls the methods below."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.running: RunningTest | None = None
         self.secrets: list[Secrets] = []
@@ -54,7 +55,7 @@ class AllureCalls:
 
     @allure_commons.hookimpl
     def stop_step(self, uuid: str, exc_val: BaseException | None) -> None:
-        """A step that an exception left must not read as passed."""
+        """Gives a step that an exception has left a finding, so that it does not read as passed."""
         step = self._open.pop(uuid, None)
         if step is None or exc_val is None:
             return
@@ -67,13 +68,15 @@ class AllureCalls:
     # What allure-pytest writes by itself, under --alluredir
 
     def _hide_in(self, value: Any) -> Any:
+        """Masks every secret in one of Allure's objects, in place. The fields that link objects are left alone."""
         if attr.has(type(value)):
             for name in attr.fields_dict(type(value)).keys() - {"uuid", "children", "source", "status", "stage"}:
                 setattr(value, name, self._hide_in(getattr(value, name)))
         elif isinstance(value, list):
             return list(map(self._hide_in, value))
         elif isinstance(value, str):
-            return functools.reduce(lambda text, each: each.hide_in(text), self.secrets, value)
+            for secrets in self.secrets:
+                value = secrets.hide_in(value)
         return value
 
     @allure_commons.hookimpl(tryfirst=True)
@@ -86,11 +89,13 @@ class AllureCalls:
 
     @allure_commons.hookimpl(wrapper=True)
     def report_attached_data(self, file_name: str) -> Generator[None, object, object]:
+        """Masks the secrets in an attachment that allure-pytest has just written."""
         outcome = yield
         if self._their_folder and (path := Path(self._their_folder, file_name)).is_file():
-            path.write_bytes(
-                functools.reduce(lambda data, each: each.hide_bytes(data), self.secrets, path.read_bytes())
-            )
+            data = path.read_bytes()
+            for secrets in self.secrets:
+                data = secrets.hide_bytes(data)
+            path.write_bytes(data)
         return outcome
 
     report_attached_file = report_attached_data

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from pytest_rig.agent.secrets import encodable
+from pytest_rig.config.gates import release_stages
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.decision.account import Manifest, Selected, configured_bars
 from pytest_rig.plan.launch import Request, resolve
-from pytest_rig.plugin import release
 from pytest_rig.plugin.markers import Requirements, requirements_of
 from pytest_rig.plugin.settings import Settings, as_usage_error, path_option
 from pytest_rig.plugin.spelling import refuse_gates_without_tests, refuse_misspelt_bars, refuse_misspelt_markers
@@ -25,6 +25,7 @@ from pytest_rig.record.model import LaunchRecord, TestRecord
 from pytest_rig.runtime.preflight import resolve_with_model
 
 PARAMETER = "_rig_case"
+"""The parameter of every rig test: the rig's name, and the reason for a skip if `each` has no case on that rig."""
 
 
 @dataclass(frozen=True)
@@ -34,24 +35,51 @@ class RigTest:
     item: pytest.Item
     rig: RigConfig
     gates: list[str]
+    """Its gate markers, in running order."""
     needs: Requirements
 
     @property
     def cell(self) -> str | None:
         return self.needs.request.cell
 
+    @property
+    def expected_launches(self) -> Sequence[Request]:
+        """What preflight checks. A test that picks its launches as it goes still starts from its marker's."""
+        if self.needs.skip_reason:
+            return ()
+        if self.needs.boots:
+            return self.needs.boots
+        return [self.needs.request] if _uses_our_fixtures(self.item) else ()
+
+    @property
+    def boot_cost(self) -> int:
+        """0 for a test that takes the live server, 1 if it boots, 2 for a comparison, 3 for one on fresh boots."""
+        if len(self.needs.boots) > 1:
+            return 3 if self.needs.fresh else 2
+        takes_the_live_server = "llama_server" in getattr(self.item, "fixturenames", ()) and not self.needs.fresh
+        return 0 if takes_the_live_server else 1
+
     def blank(self) -> TestRecord:
-        about = inspect.getdoc(getattr(self.item, "function", None)) or ""
+        """Its entry in the record before it has run."""
         test = TestRecord(id=self.item.nodeid, rig=self.rig.name, gates=self.gates, cell=self.cell)
+        test.description = encodable(inspect.getdoc(getattr(self.item, "function", None)) or "")
         file = os.path.relpath(self.item.path, self.item.config.invocation_params.dir)
-        test.description, selector = encodable(about), f"{encodable(file)}::{test.id.partition('::')[2]}"
-        test.selector = None if selector == test.id else selector
+        selector = f"{encodable(file)}::{test.id.partition('::')[2]}"
+        if selector != test.id:
+            test.selector = selector
         return test
 
 
+def _uses_our_fixtures(node: pytest.Item | pytest.Metafunc) -> bool:
+    return "_rig_test" in getattr(node, "fixturenames", ())
+
+
 class Collection:
+    """The plugin's part in collecting. Afterwards it knows which rig tests run, and which of the suite's do not."""
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._settings = config, settings
+        self._config = config
+        self._settings = settings
         self.selected: dict[pytest.Item, RigTest] = {}
         self.unselected: list[RigTest] = []
         self.test_files: set[Path] = set()
@@ -69,138 +97,161 @@ class Collection:
         return [gate for gate in self._settings.gates if gate in marked]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if "_rig_test" not in metafunc.fixturenames and not self._gates_of(metafunc.definition):
+        """Makes one test for each rig, or with the `each` marker, for each of that rig's cases."""
+        if not _uses_our_fixtures(metafunc) and not self._gates_of(metafunc.definition):
             return
-        rigs = self._settings.rigs
-        if (each := metafunc.definition.get_closest_marker("each")) is None:
-            metafunc.parametrize(PARAMETER, [pytest.param((n, None), id=f"rig={n}") for n in rigs], indirect=True)
+        each = metafunc.definition.get_closest_marker("each")
+        if each is None:
+            rows = [pytest.param((name, None), id=f"rig={name}") for name in self._settings.rigs]
+            metafunc.parametrize(PARAMETER, rows, indirect=True)
             return
+
         if len(each.args) != 2 or not callable(each.args[1]):
             pytest.fail(f"{metafunc.definition.nodeid}: write each(NAME, lambda rig: CASES)", pytrace=False)
         argument, cases_of = each.args
         reason = each.kwargs.get("reason", f"the rig defines no {argument}")
         rows = []
-        for name, rig in rigs.items():
+        for name, rig in self._settings.rigs.items():
             cases = cases_of(rig)
-            cases = cases if isinstance(cases, Mapping) else {str(case): case for case in cases}
-            rows += [pytest.param((name, None), case, id=f"rig={name}-{label}") for label, case in cases.items()]
-            rows += [] if cases else [pytest.param((name, reason), None, id=f"rig={name}")]
+            if not isinstance(cases, Mapping):
+                cases = {str(case): case for case in cases}
+            for label, case in cases.items():
+                rows.append(pytest.param((name, None), case, id=f"rig={name}-{label}"))
+            if not cases:
+                rows.append(pytest.param((name, reason), None, id=f"rig={name}"))
         metafunc.parametrize([PARAMETER, argument], rows, indirect=[PARAMETER])
 
     def _cases(self, item: pytest.Item) -> list[RigTest]:
-        """A test that cannot be parametrised, as a unittest's, runs on the first rig, and is missed on the rest."""
-        gates, rigs = self._gates_of(item), self._settings.rigs
+        """The item as a rig test, or nothing if it is none.
+
+        One that pytest cannot parametrise, such as a unittest's, gives a case for every rig. Only the first runs.
+        """
+        gates = self._gates_of(item)
         parameter = getattr(getattr(item, "callspec", None), "params", {}).get(PARAMETER)
-        if parameter is None and not gates and "_rig_test" not in getattr(item, "fixturenames", ()):
+        if parameter is not None:
+            name, skip_reason = parameter
+            rigs = [self._settings.rigs[name]]
+            if skip_reason:
+                return [RigTest(item, rigs[0], gates, Requirements(Request(), (), skip_reason))]
+        elif gates or _uses_our_fixtures(item):
+            rigs = list(self._settings.rigs.values())
+        else:
             return []
-        names, no_cases = ([parameter[0]], parameter[1]) if parameter else (list(rigs), None)
         try:
-            requirements = [
-                Requirements(Request(), (), no_cases) if no_cases else requirements_of(item, rigs[name])
-                for name in names
-            ]
+            return [RigTest(item, rig, gates, requirements_of(item, rig)) for rig in rigs]
         except InputError as error:
             raise InputError(f"{error} (for {item.nodeid})") from None
-        return [RigTest(item, rigs[name], gates, needs) for name, needs in zip(names, requirements, strict=True)]
 
-    def _all_cases(self, collected: Sequence[pytest.Item]) -> list[RigTest]:
-        """With those of the suite that pytest left uncollected."""
+    def _whole_suite(self, collected: Sequence[pytest.Item]) -> list[RigTest]:
+        """The rig tests among these items, and those beside them that pytest has left uncollected."""
         cases = [case for item in collected for case in self._cases(item)]
         known = {item.nodeid for item in collected}
         others = [item for item in self._suite.around(case.item for case in cases) if item.nodeid not in known]
         cases += [case for item in others for case in self._cases(item)]
+
         self.test_files = {item.path for item in (*collected, *others)}
-        of_rigs, gates = {case.item for case in cases}, self._settings.gates
+        rig_items = {case.item for case in cases}
         for item in (*collected, *others):
-            refuse_misspelt_markers(item, gates, is_rig_test=item in of_rigs)
+            refuse_misspelt_markers(item, self._settings.gates, is_rig_test=item in rig_items)
         return cases
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        """Last of all, so that no other plugin's order or selection comes after ours."""
+        """Selects and orders the rig tests. It acts last of all, so that no other plugin's order comes after ours."""
         collected = list(items)
         yield
         with as_usage_error():
-            every = self._all_cases(list(dict.fromkeys([*collected, *items])))
+            suite = self._whole_suite(list(dict.fromkeys([*collected, *items])))
             if not session.testsfailed:  # else pytest is about to say which file it could not import
-                known = [*collected, *(case.item for case in every)]
+                known = [*collected, *(case.item for case in suite)]
                 refuse_gates_without_tests(self._config, self._settings.named, known, self._settings.gates)
-        cases = {case.item: case for case in reversed(every)}
-        if (only := self._settings.only_gates) is not None:
-            kept = dict.fromkeys(item for item in items if item in cases and only & set(cases[item].gates))
-            self._config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-            items[:] = kept
-        if not self._config.option.collectonly:
-            with as_usage_error():
-                cases |= {item: self._with_models(cases[item]) for item in items if item in cases}
-        ordered = self._in_order([cases[item] for item in items if item in cases])
-        items[:] = [item for item in items if item not in cases] + [case.item for case in ordered]
-        self.selected = {case.item: case for case in ordered}
-        self.unselected = [
-            case for case in every if case.item not in self.selected or case.rig is not cases[case.item].rig
-        ]
-        with as_usage_error():
-            self._refuse_misspelt_bars()
-            for case in ordered:
-                for request in self.expected(case):
-                    resolve(case.rig, request)
+            self._select(items, suite)
+            self._refuse_bad_settings()
         if path := path_option(self._config, self._config.option.rig_manifest):
             write_atomically(path, self.manifest().model_dump_json())
 
+    def _select(self, items: list[pytest.Item], suite: Sequence[RigTest]) -> None:
+        """Drops from `items` what `--rig-gate` leaves out, and puts the rig tests last, in their order."""
+        cases: dict[pytest.Item, RigTest] = {}
+        for case in suite:
+            cases.setdefault(case.item, case)
+
+        wanted = self._settings.only_gates
+        if wanted is not None:
+            kept = {item for item in items if item in cases and wanted & set(cases[item].gates)}
+            self._config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+            items[:] = [item for item in items if item in kept]
+
+        chosen = [cases[item] for item in items if item in cases]
+        if not self._config.option.collectonly:
+            chosen = [self._with_models(case) for case in chosen]
+        chosen = self._in_order(chosen)
+        items[:] = [item for item in items if item not in cases] + [case.item for case in chosen]
+        self.selected = {case.item: case for case in chosen}
+        self.unselected = [case for case in suite if case.item not in self.selected or case is not cases[case.item]]
+
     def _with_models(self, case: RigTest) -> RigTest:
-        """A model's stand-in may lack what the test requires."""
-        if any(resolve_with_model(case.rig, request).stand_in for request in self.expected(case)):
+        """Fetches the test's built-in models. Where a stand-in replaces one, the test's needs are read again."""
+        if any(resolve_with_model(case.rig, request).stand_in for request in case.expected_launches):
             return RigTest(case.item, case.rig, case.gates, requirements_of(case.item, case.rig))
         return case
 
     def _in_order(self, cases: Sequence[RigTest]) -> list[RigTest]:
-        """Rig by rig, gate by gate, and within a gate those with one launch together."""
-        rigs, gates = list(self._settings.rigs), list(self._settings.gates)
+        """Rig by rig and gate by gate. Within a gate, tests with the same launch go together."""
+        settings = self._settings
+        rig_names = list(settings.rigs)
+        gate_names = list(settings.gates)
+        stages = {name: release_stages(settings.gates, rig) for name, rig in settings.rigs.items()}
         groups: dict[object, int] = {}
 
-        stages = {name: release.stages(self._settings.gates, rig) for name, rig in self._settings.rigs.items()}
-
         def place(case: RigTest) -> tuple[int, bool, int, int, int]:
-            gate, boots = gates.index(case.gates[-1]) if case.gates else len(gates), 0
-            if self._settings.is_release:
-                gate = max(stages[case.rig.name][each] for each in case.gates)
-                boots = release.boots_needed(case.item, case.needs)
-            group = groups.setdefault((case.rig.name, gate, repr(case.needs.boots)), len(groups))
-            return rigs.index(case.rig.name), case.needs.runs_last, gate, boots, group
+            if settings.is_release:
+                stage = max(stages[case.rig.name][gate] for gate in case.gates)
+                boot_cost = case.boot_cost
+            else:
+                stage = gate_names.index(case.gates[-1]) if case.gates else len(gate_names)
+                boot_cost = 0
+            group = groups.setdefault((case.rig.name, stage, repr(case.needs.boots)), len(groups))
+            return rig_names.index(case.rig.name), case.needs.runs_last, stage, boot_cost, group
 
         return sorted(cases, key=place)
 
-    @staticmethod
-    def expected(case: RigTest) -> Sequence[Request]:
-        """What preflight checks. A test that picks its launches as it goes still starts from its marker's."""
-        uses_rig = "_rig_test" in getattr(case.item, "fixturenames", ())
-        return () if case.needs.lack else case.needs.boots or [case.needs.request] * uses_rig
-
-    def _refuse_misspelt_bars(self) -> None:
+    def _refuse_bad_settings(self) -> None:
+        """Raises InputError for a misspelt bar, or a launch that cannot be put together, among the selected tests'."""
         for rig in self._settings.rigs.values():
             cells = {case.cell for case in self.selected.values() if case.rig is rig}
             refuse_misspelt_bars(rig, [bar for bar in configured_bars(rig) if bar.cell in (None, *cells)])
+        for case in self.selected.values():
+            for request in case.expected_launches:
+                resolve(case.rig, request)
 
     def manifest(self) -> Manifest:
-        """The xdist controller sees no markers, and `pytest-rig plan` runs no test; this is all that they know."""
-
-        def entry(case: RigTest) -> Selected:
-            launches = [resolve(case.rig, request) for request in case.needs.boots if not case.needs.lack]
-            boots = [LaunchRecord(variant=launch.variant, cell=launch.cell, key=launch.key) for launch in launches]
-            needs = case.needs
-            return Selected(
-                test=case.blank(), boots=boots, fresh=needs.fresh, any_boot=needs.any_boot, skipped=needs.lack
-            )
-
-        def left_out(case: RigTest) -> TestRecord:
-            return case.blank().model_copy(update={"verdict": Verdict.SKIPPED} if case.needs.lack else {})
-
-        return Manifest(
-            selected=list(map(entry, self.selected.values())),
-            unselected=list(map(left_out, self.unselected)),
+        """What the run is asked to show, as data. The xdist controller and `pytest-rig plan` see no markers."""
+        settings = self._settings
+        manifest = Manifest(
+            selected=[self._selected_entry(case) for case in self.selected.values()],
             unread=self._suite.unread,
-            named_gates=[name for name in self._settings.named if name in self._settings.gates],
-            bars={name: configured_bars(rig) for name, rig in self._settings.rigs.items()},
+            named_gates=[name for name in settings.named if name in settings.gates],
         )
+        for case in self.unselected:
+            test = case.blank()
+            if case.needs.skip_reason:
+                test.verdict = Verdict.SKIPPED
+            manifest.unselected.append(test)
+        for name, rig in settings.rigs.items():
+            manifest.bars[name] = configured_bars(rig)
+            manifest.required_gates[name] = [marker for marker, gate in settings.gates.items() if gate.required(rig)]
+        return manifest
+
+    def _selected_entry(self, case: RigTest) -> Selected:
+        needs = case.needs
+        entry = Selected(test=case.blank(), fresh=needs.fresh, any_boot=needs.any_boot, skipped=needs.skip_reason)
+        if not needs.skip_reason:
+            for request in needs.boots:
+                launch = resolve(case.rig, request)
+                entry.boots.append(LaunchRecord(variant=launch.variant, cell=launch.cell, key=launch.key))
+        for name in case.gates:
+            entry.seconds = entry.seconds or self._settings.gates[name].fixed_seconds(case.rig)
+        return entry

@@ -16,11 +16,15 @@ _AGENT_GRACE = 2.0
 
 
 class Deadline:
+    """The moment, on the monotonic clock, at which a rig's tests must end."""
+
     def __init__(self, rig: RigConfig, origin: float, seconds: float | None) -> None:
+        """The rig must be given back `seconds` after `origin`. None sets no deadline."""
         self.at: float | None = None
         if seconds is not None:
             restore = rig.timeouts.restore if rig.production and rig.production.stop else 0
-            self.at = origin + seconds - min(rig.timeouts.stop + _AGENT_GRACE + restore, seconds / 2)
+            to_give_back = rig.timeouts.stop + _AGENT_GRACE + restore
+            self.at = origin + seconds - min(to_give_back, seconds / 2)  # the tests get at least half
 
     @property
     def for_agents(self) -> float | None:
@@ -32,7 +36,7 @@ class Deadline:
 
     @contextlib.contextmanager
     def enforced(self) -> Iterator[None]:
-        """Interrupts the block, wherever it waits. SIGALRM is left to pytest-timeout."""
+        """Raises DeadlineReached in the block, wherever it waits. It uses SIGUSR2, as pytest-timeout has SIGALRM."""
         if self.at is None or self.has_passed or threading.current_thread() is not threading.main_thread():
             yield
             return

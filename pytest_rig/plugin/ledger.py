@@ -22,19 +22,26 @@ _LARGE = 1 << 20
 
 
 class Ledger:
+    """Keeps a run's record in memory, and run.json up to date with it. Any thread may call it."""
+
     def __init__(self, folder: Path, record: RunRecord, gates: Mapping[str, Gate]) -> None:
-        self.folder, self.record = folder, record
+        self.folder = folder
+        self.record = record
         self.trouble: str | None = None
         """Why the last attempt to write failed."""
-        self._gates, self._manifest = gates, Manifest()
+        self._gates = gates
+        self._manifest = Manifest()
         self._places: dict[str, int] = {}
+        """Each test's index in the record, by its id."""
         self._changing = threading.RLock()
         self._next_write = 0.0
         self._deferred: threading.Timer | None = None
 
     def expect(self, manifest: Manifest) -> None:
+        """Enters every selected test as not run."""
         with self._changing:
-            self._manifest, self.record.unread = manifest, manifest.unread
+            self._manifest = manifest
+            self.record.unread = manifest.unread
             for entry in manifest.selected:
                 self.put(entry.test)
             for name, rig in self.record.rigs.items():
@@ -49,22 +56,28 @@ class Ledger:
         return self.record.tests[self._places[test_id]]
 
     def put(self, test: TestRecord) -> None:
+        """Enters a test, in place of its earlier entry if it has one."""
         with self._changing:
-            place = self._places.setdefault(test.id, len(self.record.tests))
-            self.record.tests[place : place + 1] = [test]
+            if test.id in self._places:
+                self.record.tests[self._places[test.id]] = test
+            else:
+                self._places[test.id] = len(self.record.tests)
+                self.record.tests.append(test)
 
     def amend(self, test_id: str, verdict: Verdict, message: str, **more: Any) -> None:
         self.put(self[test_id].model_copy(update={"verdict": verdict, "message": message, **more}))
 
     def learn(self, rig: str, facts: Mapping[str, Any]) -> None:
-        """What the rig's owner says of it. Trouble in giving the rig back is entered as a test of its own."""
+        """Updates a rig's entry with some of its keys. Problems in giving the rig back become a test of their own."""
         facts = dict(facts)
         problems = [FindingRecord.model_validate(problem) for problem in facts.pop("problems", ())]
         with self._changing:
             if "launches" in facts:
-                facts["launches"] = self.record.rigs[rig].launches[: facts.pop("known_boots", 0)] + facts["launches"]
-            learnt = self.record.rigs[rig] = RigRecord.model_validate({**dict(self.record.rigs[rig]), **facts})
-            learnt.boots = len(learnt.launches)
+                earlier = self.record.rigs[rig].launches[: facts.pop("known_boots", 0)]
+                facts["launches"] = earlier + facts["launches"]
+            updated = RigRecord.model_validate(dict(self.record.rigs[rig]) | facts)
+            updated.boots = len(updated.launches)
+            self.record.rigs[rig] = updated
         if problems:
             first = problems[0]
             entry = TestRecord(id=f"giving_back[rig={rig}]", rig=rig, verdict=Verdict.ERROR, findings=problems)
@@ -77,7 +90,7 @@ class Ledger:
         return self.trouble
 
     def save(self) -> None:
-        """At once, unless the record is large and has only just been written."""
+        """Writes run.json: at once, or a little later if it is large and has only just been written."""
         with self._changing:
             if (wait := self._next_write - time.monotonic()) <= 0:
                 self._write()
@@ -105,6 +118,7 @@ class Ledger:
         self._deferred = None
 
     def close(self, *, cut_short: bool, other_failures: int = 0) -> None:
+        """Gives the bars, gates, rigs and the run their final verdicts, and writes the record."""
         with self._changing:
             account.settle_bars(self.record, self._manifest)
             account.settle_gates(self.record, self._manifest, self._gates)
@@ -112,14 +126,14 @@ class Ledger:
             self._write()
 
     def spoil(self, why: str) -> None:
-        """A verdict that cannot be put on record is no pass."""
+        """Turns a closed run into an error, for when its record or reports could not be written."""
         self.record.notes.append(why)
         self.record.verdict = worst([self.record.verdict, Verdict.ERROR])
         account.settle_release(self.record)
         self._write()
 
     def discard(self) -> None:
-        """For a run that was refused before it began."""
+        """Removes the record of a run that was refused before it began, and its folder if that is then empty."""
         self._cancel_deferred()
         with contextlib.suppress(OSError):
             (self.folder / RECORD).unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import Request, resolve, variants_of
 from pytest_rig.plan.requirements import NOT_OURS, Undefined, lack
 
+# For each word that `requires` takes: how to tell that a rig has it, and the reason for the skip if not.
 _NEEDS: dict[str, tuple[Callable[[RigConfig, Request], object], str]] = {
     "workers": (lambda rig, request: resolve(rig, request).workers, "the rig has no RPC workers"),
     "gpu": (lambda rig, _: any(p.gpu or p.memory for p in rig.processes), "the rig has no GPU"),
@@ -28,60 +29,96 @@ _SERVER_FIXTURES = {"llama_server", "rpc_workers"}
 
 @dataclass(frozen=True)
 class Requirements:
+    """What one test needs of one rig."""
+
     request: Request
-    """What `llama_server` is."""
+    """The launch that `llama_server` gives."""
     boots: tuple[Request, ...]
     """Every launch that the test is known to use."""
-    lack: str | None
-    """Why the test is skipped on this rig."""
+    skip_reason: str | None
+    """What the rig lacks for this test, if anything."""
     fresh: bool = False
     any_boot: bool = False
-    """It only looks at what its launches loaded, so an earlier boot will do."""
+    """The test only looks at what its launches loaded, so an earlier boot will do."""
     runs_last: bool = False
     build_flags: tuple[str, ...] = ()
-    """The test is skipped unless the server's `--help` has them."""
+    """The test is skipped unless the server's `--help` has these."""
     is_mistaken: bool = False
-    """What it lacks, every rig does; so it is an error, and no skip."""
+    """No rig in the file has what it needs, so it is an error and no skip."""
 
 
 def requirements_of(item: pytest.Item, rig: RigConfig) -> Requirements:
+    """Reads the test's markers. Raises InputError if one of them is wrongly written."""
     try:
-        return _read(item, rig)
+        return _read_markers(item, rig)
     except Undefined as error:
         return Requirements(Request(), (), str(error), is_mistaken=True)
 
 
-def _read(item: pytest.Item, rig: RigConfig) -> Requirements:
-    options: dict[str, Any] = {}
-    for mark in reversed(list(item.iter_markers("launch"))):
-        if mark.args:
-            raise InputError(f"launch{mark.args}: takes keywords only, such as launch(cell={mark.args[0]!r})")
-        options |= mark.kwargs
-    fresh, any_boot = bool(options.pop("fresh", False)), bool(options.pop("any_boot", False))
-    if (variants := options.pop("variants", ())) == "all":
-        variants = variants_of(rig)[::-1]
-    elif not isinstance(variants, list | tuple):
-        raise InputError(f'launch(variants={variants!r}): give a list of names, or "all"')
-    if (cell := options.pop("cell_if_defined", None)) in rig.cells and not rig.server.attached:
-        options.setdefault("cell", cell)
-    if (each := item.get_closest_marker("each")) and each.args[0] == "cell":
-        options.setdefault("cell", item.callspec.params["cell"])  # type: ignore[attr-defined]
+def _read_markers(item: pytest.Item, rig: RigConfig) -> Requirements:
+    options = _launch_options(item, rig)
+    fresh = bool(options.pop("fresh", False))
+    any_boot = bool(options.pop("any_boot", False))
+    variants = _variants(options.pop("variants", ()), rig)
     request = Request.of(**options)
     if not variants and _SERVER_FIXTURES & set(getattr(item, "fixturenames", ())):
         variants = [request.variant]
     boots = tuple(Request(variant, request.cell, request.overrides) for variant in variants)
 
     marks = list(item.iter_markers("requires"))
-    needs = [*(need for mark in marks for need in mark.args), *(["ownership"] if fresh else [])]
-    reason = next(filter(None, (lack(rig, each) for each in (request, *boots))), None)
-    reason = reason or next(filter(None, (_unmet(rig, request, need) for need in needs)), None)
-    for key, value in (pair for mark in marks for pair in mark.kwargs.items()):
-        reason = reason or _unmet_keyword(rig, request, key, value)
-    build_flags = tuple(mark.kwargs["build_flag"] for mark in marks if "build_flag" in mark.kwargs)
-    return Requirements(request, boots, reason, fresh, any_boot, "production" in needs, build_flags)
+    needs = [need for mark in marks for need in mark.args]
+    if fresh:
+        needs.append("ownership")
+    keywords = [pair for mark in marks for pair in mark.kwargs.items()]
+
+    def reasons() -> Iterator[str | None]:
+        """Lazily, as a later need cannot be looked up on a rig that lacks the launch."""
+        for each in (request, *boots):
+            yield lack(rig, each)
+        for need in needs:
+            yield _unmet(rig, request, need)
+        for key, value in keywords:
+            yield _unmet_keyword(rig, request, key, value)
+
+    return Requirements(
+        request,
+        boots,
+        skip_reason=next((reason for reason in reasons() if reason), None),
+        fresh=fresh,
+        any_boot=any_boot,
+        runs_last="production" in needs,
+        build_flags=tuple(value for key, value in keywords if key == "build_flag"),
+    )
+
+
+def _launch_options(item: pytest.Item, rig: RigConfig) -> dict[str, Any]:
+    """The keywords of the test's `launch` markers, with its cell settled. The function's override the module's."""
+    options: dict[str, Any] = {}
+    for mark in reversed(list(item.iter_markers("launch"))):
+        if mark.args:
+            raise InputError(f"launch{mark.args}: takes keywords only, such as launch(cell={mark.args[0]!r})")
+        options |= mark.kwargs
+
+    optional_cell = options.pop("cell_if_defined", None)
+    if optional_cell in rig.cells and not rig.server.attached:
+        options.setdefault("cell", optional_cell)
+    each = item.get_closest_marker("each")
+    if each and each.args[0] == "cell":
+        options.setdefault("cell", item.callspec.params["cell"])  # type: ignore[attr-defined]
+    return options
+
+
+def _variants(value: object, rig: RigConfig) -> Sequence[str]:
+    """The names that `launch(variants=value)` stands for."""
+    if value == "all":
+        return variants_of(rig)[::-1]  # the candidate last, so that it is still up for the next test
+    if not isinstance(value, list | tuple):
+        raise InputError(f'launch(variants={value!r}): give a list of names, or "all"')
+    return value
 
 
 def _unmet(rig: RigConfig, request: Request, need: str) -> str | None:
+    """Why the rig does not meet `requires(need)`, or None if it does."""
     if need in (BASELINE, CANDIDATE, CONTROL):
         return lack(rig, Request(need))
     if need not in _NEEDS:
@@ -91,19 +128,27 @@ def _unmet(rig: RigConfig, request: Request, need: str) -> str | None:
 
 
 def _unmet_keyword(rig: RigConfig, request: Request, key: str, value: Any) -> str | None:
+    """Why the rig does not meet `requires(key=value)`, or None if it does."""
     if key == "variant":
         return lack(rig, Request(value))
     if key == "workers":
         return None if len(resolve(rig, request).workers) >= value else f"needs {value} RPC workers"
     if key == "build_flag":
-        return None  # only the binary can say
+        return None  # only the binary can say, so the runner asks it
     if key == "flag":
         return None if value in resolve(rig, request).server.flags else f"the launch has no {value}"
     if key == "setting":
-        found: object = rig
-        for name in value.split("."):
-            if found and not hasattr(found, name):
-                raise InputError(f"requires(setting={value!r}): a rig has no such key")
-            found = found and getattr(found, name)
-        return None if found else f"the rig sets no {value}"
+        return None if _is_set(rig, value) else f"the rig sets no {value}"
     return _unmet(rig, request, key) if value else None
+
+
+def _is_set(rig: RigConfig, dotted_key: str) -> bool:
+    """Whether a key such as `perf.in_cells` has a value that is neither empty nor false."""
+    value: object = rig
+    for name in dotted_key.split("."):
+        if not hasattr(value, name):
+            raise InputError(f"requires(setting={dotted_key!r}): a rig has no such key")
+        value = getattr(value, name)
+        if not value:
+            return False
+    return True

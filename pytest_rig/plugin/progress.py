@@ -8,6 +8,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Iterator
 
 import pytest
 from rich.cells import cell_len, set_cell_size
@@ -17,6 +18,7 @@ from pytest_rig.plugin.running import RunningTest
 from pytest_rig.report.digest import duration, name_of, printable
 
 _TICK = 0.5
+_LEAST_ROOM_FOR_THE_PHASE = 12
 _PLAIN_PAUSE = (30, 300)
 """The least and the most seconds between plain lines. In between, it is a quarter of the test's age."""
 _COUNT = re.compile(r"(\d+) of (\d+)(?!.*\d+ of \d+)")
@@ -30,57 +32,86 @@ class Pace:
     """How long a phase such as "turn 3 of 10" has left, going by its pace so far."""
 
     def __init__(self) -> None:
-        self._kind, self._first, self._done = "", (0.0, 0), 0
         self.ends_at: float | None = None
+        self._counted = ""
+        """The phase without its count, such as "turn of 10"."""
+        self._first_seen = 0.0
+        self._first_count = 0
+        self._last_count = 0
 
     def note(self, phase: str, now: float) -> None:
+        """Takes in the test's new phase, and updates `ends_at`."""
         match = _COUNT.search(phase)
-        kind, done = (_COUNT.sub(r"of \2", phase), int(match[1])) if match else ("", 0)
-        if not match or kind != self._kind or done < self._done:
-            self._kind, self._first, self.ends_at = kind, (now, done), None
-        elif done > self._done:
-            since, first = self._first
-            self.ends_at = now + (int(match[2]) - done) * (now - since) / (done - first)
-        self._done = done
+        if match is None:
+            self._counted = ""
+            self.ends_at = None
+            return
+        count, total = int(match[1]), int(match[2])
+        counted = _COUNT.sub(r"of \2", phase)
+        if counted != self._counted or count < self._last_count:  # something else is being counted
+            self._counted = counted
+            self._first_seen = now
+            self._first_count = count
+            self.ends_at = None
+        elif count > self._last_count:
+            seconds_each = (now - self._first_seen) / (count - self._first_count)
+            self.ends_at = now + (total - count) * seconds_each
+        self._last_count = count
 
 
 class StatusLine:
     """The line's text. It reads what the run keeps anyway, and never asks a server or an agent."""
 
     def __init__(self, running: RunningTest, deadline: float | None) -> None:
-        self._attempt, self._deadline = running, deadline
-        self.began, self.phase, self.pace = time.monotonic(), "", Pace()
+        self.began = time.monotonic()
+        self.phase = ""
+        self.pace = Pace()
+        self._running = running
+        self._deadline = deadline
         self._tokens: collections.deque[tuple[float, int]] = collections.deque(maxlen=8)
+        """The last few times, each with the number of tokens received by then."""
 
     def count_tokens(self, now: float) -> None:
-        live = self._attempt.session.live
+        live = self._running.session.live
         count = live.client.tokens_received if live else 0
         if self._tokens and count < self._tokens[-1][1]:  # another server
             self._tokens.clear()
         self._tokens.append((now, count))
 
     def text(self, now: float, width: int = 200) -> str:
-        """The figures stay whole; the phase and the test's name give way."""
-        hosts, parts = self._attempt.session.hosts, []
-        if len(self._tokens) > 1 and (gain := self._tokens[-1][1] - self._tokens[0][1]):
-            parts.append(f"{gain / (self._tokens[-1][0] - self._tokens[0][0]):.1f} t/s")
-        if readings := [(each["free"] - each["floor"], name) for name, each in hosts.telemetry.latest.copy().items()]:
-            room, device = min(readings)
-            parts.append(f"headroom {show_size(max(room, 0))}" + f" on {device}" * (len(readings) > 1))
-        left = (self.pace.ends_at or 0) - now
-        parts.append(f"~{duration(left)} left" if left >= 1 else duration(now - self.began))
-        if self._deadline:
-            parts.append(f"deadline in {duration(max(0, self._deadline - now))}")
-        figures = printable("".join(f" | {part}" for part in parts))
-        phase = " ".join(printable(hosts.secrets.hide(self.phase)).split())
-        name = " ".join(printable(name_of(self._attempt.record)).split())
+        """The line, cut to `width`. The figures stay whole; first the test's name gives way, and then the phase."""
+        figures = printable("".join(f" | {figure}" for figure in self._figures(now)))
+        phase = " ".join(printable(self._running.session.hosts.secrets.hide(self.phase)).split())
+        name = " ".join(printable(name_of(self._running.record)).split())
         room = width - cell_len(figures)
-        head = ": ".join(filter(None, [name, phase]))
-        head = head if cell_len(head) <= room else phase or name
-        return set_cell_size(set_cell_size(head, max(room, 12)).rstrip() + figures, width).rstrip()
+        head = f"{name}: {phase}" if phase else name
+        if phase and cell_len(head) > room:
+            head = phase
+        head = set_cell_size(head, max(room, _LEAST_ROOM_FOR_THE_PHASE)).rstrip()
+        return set_cell_size(head + figures, width).rstrip()
+
+    def _figures(self, now: float) -> Iterator[str]:
+        """The speed, the least room above a floor, and the times."""
+        if self._tokens:
+            (first_time, first_count), (last_time, last_count) = self._tokens[0], self._tokens[-1]
+            if last_count > first_count:
+                yield f"{(last_count - first_count) / (last_time - first_time):.1f} t/s"
+
+        readings = self._running.session.hosts.telemetry.latest.copy()  # another thread changes it
+        if readings:
+            room, device = min((reading["free"] - reading["floor"], name) for name, reading in readings.items())
+            where = f" on {device}" if len(readings) > 1 else ""
+            yield f"headroom {show_size(max(room, 0))}{where}"
+
+        left = (self.pace.ends_at or 0) - now
+        yield f"~{duration(left)} left" if left >= 1 else duration(now - self.began)
+        if self._deadline:
+            yield f"deadline in {duration(max(0, self._deadline - now))}"
 
 
 class Progress:
+    """Shows what the running test is doing: on a live line in a terminal, or else as a plain line now and then."""
+
     def __init__(self, config: pytest.Config) -> None:
         """Call it while pytest captures nothing, so that the real terminal is found."""
         option = config.option
@@ -94,29 +125,35 @@ class Progress:
         self._is_live = os.isatty(1) and os.environ.get("TERM") != "dumb" and not shares_the_screen
         self._is_quiet = not self._is_live and config.get_verbosity() < 0
         self._fd = os.dup(1 if self._is_live else 2)
-        self._lock, self._ended = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
         self._status: StatusLine | None = None
         self._rig = ""
-        self._may_write = self._is_drawn = self._at_margin = False
+        self._may_write = False
+        self._is_drawn = False
+        self._at_margin = False
+        """The cursor is at the start of a line."""
         self._last_plain: float | None = None
         config.pluginmanager.register(self, "rig-progress")
         config.add_cleanup(self._close)
         threading.Thread(target=self._tick, name="rig-progress", daemon=True).start()
 
     def announce(self, text: str) -> None:
-        """A line that stays, such as "restoring production"."""
+        """Prints a line that stays, such as "restoring production"."""
         with self._lock:
             self._erase()
             self._line(printable(text))
 
     def begin(self, running: RunningTest, deadline: float | None) -> None:
-        """A test starts."""
+        """Starts to show a new test."""
         with self._lock:
-            self._status, self._rig = StatusLine(running, deadline), running.record.rig
-            self._may_write, self._at_margin = True, False
+            self._status = StatusLine(running, deadline)
+            self._rig = running.record.rig
+            self._may_write = True
+            self._at_margin = False
 
     def doing(self, text: str) -> None:
-        """The test's phase. Called from any thread."""
+        """Sets the test's phase. Any thread may call it."""
         with self._lock:
             if self._status:
                 self._status.phase = text
@@ -125,7 +162,7 @@ class Progress:
                     self._show()
 
     def clear(self) -> None:
-        """pytest is about to write."""
+        """Takes the live line away, because pytest is about to write."""
         with self._lock:
             self._may_write = False
             self._erase()
@@ -135,7 +172,8 @@ class Progress:
         self._may_write = True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._at_margin &= report.passed and report.when != "call"  # else pytest writes a letter or a word
+        if report.when == "call" or not report.passed:  # pytest writes a letter or a word
+            self._at_margin = False
 
     def pytest_runtest_logfinish(self) -> None:
         with self._lock:
@@ -154,7 +192,9 @@ class Progress:
                     self._show()
 
     def _show(self) -> None:
-        status, now = self._status, time.monotonic()
+        """Draws the live line, or prints a plain one if that is due."""
+        status = self._status
+        now = time.monotonic()
         if status is None or self._is_quiet or not self._may_write:
             return
         if self._is_live:
@@ -164,7 +204,8 @@ class Progress:
             return
         least, most = _PLAIN_PAUSE
         pause = min(max(least, (now - status.began) / 4), most)
-        if (self._last_plain is None and status.phase) or now - (self._last_plain or status.began) >= pause:
+        is_the_first = self._last_plain is None and status.phase
+        if is_the_first or now - (self._last_plain or status.began) >= pause:
             self._last_plain = now
             self._line(f"[{self._rig}] {status.text(now)}")
 
@@ -178,7 +219,7 @@ class Progress:
         self._at_margin = True
 
     def _write(self, text: str) -> None:
-        """A terminal that has gone must not end the run, least of all a restore."""
+        """Writes to the terminal. One that has gone must not end the run, least of all a restore."""
         if not self._ended.is_set():
             with contextlib.suppress(OSError):
                 os.write(self._fd, text.encode())

@@ -10,7 +10,9 @@ import pluggy
 import pytest
 
 from pytest_rig.agent.secrets import Secrets, encodable
+from pytest_rig.config.rig import BASELINE
 from pytest_rig.core.outcomes import Release, Verdict
+from pytest_rig.plan.launch import has_variant
 from pytest_rig.plugin.collection import Collection
 from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.plugin.settings import Run, Settings
@@ -25,24 +27,28 @@ _ENDED_EARLY = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 
 class Recorder:
     def __init__(self, config: pytest.Config, settings: Settings, run: Run, collection: Collection) -> None:
-        self._config, self._settings, self._collection = config, settings, collection
+        self._config = config
+        self._settings = settings
+        self._collection = collection
         record = RunRecord(
             seed=run.seed,
             version=version("pytest-rig"),
             command=Secrets().masked_argv(["pytest", *map(encodable, map(str, config.invocation_params.args))]),
             started=time.time(),
             strict=config.option.rig_strict,
-            rigs={
-                name: RigRecord(release=Release.NOT_SHOWN if settings.is_release else None) for name in settings.rigs
-            },
         )
+        for name, rig in settings.rigs.items():
+            record.rigs[name] = RigRecord(lacks_baseline=not has_variant(rig, BASELINE))
+            if settings.is_release:
+                record.rigs[name].release = Release.NOT_SHOWN  # until the run has ended
         self.ledger = Ledger(run.folder, record, settings.gates)
         self.ledger.save()
         if self.ledger.trouble:
             raise pytest.UsageError(f"{self.ledger.trouble}; see --rig-out")
         self._other_failures = 0
         self._complaints: list[str] = []
-        self._has_ended = self._has_broken_hook = False
+        self._has_ended = False
+        self._has_broken_hook = False
 
     def pytest_report_header(self) -> str:
         return f"rig: {', '.join(self._settings.rigs)}; seed {self.ledger.record.seed}"
@@ -51,6 +57,7 @@ class Recorder:
         self.ledger.expect(self._collection.manifest())
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
+        """Until a test has its verdict, the record calls it interrupted. That is what a killed run leaves."""
         if nodeid in self.ledger:
             self.ledger.amend(nodeid, Verdict.INTERRUPTED, "the run ended during this test", started=time.time())
             self.ledger.save()
@@ -73,6 +80,7 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        """Closes the record, writes the reports, and makes the exit status say what the record says."""
         ledger = self.ledger
         if exitstatus == pytest.ExitCode.USAGE_ERROR and not any(test.started for test in ledger.record.tests):
             ledger.discard()
@@ -82,7 +90,9 @@ class Recorder:
             cut_short=exitstatus in _ENDED_EARLY and not stopped_by_maxfail, other_failures=self._other_failures
         )
         self._has_ended = True
-        if unwritten := [*filter(None, [ledger.trouble]), *write_reports(ledger.record, ledger.folder)]:
+        unwritten = [ledger.trouble] if ledger.trouble else []
+        unwritten += write_reports(ledger.record, ledger.folder)
+        if unwritten:
             ledger.spoil("; ".join(unwritten))
             write_reports(ledger.record, ledger.folder)  # those that can be written must not say pass
         for rig in self._settings.rigs.values():
@@ -93,7 +103,7 @@ class Recorder:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _call(self, hook: pluggy.HookCaller, **arguments: object) -> None:
-        """A user's mistake must not cost the run its record."""
+        """Calls a user's hook. If it raises, the run fails, but still gets its record."""
         try:
             hook(**arguments)
         except Exception as error:
@@ -102,7 +112,7 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
-        """After everything else that pytest has to say."""
+        """Prints the verdict, after everything else that pytest has to say."""
         yield
         if self._has_ended:
             terminalreporter.section("rig verdict")

@@ -1,19 +1,20 @@
-"""One rig's part of a run: its session, its failed gates and its deadline."""
+"""One rig's part of a run: its session, its deadline, and what its tests so far mean for the later ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from pytest_rig.config.rig import RigConfig
+from pytest_rig.config.gates import release_stages
+from pytest_rig.config.rig import BASELINE, RigConfig
 from pytest_rig.core.outcomes import Cause
-from pytest_rig.decision.blocking import Blockade
-from pytest_rig.plugin.collection import Collection, RigTest
+from pytest_rig.decision.blocking import EarlyEnd, FailedGates
+from pytest_rig.decision.failures import Rules
+from pytest_rig.plan.launch import has_variant
+from pytest_rig.plugin.collection import RigTest
 from pytest_rig.plugin.deadline import Deadline
-from pytest_rig.plugin.release import EarlyEnd
-from pytest_rig.plugin.running import RunningTest
 from pytest_rig.plugin.settings import Run, Settings
 from pytest_rig.record.evidence import rig_facts
-from pytest_rig.runtime.release_run import ReleaseRun
+from pytest_rig.record.model import TestRecord
 from pytest_rig.runtime.session import RigSession
 
 
@@ -26,8 +27,9 @@ class RigRun:
         cases: Sequence[RigTest],
         say: Callable[[str], None],
     ) -> None:
+        """`cases` are the rig's selected tests, in their order. `say` shows a line to the user."""
         self.deadline = Deadline(rig, run.origin, settings.deadline)
-        expected = {repr(request): request for case in cases for request in Collection.expected(case)}
+        expected = {repr(request): request for case in cases for request in case.expected_launches}
         self.session = RigSession(
             rig,
             run.folder / "logs" / rig.name,
@@ -36,29 +38,46 @@ class RigRun:
             wait=settings.wait,
             deadline=self.deadline.for_agents,
             say=say,
-            compares_builds=any(case.needs.any_boot and not case.needs.lack for case in cases),
+            compares_builds=any(case.needs.any_boot and not case.needs.skip_reason for case in cases),
         )
-        self.session.release_run = ReleaseRun() if settings.is_release else None
-        self.count = 0
+        self.tests_begun = 0
         self.is_released = False
-        self._known_boots = 0
-        self._blockade, self._early_end = Blockade(settings.gates), EarlyEnd(settings.gates, rig)
-        self._out_of_service: str | None = None
+        self._settings = settings
+        self._cases = cases
+        self._boots_reported = 0
+        self._failed_gates = FailedGates(settings.gates)
+        self._early_end = EarlyEnd(release_stages(settings.gates, rig))
+        self._why_unusable: str | None = None
+
+    def rules_for(self, case: RigTest) -> Rules:
+        gates = [self._settings.gates[name] for name in case.gates]
+        return Rules(gates, self._settings.is_release, has_variant(case.rig, BASELINE))
+
+    def time_share(self, case: RigTest) -> float:
+        """The share of the time until the deadline that a test may take: an equal one for each open-ended gate left."""
+        if not self._open_ended_gates([case]):
+            return 1.0
+        return 1 / len(self._open_ended_gates(self._cases[self._cases.index(case) :]))
+
+    def _open_ended_gates(self, cases: Sequence[RigTest]) -> set[str]:
+        names = {name for case in cases if not case.needs.skip_reason for name in case.gates}
+        return {name for name in names if self._settings.gates[name].open_ended}
 
     def news(self) -> Mapping[str, object]:
-        """For the ledger: the rig's facts, with the boots since it was last told. At the end, with all."""
-        known, self._known_boots = 0 if self.is_released else self._known_boots, len(self.session.boots)
-        return rig_facts(self.session, known, at_the_end=self.is_released)
+        """The rig's facts for the record, with the boots since the last call. Once it is given back, with all boots."""
+        already_reported = 0 if self.is_released else self._boots_reported
+        self._boots_reported = len(self.session.boots)
+        return rig_facts(self.session, already_reported, at_the_end=self.is_released)
 
-    def blockage(self, case: RigTest) -> str | None:
-        return self._out_of_service or self._blockade.reason(case.gates) or self._early_end.reason(case.gates)
+    def why_blocked(self, case: RigTest) -> str | None:
+        """Why the test must not run after what the earlier ones found, or None."""
+        return self._why_unusable or self._failed_gates.reason(case.gates) or self._early_end.reason(case.gates)
 
-    def note(self, running: RunningTest) -> None:
-        record = running.record
-        self._blockade.note(record.gates, record.verdict, [finding.cause for finding in running.findings])
-        if self.session.release_run:
-            running.offer_to_baseline()
-            self._early_end.note(record)
-        lost = any(finding.cause is Cause.HOST_LOST for finding in running.findings)
-        if (self.session.broken or lost) and record.cause and not self._out_of_service:
-            self._out_of_service = f"rig {record.rig} cannot be used ({record.cause})"
+    def note(self, test: TestRecord) -> None:
+        """Takes in the verdict of a test that has ended."""
+        self._failed_gates.note(test)
+        if self._settings.is_release:
+            self._early_end.note(test)
+        lost_a_host = any(finding.cause == Cause.HOST_LOST for finding in test.findings)
+        if (self.session.broken or lost_a_host) and test.cause and not self._why_unusable:
+            self._why_unusable = f"rig {test.rig} cannot be used ({test.cause})"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_rig.checks.api.recording import check_recording
-from pytest_rig.checks.common.baseline import ask_baseline
+from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.variables import expand_path
 from pytest_rig.core.outcomes import Cause, DeadlineReached, InputError, NotApplicable, RigFault, Verdict
 from pytest_rig.plan.launch import resolve
@@ -23,11 +23,10 @@ from pytest_rig.plugin.collection import Collection, RigTest
 from pytest_rig.plugin.fixtures import RUNNING
 from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.plugin.progress import Progress
-from pytest_rig.plugin.release import repeatable
 from pytest_rig.plugin.rig_run import RigRun
 from pytest_rig.plugin.running import Decided, RunningTest
 from pytest_rig.plugin.settings import Run, Settings, as_usage_error
-from pytest_rig.plugin.verdicts import findings_in, restate
+from pytest_rig.plugin.verdicts import failed_in_its_last_statement, findings_in, restate
 from pytest_rig.record.contents import file_name
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.record.resume import PreviousRun
@@ -46,6 +45,8 @@ _OURS = (RigFault, InputError, NotApplicable, Decided, DeadlineReached)
 
 
 class Runner:
+    """The plugin's hooks around each test. It lives in the process that runs the tests."""
+
     def __init__(
         self,
         config: pytest.Config,
@@ -55,17 +56,23 @@ class Runner:
         earlier: PreviousRun | None,
         ledger: Ledger | XdistWorker,
     ) -> None:
-        self._config, self._settings, self._run = config, settings, run
-        self._collection, self._earlier, self._ledger = collection, earlier, ledger
+        """`earlier` is the run of `--rig-resume`."""
+        self._config = config
+        self._settings = settings
+        self._run = run
+        self._collection = collection
+        self._earlier = earlier
+        self._ledger = ledger
         self._rig_runs: dict[str, RigRun] = {}
         self._progress = Progress(config)
         self._allure = AllureCalls(config)
         self._current: RunningTest | None = None
         self._failed: dict[str, RunningTest] = {}
+        """By id. A plugin that reruns failed tests must not turn one into a pass."""
         self._sources = Sources(config.rootpath, (), ())
 
     def pytest_sessionstart(self) -> None:
-        """SIGTERM would skip every teardown; as Ctrl-C it leaves a whole record. The agents cope either way."""
+        """Treats SIGTERM and SIGHUP as Ctrl-C. They would otherwise skip every teardown, and leave no reports."""
         undo = contextlib.ExitStack()
         self._config.add_cleanup(undo.close)
         if threading.current_thread() is threading.main_thread():
@@ -76,81 +83,106 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:
-        """Here, and not in a test, so that the progress of a first build is seen."""
-        if not isinstance(self._ledger, Ledger):
+        """Does what needs no rig before production is stopped. In a test, a first build would show no progress."""
+        if not isinstance(self._ledger, Ledger):  # the xdist controller reads it
             self._run.manifest.parent.mkdir(exist_ok=True)
             write_atomically(self._run.manifest, self._collection.manifest().model_dump_json())
-        cases, rigs = self._collection.selected.values(), self._settings.rigs.values()
+        cases = self._collection.selected.values()
         with as_usage_error():
-            texts = [Path(expand_path(rig, "quality.text", rig.quality.text)) for rig in rigs if rig.quality.text]
-            texts += [Path(expand_path(rig, "replay", rig.replay.file)) for rig in rigs if rig.replay]
-            settings = filter(None, [self._config.inipath, *texts])
-            self._sources = Sources(self._config.rootpath, self._collection.test_files, settings)
-            for rig in (
-                rig
-                for rig in rigs
-                if rig.replay and any(case.rig is rig and "gate_api" in case.gates for case in cases)
-            ):
-                check_recording(rig)  # before production is stopped
-            make_builtins(resolve(case.rig, request) for case in cases for request in Collection.expected(case))
+            self._sources = Sources(self._config.rootpath, self._collection.test_files, self._input_files())
+            for rig in self._settings.rigs.values():
+                gates = {gate for case in cases if case.rig is rig for gate in case.gates}
+                if rig.replay and any(self._settings.gates[gate].reads_replay for gate in gates):
+                    check_recording(rig)
+            make_builtins(resolve(case.rig, request) for case in cases for request in case.expected_launches)
+
+    def _input_files(self) -> list[Path]:
+        """The files on this machine, other than Python's, on which a pass may rest."""
+        files = [self._config.inipath] if self._config.inipath else []
+        for rig in self._settings.rigs.values():
+            if rig.quality.text:
+                files.append(Path(expand_path(rig, "quality.text", rig.quality.text)))
+            if rig.replay:
+                files.append(Path(expand_path(rig, "replay", rig.replay.file)))
+        return files
 
     def _rig_run(self, case: RigTest) -> RigRun:
-        rig = case.rig
-        if rig.name not in self._rig_runs or self._rig_runs[rig.name].is_released:
-            cases = [each for each in self._collection.selected.values() if each.rig is rig]
-            rig_run = self._rig_runs[rig.name] = RigRun(rig, self._settings, self._run, cases, self._progress.announce)
-            rig_run.session.lease.before_stop = functools.partial(self._record_the_stop, rig_run)
-            rig_run.session.hooks = Hooks(
-                lambda launch: self._config.hook.pytest_rig_before_boot(launch=launch),
-                lambda server: self._config.hook.pytest_rig_booted(server=server),
-                lambda launch: self._config.hook.pytest_rig_stopped(launch=launch),
-            )
-            self._allure.secrets.append(rig_run.session.hosts.secrets)
-        return self._rig_runs[rig.name]
+        """The run of the test's rig, begun now if there is none."""
+        name = case.rig.name
+        if name not in self._rig_runs or self._rig_runs[name].is_released:
+            self._rig_runs[name] = self._new_rig_run(case.rig)
+        return self._rig_runs[name]
+
+    def _new_rig_run(self, rig: RigConfig) -> RigRun:
+        cases = [case for case in self._collection.selected.values() if case.rig is rig]
+        rig_run = RigRun(rig, self._settings, self._run, cases, self._progress.announce)
+        rig_run.session.lease.before_stop = functools.partial(self._record_the_stop, rig_run)
+        rig_run.session.hooks = Hooks(
+            lambda launch: self._config.hook.pytest_rig_before_boot(launch=launch),
+            lambda server: self._config.hook.pytest_rig_booted(server=server),
+            lambda launch: self._config.hook.pytest_rig_stopped(launch=launch),
+        )
+        self._allure.secrets.append(rig_run.session.hosts.secrets)
+        return rig_run
 
     def _record_the_stop(self, rig_run: RigRun) -> None:
-        """Should the run be killed, its record then says that production may be down."""
-        if trouble := self._ledger.commit(
-            rig_run.session.config.name, {"production": rig_run.session.lease.production}
-        ):
+        """Writes down that production is about to be stopped, so that the record of a killed run says so."""
+        session = rig_run.session
+        if trouble := self._ledger.commit(session.config.name, {"production": session.lease.production}):
             raise RigFault.of(Cause.RIG_UNFIT, f"production was left running: {trouble}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        if (case := self._collection.selected.get(item)) is None:
+        case = self._collection.selected.get(item)
+        if case is None:
             return (yield)
         rig_run = self._rig_run(case)
-        rig_run.count += item.nodeid not in self._failed
-        folder = rig_run.session.hosts.folder / f"test-{rig_run.count:03}-{file_name(item.name.partition('[')[0])}"
-        test = TestContext(item.name, self._run.seed, folder, self._run.origin, self._progress.doing)
-        running = RunningTest(case, rig_run.session, test, self._run.folder, self._sources)
-        self._current = self._allure.running = item.stash[RUNNING] = running
+        running = self._new_running_test(case, rig_run)
+        item.stash[RUNNING] = running
+        self._current = self._allure.running = running
         self._progress.begin(running, rig_run.deadline.at)
         try:
             with rig_run.deadline.enforced():
                 return (yield)
         except BaseException as error:
-            self._conclude(running, error)
+            self._end_of_body(running, error)
             raise
 
+    def _new_running_test(self, case: RigTest, rig_run: RigRun) -> RunningTest:
+        item = case.item
+        if item.nodeid not in self._failed:  # a rerun keeps its number
+            rig_run.tests_begun += 1
+        function_name = file_name(item.name.partition("[")[0])
+        folder = rig_run.session.hosts.folder / f"test-{rig_run.tests_begun:03}-{function_name}"
+        test = TestContext(item.name, self._run.seed, folder, self._run.origin, self._progress.doing)
+        test.gates = frozenset(case.gates)
+        test.time_share = rig_run.time_share(case)
+        return RunningTest(case, rig_run.rules_for(case), rig_run.session, test, self._run.folder, self._sources)
+
     def begin(self, case: RigTest) -> None:
-        """Before any of the test's own fixtures, and so before any traffic."""
-        rig_run, running = self._rig_run(case), case.item.stash[RUNNING]
+        """Takes the rig for a test, or raises the reason why it does not run. It precedes the test's fixtures."""
+        rig_run = self._rig_run(case)
+        running = case.item.stash[RUNNING]
         if first := self._failed.get(case.item.nodeid):
-            running.record, running.is_a_rerun = first.record, True
+            running.record = first.record
+            running.is_a_rerun = True
             first.record.notes = list(dict.fromkeys([*first.record.notes, "not run again: a failure on a rig stands"]))
             raise RigFault(*first.findings)
-        if case.needs.lack:
-            raise (InputError if case.needs.is_mistaken else NotApplicable)(case.needs.lack)
-        if reason := rig_run.blockage(case):
+        if case.needs.is_mistaken:
+            raise InputError(case.needs.skip_reason)
+        if case.needs.skip_reason:
+            raise NotApplicable(case.needs.skip_reason)
+        if reason := rig_run.why_blocked(case):
             raise Decided(Verdict.BLOCKED, reason)
         if rig_run.deadline.has_passed:
             raise Decided(Verdict.NOT_RUN, "no time was left before --rig-deadline")
-        if self._earlier and (
-            old := self._earlier.carry(case.item.nodeid, case.item.path, self._run.seed, self._sources, rig_run.session)
-        ):
-            running.record = old
-            raise Decided(Verdict.PASS, "")
+        if self._earlier:
+            item = case.item
+            if carried := self._earlier.carry(item.nodeid, item.path, self._run.seed, self._sources, rig_run.session):
+                running.record = carried
+                raise Decided(Verdict.PASS, "")
+            if why_not := self._earlier.refusals.get(item.nodeid):
+                running.record.notes.append(why_not)
         for flag in case.needs.build_flags:
             rig_run.session.abilities(running.rig.plan(case.needs.request.variant)).require(flag)
         rig_run.session.take()
@@ -163,44 +195,25 @@ class Runner:
         running = item.stash[RUNNING]
         try:
             with self._rig_run(running.case).deadline.enforced():
-                try:
-                    yield
-                except RigFault:
-                    self._ask_baseline(running)
-                    raise
-                self._ask_baseline(running)  # the test may have caught its failure
+                yield
         except BaseException as error:
-            self._conclude(running, error)
+            running.has_finished = failed_in_its_last_statement(item, error)
+            self._end_of_body(running, error)
             raise
-        return self._conclude(running, None)
+        running.has_finished = True
+        return self._end_of_body(running, None)
 
-    def _ask_baseline(self, running: RunningTest) -> None:
-        if not (self._settings.is_release and repeatable(running.case.item, running.case.needs)):
-            ask_baseline(running.rig)
-
-    def _conclude(self, running: RunningTest, error: BaseException | None) -> None:
+    def _end_of_body(self, running: RunningTest, error: BaseException | None) -> None:
+        """Raises if there is more to say than `error`, and asks the baseline about whatever has failed."""
         try:
-            self._gather(running, error)
+            running.raise_what_it_missed(error)
         except RigFault as fault:
             error = fault
             raise
         finally:
-            if self._settings.is_release and error is not None:
+            if error is not None:
                 with self._rig_run(running.case).deadline.enforced():
-                    running.consult_baseline(error)
-
-    def _gather(self, running: RunningTest, error: BaseException | None) -> None:
-        """A launch that died explains whatever the test then saw, and fails a test that saw nothing."""
-        if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
-            return
-        found = running.close(had_error=error is not None)
-        died = running.test.faults
-        own = error.findings if isinstance(error, RigFault) else ()
-        caught = [finding for finding in running.unreported() if finding not in own]
-        if caught and isinstance(error, Exception | pytest.fail.Exception) and not isinstance(error, NotApplicable):
-            own = tuple(findings_in(error))
-        if caught or (found and (died or error is None or own)):
-            raise RigFault(*dict.fromkeys([*found, *caught, *own] if died else [*caught, *own, *found])) from None
+                    running.ask_baseline(error)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -209,31 +222,27 @@ class Runner:
         report = yield
         if RUNNING not in item.stash:
             return report
-        running, error = item.stash[RUNNING], call.excinfo.value if call.excinfo else None
-
-        def hide(text: str) -> str:
-            """What pytest prints holds no key, and cannot steer the terminal."""
-            return printable(running.session.hosts.secrets.hide(text))
-
-        report.sections = [(title, hide(_COLOUR.sub("", text))) for title, text in report.sections]
+        running = item.stash[RUNNING]
+        error = call.excinfo.value if call.excinfo else None
         running.take_in(report, error)
         self._progress.clear()
-        if error is not None:
-            text = running.record.message if isinstance(error, _OURS) else None
-            if text is None and hide(plain := _COLOUR.sub("", report.longreprtext)) != plain:
-                text = plain
-            restate(
-                report, running.record.model_copy(update={"message": hide(running.record.message)}), text and hide(text)
-            )
+        _rewrite(report, running, error)
         if call.when == "teardown":
-            report.rig_test = running.finish().model_dump(mode="json")  # type: ignore[attr-defined]
-            report.rig_facts = self._rig_run(running.case).news()  # type: ignore[attr-defined]
-            if running.findings and running.record.verdict in (Verdict.FAIL, Verdict.ERROR):
-                self._failed.setdefault(item.nodeid, running)  # a plugin that reruns it would drop this report
-            self._rig_run(running.case).note(running)
-            self._current = self._allure.running = None
-            del item.stash[RUNNING]
+            self._end_of_test(running, report)
         return report
+
+    def _end_of_test(self, running: RunningTest, report: pytest.TestReport) -> None:
+        """Sends the test's entry to the recorder. It goes with the report, which xdist carries to the controller."""
+        item = running.case.item
+        rig_run = self._rig_run(running.case)
+        report.rig_test = running.finish().model_dump(mode="json")  # type: ignore[attr-defined]
+        report.rig_facts = rig_run.news()  # type: ignore[attr-defined]
+        if running.findings and running.record.verdict in (Verdict.FAIL, Verdict.ERROR):
+            self._failed.setdefault(item.nodeid, running)
+        rig_run.note(running.record)
+        running.leave_for_baseline()
+        self._current = self._allure.running = None
+        del item.stash[RUNNING]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -244,8 +253,8 @@ class Runner:
         try:
             yield
         finally:
-            late = running.unreported(look=True)
-            # One that has stalled may still be at work on a request that nobody waits for.
+            late = running.unreported(look_again=True)
+            # A server that has stalled may still be at work on a request that nobody waits for.
             if running.record.cause == Cause.STALLED or rig_run.deadline.has_passed or not rig_run.session.is_serving:
                 rig_run.session.stop_live()
             if late:
@@ -256,10 +265,11 @@ class Runner:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        """The rig is given back outside any test, so that no time limit on a test can cut a restore short."""
+        """Gives a rig back after its last test. That is outside any test, so that no time limit cuts it short."""
         outcome = yield
-        case, following = self._collection.selected.get(item), nextitem and self._collection.selected.get(nextitem)
-        if case and not (following and following.rig is case.rig):
+        case = self._collection.selected.get(item)
+        following = self._collection.selected.get(nextitem) if nextitem else None
+        if case and (following is None or following.rig is not case.rig):
             self._release(case.rig.name)
         return outcome
 
@@ -279,8 +289,27 @@ class Runner:
     def pytest_sessionfinish(self) -> None:
         self._progress.clear()
         if running := self._current:
-            running.record.verdict, running.record.message = Verdict.INTERRUPTED, "the run was interrupted"
+            running.record.verdict = Verdict.INTERRUPTED
+            running.record.message = "the run was interrupted"
             self._ledger.put(running.finish())
         for name in self._rig_runs:
             with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C leaves the rest to the agents
                 self._release(name)
+
+
+def _rewrite(report: pytest.TestReport, running: RunningTest, error: BaseException | None) -> None:
+    """Makes a report say what the record says, with no secret in it and nothing that could steer a terminal."""
+
+    def safe(text: str) -> str:
+        return printable(running.session.hosts.secrets.hide(text))
+
+    report.sections = [(title, safe(_COLOUR.sub("", text))) for title, text in report.sections]
+    if error is None:
+        return
+    record = running.record.model_copy(update={"message": safe(running.record.message)})
+    if isinstance(error, _OURS):
+        restate(report, record, record.message)
+        return
+    traceback = _COLOUR.sub("", report.longreprtext)
+    # pytest's own form of a traceback is richer than its text, so it stays unless something must be hidden.
+    restate(report, record, None if safe(traceback) == traceback else safe(traceback))

@@ -10,16 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from pytest_rig.checks.common.baseline import on_the_baseline
 from pytest_rig.config.protocol import KnownFailure
-from pytest_rig.config.rig import CANDIDATE
-from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, NotApplicable, RigFault, Verdict, worst
-from pytest_rig.decision.blocking import excuses, listing
+from pytest_rig.config.rig import BASELINE, CANDIDATE
+from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, InputError, NotApplicable, RigFault, Verdict
+from pytest_rig.decision.failures import Rules, confirmed_doubts
+from pytest_rig.decision.known_failures import entry_for
 from pytest_rig.plugin.collection import RigTest
-from pytest_rig.plugin.release import REPEATED, ask_about_failure, repeatable
+from pytest_rig.plugin.repeating import repeatable
 from pytest_rig.plugin.verdicts import findings_in
 from pytest_rig.record.evidence import Evidence, masked
-from pytest_rig.record.model import FindingRecord, TestRecord
-from pytest_rig.record.resume import basis
+from pytest_rig.record.model import FindingRecord, SkippedBy, TestRecord
+from pytest_rig.record.resume import set_basis
 from pytest_rig.record.sources import Sources
 from pytest_rig.runtime.ceilings import memory_result
 from pytest_rig.runtime.context import TestContext
@@ -37,132 +39,204 @@ class Decided(Exception):
 
 
 class RunningTest:
+    """Gathers a test's findings over pytest's three phases, and keeps its entry in the record up to date."""
+
     def __init__(
-        self, case: RigTest, session: RigSession, test: TestContext, run_folder: Path, sources: Sources
+        self, case: RigTest, rules: Rules, session: RigSession, test: TestContext, run_folder: Path, sources: Sources
     ) -> None:
-        self._sources = sources
-        self.case, self.session, self.test = case, session, test
+        self.case = case
+        self.session = session
+        self.test = test
         self.rig = Rig(session, test, case.cell)
         self.judge = self.rig.judge
+        # In a release, a failure may turn out to be the baseline's too, and must not hide the rest of its test.
+        self.judge.goes_on = rules.is_release
         self.evidence = Evidence(run_folder, test, session.hosts.secrets)
         self.record = case.blank()
         self.record.started = time.time()
         self.findings: list[Finding] = []
-        self._window = session.hosts.telemetry.open()
-        self.safety_floor = SafetyFloor(session, self._window)
         self.has_begun = False
         """It was neither skipped, blocked nor carried over."""
+        self.has_finished = False
+        """It reached its last statement."""
         self.is_a_rerun = False
-        self._is_open = True
+        self._rules = rules
+        self._sources = sources
+        self._listed = entry_for(case.rig.known_failures, self.record.id)
+        self._baseline_findings: list[Finding] | None = None
+        self._remarks: list[str] = []
+        self._window = session.hosts.telemetry.open()
+        self._is_measuring = True
+        self.safety_floor = SafetyFloor(session, self._window)
 
     @functools.cached_property
     def server(self) -> Server:
+        """What the `llama_server` fixture gives."""
         return self.rig.serve(self.rig.resolve(self.case.needs.request), fresh=self.case.needs.fresh)
 
-    def close(self, *, had_error: bool) -> list[Finding]:
-        """What happened to the launch unseen by the test, and what the telemetry shows against its bars."""
-        if not self._is_open:
+    def raise_what_it_missed(self, error: BaseException | None) -> None:
+        """Raises RigFault if there is more to report than `error`, with which the test has ended.
+
+        That may be a launch that died unnoticed, a failure that the test caught, or a ceiling that was passed.
+        """
+        if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
+            return
+        over_ceilings = self._stop_measuring(had_error=error is not None)
+        deaths = self.test.faults
+        own = list(error.findings) if isinstance(error, RigFault) else []
+        caught = [finding for finding in self.unreported() if finding not in own]
+        if caught and isinstance(error, Exception | pytest.fail.Exception) and not isinstance(error, NotApplicable):
+            own = findings_in(error)
+
+        # A launch that died explains whatever the test then saw, so it comes first.
+        if deaths:
+            raise RigFault(*dict.fromkeys([*deaths, *caught, *own])) from None
+        # A ceiling is no reason to replace a skip, or the traceback of the user's own exception.
+        if caught or (over_ceilings and (error is None or own)):
+            raise RigFault(*dict.fromkeys([*caught, *own, *over_ceilings])) from None
+
+    def _stop_measuring(self, *, had_error: bool) -> list[Finding]:
+        """Takes a last look at the launch, and returns the bars that the test's telemetry misses."""
+        if not self._is_measuring:
             return []
-        self._is_open = False
+        self._is_measuring = False
         hosts = self.session.hosts
         try:
             if self.has_begun:
                 self.session.look_after_live(self.test)
             if self.test.deployments and not self.session.is_serving:
                 hosts.sample()
-            faults = self.test.faults
         finally:
             hosts.telemetry.close(self._window)
         if not self.test.deployments:
-            return faults
-        result = memory_result(hosts, self._window, self.test)
-        missed = self.judge.rule(result, {})
-        return faults or [finding for finding in missed if not (had_error and finding.cause is Cause.NOT_MEASURED)]
+            return []
+        missed = self.judge.rule(memory_result(hosts, self._window, self.test), {})
+        if had_error:
+            return [finding for finding in missed if finding.cause is not Cause.NOT_MEASURED]
+        return missed
 
-    def unreported(self, *, look: bool = False) -> list[Finding]:
-        """What must fail the test whatever it has seen or caught. With `look`, also what has happened since `close`."""
+    def unreported(self, *, look_again: bool = False) -> list[Finding]:
+        """The findings that must fail the test even if it has caught them, and that its record still lacks.
+
+        With `look_again`, also what has happened to the launch and its files since the test's body ended.
+        """
         found = list(self.judge.raised)
-        if look and self.has_begun and not self.session.hosts.alarm.past_deadline:
+        if look_again and self.has_begun and not self.session.hosts.alarm.past_deadline:
             self.session.look_after_live(self.test)
             found += self.test.faults
+            launches = {deployment.launch.key: deployment.launch for deployment in self.test.deployments}
             with contextlib.suppress(RigFault):  # a lost host is among the faults already
-                launches = {each.launch.key: each.launch for each in self.test.deployments}.values()
-                found += [finding for launch in launches for finding in self.session.provenance.changed_inputs(launch)]
+                for launch in launches.values():
+                    found += self.session.provenance.changed_inputs(launch)
         return [finding for finding in dict.fromkeys(found) if finding not in self.findings]
 
-    def take_in(self, report: pytest.TestReport, error: BaseException | None) -> None:
-        """Folds one phase's outcome into the verdict."""
-        record = self.record
-        if self.findings and isinstance(error, NotApplicable | pytest.skip.Exception):
-            return
-        if isinstance(error, Decided | NotApplicable | DeadlineReached):
-            verdict = {NotApplicable: Verdict.SKIPPED, DeadlineReached: Verdict.INTERRUPTED}.get(type(error))
-            record.verdict = error.verdict if isinstance(error, Decided) else verdict or Verdict.SKIPPED
-            record.message = "ended for --rig-deadline" if isinstance(error, DeadlineReached) else str(error)
-        elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            record.verdict = Verdict.SKIPPED if isinstance(error, pytest.skip.Exception) else Verdict.KNOWN_FAILURE
-            record.message = str(error.msg)
-        elif error is not None:
-            self.findings = list(RigFault(*dict.fromkeys([*self.findings, *findings_in(error)])).findings)
-            self._rule(getattr(report, "wasxfail", None))
-        elif report.when == "call" and report.failed:  # a strict xfail that passed
-            self.findings = [Finding(Cause.ASSERTION, str(report.longrepr))]
-            self._rule(None)
-        elif report.when == "call" and not self.findings:  # a subtest may have failed
-            record.verdict = Verdict.PASS
-            if entry := listing(self.case.rig.known_failures, record.id):
-                record.notes.append(f"passes now, but is listed as a known failure: {entry.reason}")
+    def ask_baseline(self, error: BaseException) -> None:
+        """Runs a test that has failed with `error` on the baseline, where that can change its verdict.
 
-    def _rule(self, xfail_reason: str | None) -> None:
-        record, first = self.record, self.findings[0]
-        record.verdict = worst(finding.verdict for finding in self.findings)
-        record.cause, record.process = first.cause, first.process
-        record.findings = [FindingRecord.of(finding) for finding in self.findings]
-        record.message = "\n".join(map(str, self.findings))
-        entry = listing(self.case.rig.known_failures, record.id)
-        if entry is None and xfail_reason is not None:
-            entry = KnownFailure(test=record.id, reason=xfail_reason or "marked xfail")
-        is_shared = self.session.release_run and {*self.findings} <= {*self.test.shared}
-        if entry is None and is_shared and "gate_r" not in record.gates:
-            entry = KnownFailure(test=record.id, reason="the baseline fails in the same way")
-        if is_shared and not first.cause:
-            record.verdict, record.findings = Verdict.SKIPPED, []
-            record.message = f"neither build can show it: {first.message}"
-        if entry and first.cause and excuses(entry, self.findings):
-            record.verdict = Verdict.KNOWN_FAILURE
-            record.message = f"{entry.reason}\n{record.message}"
-
-    def consult_baseline(self, error: BaseException) -> None:
-        """In a run of gate_release, about a failure that nobody has listed."""
-        case, is_listed = self.case, listing(self.case.rig.known_failures, self.record.id)
+        Raises RigFault if the baseline's pass turns a doubt into a fault.
+        """
         is_a_failure = isinstance(error, RigFault | AssertionError | pytest.fail.Exception)
-        if is_a_failure and self.has_begun and not is_listed and (test := repeatable(case.item, case.needs)):
-            ask_about_failure(self.rig, test, case.gates, findings_in(error))
+        if not is_a_failure or not self.has_begun or self._listed:
+            return
+        findings = findings_in(error)
+        test = repeatable(self.case.item, self.case.needs)
+        if test is None or not self._rules.wants_baseline(findings, self._variants()):
+            return
+        if self._baseline_is_the_same_launch():
+            self._baseline_findings = findings
+            return
 
-    def offer_to_baseline(self) -> None:
-        """A cheap test that the candidate alone has passed, or has skipped for what it lacks."""
-        run, case, record = self.session.release_run, self.case, self.record
-        is_alone = {each.variant for each in self.test.launches} == {CANDIDATE}
-        is_settled = record.verdict in (Verdict.PASS, Verdict.SKIPPED) and {*record.gates} <= {*REPEATED}
-        if (
-            run
-            and is_alone
-            and is_settled
-            and not self.test.pre_existing
-            and (test := repeatable(case.item, case.needs))
-        ):
-            run.tests.append(
-                dataclasses.replace(test, skipped=record.message if record.verdict != Verdict.PASS else None)
+        self.test.say("asking whether the baseline shares the failure")
+        with contextlib.suppress(DeadlineReached), on_the_baseline(self.rig) as run:
+            self._baseline_findings = run(test)
+        if self._baseline_findings == [] and (faults := confirmed_doubts(findings)):
+            self.judge.raised.clear()  # the doubts, which the faults replace
+            raise RigFault(*faults)
+
+    def _variants(self) -> set[str]:
+        return {launch.variant for launch in self.test.launches}
+
+    def _baseline_is_the_same_launch(self) -> bool:
+        try:
+            return bool(self.test.launches) and all(
+                self.rig.resolve(dataclasses.replace(launch.request, variant=BASELINE)).is_twin_of(launch)
+                for launch in self.test.launches
             )
+        except (NotApplicable, InputError):
+            return False
+
+    def leave_for_baseline(self) -> None:
+        """In a release, keeps a cheap test that the candidate has passed or skipped, for the baseline to run later."""
+        record = self.record
+        if not self._rules.repeats_passes or self._variants() != {CANDIDATE} or self._baseline_findings is not None:
+            return
+        test = repeatable(self.case.item, self.case.needs)
+        if test and record.verdict is Verdict.PASS:
+            self.session.left_for_baseline.append(test)
+        elif test and record.verdict is Verdict.SKIPPED:
+            self.session.left_for_baseline.append(dataclasses.replace(test, skip_reason=record.message))
+
+    def take_in(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        """Updates the record with the outcome of one phase: setup, call or teardown."""
+        if isinstance(error, NotApplicable | pytest.skip.Exception):
+            if not self.findings:
+                self._end_without_findings(Verdict.SKIPPED, str(error))
+                self.record.skipped_by = self._skipped_by(error)
+        elif isinstance(error, Decided):
+            self._end_without_findings(error.verdict, str(error))
+        elif isinstance(error, DeadlineReached):
+            self._end_without_findings(Verdict.INTERRUPTED, "ended for --rig-deadline")
+        elif isinstance(error, pytest.xfail.Exception):
+            self._end_without_findings(Verdict.KNOWN_FAILURE, str(error.msg))
+            self.record.cut_short = True
+        elif error is not None:
+            self._add_findings(findings_in(error), xfail_reason=getattr(report, "wasxfail", None))
+        elif report.when == "call" and report.failed:  # a strict xfail that passed
+            self._add_findings([Finding(Cause.ASSERTION, str(report.longrepr))])
+        elif report.when == "call" and not self.findings:  # else a subtest has failed
+            self._end_without_findings(Verdict.PASS, "")
+            if self._listed:
+                self.record.notes.append(f"passes now, but is listed as a known failure: {self._listed.reason}")
+
+    def _skipped_by(self, error: BaseException) -> SkippedBy:
+        if isinstance(error, NotApplicable):
+            return SkippedBy.LAUNCH
+        return SkippedBy.MARKER if self.case.item.get_closest_marker("skip") else SkippedBy.TEST
+
+    def _end_without_findings(self, verdict: Verdict, message: str) -> None:
+        self.record.verdict = verdict
+        self.record.message = message
+
+    def _add_findings(self, findings: list[Finding], xfail_reason: str | None = None) -> None:
+        record = self.record
+        self.findings = list(RigFault(*dict.fromkeys([*self.findings, *findings])).findings)  # which sorts them
+        listed = self._listed
+        if listed is None and xfail_reason is not None:
+            listed = KnownFailure(test=record.id, reason=xfail_reason or "marked xfail")
+
+        conclusion = self._rules.conclude(self.findings, self._baseline_findings, listed)
+        record.verdict = conclusion.verdict
+        record.message = conclusion.message
+        record.pre_existing = conclusion.pre_existing
+        record.findings = [FindingRecord.of(finding) for finding in conclusion.findings]
+        record.baseline_findings = [FindingRecord.of(finding) for finding in self._baseline_findings or ()]
+        self._remarks = conclusion.notes
+        if conclusion.findings:
+            record.cause = conclusion.findings[0].cause
+            record.process = conclusion.findings[0].process
+            has_stopped_early = not self.has_finished or bool(self.test.faults)
+            record.cut_short = has_stopped_early or any(finding.cut_short for finding in conclusion.findings)
+        else:
+            record.skipped_by = SkippedBy.LAUNCH
 
     def finish(self) -> TestRecord:
+        """The test's entry in the record, with its evidence, and with secrets masked."""
         record = self.record
         if not record.carried_from and not self.is_a_rerun:
             record.seconds = round(time.time() - (record.started or 0), 3)
+            record.notes += self._remarks
+            self.test.pre_existing = record.pre_existing
             self.evidence.fill(record, self.judge)
-            record.pre_existing &= not self.session.release_run or {*self.findings} <= {*self.test.shared}
             if record.verdict is Verdict.PASS and self.test.can_be_carried and not self.case.rig.server.attached:
-                file = self.case.item.path
-                record.basis = basis(self.case.rig, self.test.seed, self._sources.around(file), record.launches)
-                record.sources = self._sources.imported(file)
+                set_basis(record, self.case.item.path, self.test.seed, self._sources, self.session)
         return TestRecord.model_validate(masked(record.model_dump(), self.session.hosts.secrets))

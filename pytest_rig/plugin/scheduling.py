@@ -24,12 +24,15 @@ class RigScheduling:
 
     def __init__(self, workers: int, rig_of: Callable[[str], str | None]) -> None:
         self.halted = False
-        self._workers, self._rig_of = workers, rig_of
+        """No further test is sent."""
+        self._workers = workers
+        self._rig_of = rig_of
         self._sent: dict[Node, list[int]] = {}
         self._unsent: dict[Node, collections.deque[int]] = collections.defaultdict(collections.deque)
         self._collected: set[Node] = set()
         self._collection: Sequence[str] = ()
         self._batches: list[list[int]] | None = None
+        """Those that no worker owns yet, as indices into the collection. None until the tests are known."""
 
     @property
     def nodes(self) -> list[Node]:
@@ -41,7 +44,7 @@ class RigScheduling:
 
     @property
     def tests_finished(self) -> bool:
-        """That is, none is left to send."""
+        """Whether no test is left to send. Some may still be running."""
         return self.halted or (self._batches == [] and not any(self._unsent.values()))
 
     @property
@@ -58,12 +61,16 @@ class RigScheduling:
         self._collected.add(node)
 
     def _batched(self, indices: Sequence[int]) -> list[list[int]]:
-        """The rigs come first: they take longest."""
-        batches: dict[tuple[str | None, str], list[int]] = {}
+        """These tests as batches. Those of rigs come first, as they take longest."""
+        by_rig = collections.defaultdict(list)
+        by_file = collections.defaultdict(list)
         for index in indices:
-            rig = self._rig_of(test := self._collection[index])
-            batches.setdefault((rig, "" if rig else test.partition("::")[0]), []).append(index)
-        return [batch for _, batch in sorted(batches.items(), key=lambda item: item[0][0] is None)]
+            test = self._collection[index]
+            if rig := self._rig_of(test):
+                by_rig[rig].append(index)
+            else:
+                by_file[test.partition("::")[0]].append(index)
+        return [*by_rig.values(), *by_file.values()]
 
     def schedule(self) -> None:
         if self._batches is None:
@@ -73,14 +80,17 @@ class RigScheduling:
                 self._top_up(node, ahead)
 
     def _top_up(self, node: Node, ahead: int = _AHEAD) -> None:
+        """Sends a worker tests until it holds `ahead` of them, or tells it to end if none is left."""
         if self._batches is None or node not in self._collected:
             return
-        sent, unsent = self._sent[node], self._unsent[node]
+        sent = self._sent[node]
+        unsent = self._unsent[node]
         while len(sent) < ahead and not node.shutting_down:
             if self.halted or not (unsent or self._batches):
                 node.shutdown()
                 return
-            unsent += () if unsent else self._batches.pop(0)
+            if not unsent:
+                unsent.extend(self._batches.pop(0))
             sent.append(unsent.popleft())
             with contextlib.suppress(OSError):  # it has just died, and that news is on its way
                 node.send_runtest_some(sent[-1:])
@@ -103,5 +113,8 @@ class RigScheduling:
         assert self._batches is not None
         crashed = self._collection[pending[0]]
         rig = self._rig_of(crashed)
-        self._batches += self._batched([n for n in pending[1:] if not rig or self._rig_of(self._collection[n]) != rig])
+        rest = pending[1:]
+        if rig:
+            rest = [index for index in rest if self._rig_of(self._collection[index]) != rig]
+        self._batches += self._batched(rest)
         return crashed

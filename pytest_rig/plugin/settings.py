@@ -21,6 +21,7 @@ from pytest_rig.plugin.spelling import names_in
 
 @contextlib.contextmanager
 def as_usage_error() -> Iterator[None]:
+    """Has pytest show an InputError as a plain message, with no traceback."""
     try:
         yield
     except InputError as error:
@@ -28,6 +29,7 @@ def as_usage_error() -> Iterator[None]:
 
 
 def path_option(config: pytest.Config, value: str | None) -> Path | None:
+    """An option's path, taken from the folder in which pytest was started."""
     return config.invocation_params.dir / Path(value).expanduser() if value else None
 
 
@@ -36,10 +38,14 @@ def _config_path(config: pytest.Config) -> Path:
         return chosen
     # With no ini file, pytest's rootdir may be the folder of the tests, or an ancestor of some other argument.
     places = (config.rootpath, config.invocation_params.dir, config.rootpath.parent)
-    return next((place for place in places if (place / "rigs.toml").exists()), config.rootpath) / "rigs.toml"
+    for place in places:
+        if (place / "rigs.toml").exists():
+            return place / "rigs.toml"
+    return config.rootpath / "rigs.toml"
 
 
 def missing_rig(config: pytest.Config) -> pytest.UsageError:
+    """The error for rig tests that are run without `--rig`. It lists the rigs to choose from."""
     with as_usage_error():
         loaded = load_config(_config_path(config))
     return pytest.UsageError(f"rig tests need --rig=NAME (or PYTEST_RIG); {loaded.path} has: {', '.join(loaded.rigs)}")
@@ -52,6 +58,13 @@ def _duration(option: str, text: str | None) -> float | None:
         raise InputError(f"{option}: {error}") from None
 
 
+def _with_soak(rig: RigConfig, duration: str) -> RigConfig:
+    seconds = _duration("--rig-soak", duration)
+    if not seconds:
+        raise InputError('--rig-soak: a soak takes time; write it like "10min"')
+    return rig.model_copy(update={"soak": rig.soak.model_copy(update={"duration": seconds})})
+
+
 @dataclass(frozen=True)
 class Settings:
     rigs: dict[str, RigConfig]
@@ -59,25 +72,30 @@ class Settings:
     named: list[str]
     """The gates and other markers that `--rig-gate` and `-m` ask for."""
     only_gates: frozenset[str] | None
+    """With `--rig-gate`: those gates, and all that they need."""
     is_release: bool
+    """The run ends with a verdict on deploying."""
     wait: float
+    """Seconds to queue for a busy rig."""
     deadline: float | None
     """Seconds from the start of the run."""
     resume: Path | None
     root: Path
+    """The folder that holds rig-runs/."""
 
     @classmethod
     def of(cls, config: pytest.Config) -> Settings:
-        option, loaded = config.option, load_config(_config_path(config))
+        """Reads the options and rigs.toml. Raises InputError if either is wrong."""
+        option = config.option
+        loaded = load_config(_config_path(config))
         rigs = loaded.select(option.rig, {BASELINE: option.rig_baseline, CANDIDATE: option.rig_candidate})
         wanted = [name for names in option.rig_gate or () for name in names.split(",")]
         for name in wanted:
             if name not in loaded.gates:
                 raise InputError(f"--rig-gate: there is no gate {name!r}; {suggest(name, loaded.gates, 'gates')}")
-        if (soak := _duration("--rig-soak", option.rig_soak)) is not None:
-            if not soak:
-                raise InputError('--rig-soak: a soak takes time; write it like "10min"')
-            rigs = [rig.model_copy(update={"soak": rig.soak.model_copy(update={"duration": soak})}) for rig in rigs]
+            rigs = [loaded.gates[name].defaults(rig) for rig in rigs]
+        if option.rig_soak is not None:
+            rigs = [_with_soak(rig, option.rig_soak) for rig in rigs]
         return cls(
             rigs={rig.name: with_variables(rig) for rig in rigs},
             gates=loaded.gates,

@@ -26,8 +26,13 @@ def names_in(expression: str) -> list[str]:
     def walk(node: ast.AST, wanted: bool) -> Iterator[str]:
         if isinstance(node, ast.Name) and wanted:
             yield node.id
-        for child in [node.func] if isinstance(node, ast.Call) else ast.iter_child_nodes(node):
-            yield from walk(child, wanted != isinstance(node, ast.UnaryOp))
+        elif isinstance(node, ast.Call):  # marker(key=value)
+            yield from walk(node.func, wanted)
+        elif isinstance(node, ast.UnaryOp):  # not ...
+            yield from walk(node.operand, not wanted)
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from walk(child, wanted)
 
     with contextlib.suppress(SyntaxError):
         return list(walk(ast.parse(" ".join(expression.split())), True))
@@ -35,15 +40,18 @@ def names_in(expression: str) -> list[str]:
 
 
 def _registered(config: pytest.Config) -> set[str]:
+    """The names of the markers that pytest knows."""
     return {line.partition(":")[0].partition("(")[0].strip() for line in config.getini("markers")}
 
 
 def refuse_gates_without_tests(
     config: pytest.Config, named: Sequence[str], items: Sequence[pytest.Item], gates: Collection[str]
 ) -> None:
-    """`named` may hold other markers than gates. One that is registered may well have no test."""
+    """Raises InputError if the command line names a gate that has no test, or a marker that does not exist."""
     used = {mark.name for item in items for mark in item.iter_markers()}
-    for name in (name for name in named if name not in used):
+    for name in named:
+        if name in used:
+            continue
         if name in gates:
             raise InputError(f"{name} was asked for, and no test has that marker; `pytest-rig init --update` adds it")
         if name not in _registered(config):
@@ -51,19 +59,26 @@ def refuse_gates_without_tests(
 
 
 def refuse_misspelt_markers(item: pytest.Item, gates: Collection[str], *, is_rig_test: bool) -> None:
+    """Raises InputError if the test has an unknown marker that is nearly one of ours."""
     registered = _registered(item.config)
-    for name in (mark.name for mark in item.iter_markers() if mark.name not in registered):
-        ours = [*gates, *_OF_RIG_TESTS * is_rig_test]
-        if close := difflib.get_close_matches(name.lower(), ours, 1, 0.7):
+    ours = [*gates, *_OF_RIG_TESTS] if is_rig_test else list(gates)
+    unknown = [mark.name for mark in item.iter_markers() if mark.name not in registered]
+    for name in unknown:
+        if close := difflib.get_close_matches(name.lower(), ours, n=1, cutoff=0.7):
             fix = f"did you mean {close[0]!r}? If not, register it in pytest's `markers` or in rigs.toml's [gates]"
             raise InputError(f"{item.nodeid}: there is no marker {name!r}; {fix}")
 
 
 def refuse_misspelt_bars(rig: RigConfig, bars: Sequence[ConfiguredBar]) -> None:
-    """Any other unknown name may be a test's own metric, and is an error only once the run has not measured it."""
+    """Raises InputError for a bar on a name that is nearly a known metric's.
+
+    Any other unknown name may be a test's own metric, and is an error only once the run has not measured it.
+    """
     known = [*MEASURES, *rig.logs.events]
-    for bar in (bar for bar in bars if kind_of(bar.metric) not in known):
+    for bar in bars:
         name = kind_of(bar.metric)
-        if (close := difflib.get_close_matches(name, known, 1, 0.85)) and close[0] not in name:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+        # A name that holds a known one whole, such as my_decode_rate, is no slip of the finger.
+        if close and close[0] not in name:
             fix = f"did you mean {close[0]!r}? A metric of your own is declared with `measures`"
             raise InputError(f"{rig.where(bar.key)}: nothing measures {name!r}; {fix}")

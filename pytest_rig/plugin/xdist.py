@@ -28,12 +28,13 @@ from pytest_rig.runtime.lease import Lease
 from pytest_rig.runtime.preflight import connect, raise_problems
 
 _URGENT = ".urgent"
-_PATIENCE = 30
+"""The ending of a worker's file with facts that must be in the record before that worker goes on."""
+_SECONDS_TO_WAIT = 30
 
 
 @contextlib.contextmanager
 def _on_interrupt(handler: Callable[..., None]) -> Iterator[None]:
-    """A signal that is ignored, as SIGHUP is under nohup, stays so."""
+    """Handles the signals that end a run. One that is ignored, as SIGHUP is under nohup, stays ignored."""
     with contextlib.ExitStack() as undo:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:
@@ -42,6 +43,7 @@ def _on_interrupt(handler: Callable[..., None]) -> Iterator[None]:
 
 
 def _notes_path(run: Run, worker: str) -> Path:
+    """The file in which a worker leaves facts for the controller, which reads it when that worker is down."""
     return run.manifest.with_name(f"{worker}.jsonl")
 
 
@@ -58,13 +60,14 @@ class XdistWorker:
         self._note({"rig": rig, "facts": facts})
 
     def commit(self, rig: str, facts: Mapping[str, Any]) -> str | None:
-        """The controller removes the file once its facts are in the record. Returns why they are not."""
+        """Has the controller write these facts to the record, and waits for that. Returns why it failed, or None."""
         path = self._path.with_suffix(_URGENT)
         try:
             write_atomically(path, json.dumps({"rig": rig, "facts": facts}))
         except OSError as error:
             return f"{path} could not be written: {error.strerror}"
-        if wait_until(lambda: not path.exists(), _PATIENCE):
+        # The controller removes the file once the record is on disk.
+        if wait_until(lambda: not path.exists(), _SECONDS_TO_WAIT):
             return None
         path.unlink(missing_ok=True)
         return "the xdist controller has not written the record"
@@ -76,11 +79,11 @@ class XdistWorker:
         try:
             with self._path.open("a", encoding="utf-8") as file:
                 print(json.dumps(note), file=file)
-        except OSError:
+        except OSError:  # then it goes with xdist's own output, which only a clean end delivers
             self._output.setdefault("rig_notes", []).append(note)
 
     def _interrupt(self, *_: object) -> None:
-        """One Ctrl-C comes twice, from the terminal and from the controller, and must not cut the restore short."""
+        """Interrupts the tests, once. Ctrl-C comes from the terminal and again from the controller."""
         if self._interruptible:
             self._interruptible = False
             raise KeyboardInterrupt
@@ -96,24 +99,29 @@ class XdistWorker:
             self._interruptible = False
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        """Called for `pytest.exit` too."""
+        """Tells the controller why this worker stops. pytest calls this for `pytest.exit` too."""
         self._output["rig_interrupted"] = str(excinfo.value) or "interrupted"
 
     def pytest_sessionfinish(self) -> None:
-        """xdist would take an interrupted worker for a crashed one, blame its test and start another."""
+        """Makes an interrupted worker end normally. xdist would take it for a crashed one, and start another."""
         if reason := self._output.get("rig_interrupted"):
             self._output.update(exitstatus=int(pytest.ExitCode.TESTS_FAILED), shouldstop=reason)
 
 
 class XdistController:
+    """Hands each rig to one worker, and sees that the record is whole however the workers end."""
+
     def __init__(self, settings: Settings, run: Run, recorder: Recorder) -> None:
-        self._settings, self._run, self._recorder = settings, run, recorder
+        self._settings = settings
+        self._run = run
         self._ledger = recorder.ledger
         self._scheduling: RigScheduling | None = None
         self._pids: dict[str, int] = {}
-        """Of the workers that are up."""
+        """The pids of the workers that are up, by their names."""
         self._orphaned: set[str] = set()
-        self._knows_tests = self._interrupted = False
+        """The rigs whose worker has crashed."""
+        self._knows_tests = False
+        self._interrupted = False
 
     def pytest_xdist_setupnodes(self, specs: Sequence[execnet.XSpec]) -> None:
         if not all(spec.popen and not spec.via for spec in specs):
@@ -154,7 +162,7 @@ class XdistController:
         return outcome
 
     def _take_urgent_notes(self, ended: threading.Event) -> None:
-        """A report comes only when a test's phase ends, which is too late to say that production is being stopped."""
+        """Records what workers cannot wait to say, such as that production is being stopped, until `ended` is set."""
         while not ended.wait(0.1):
             for path in self._run.manifest.parent.glob(f"gw*{_URGENT}"):
                 with contextlib.suppress(OSError):
@@ -162,7 +170,10 @@ class XdistController:
                         path.unlink()
 
     def _interrupt(self, *_: object) -> None:
-        """xdist gives its workers ten seconds to end, which is too few to restore production. So we go on listening."""
+        """The first Ctrl-C stops the workers and waits for them. The second kills them.
+
+        Left to itself, xdist gives its workers ten seconds to end, which is too few to restore production.
+        """
         assert self._scheduling
         if self._interrupted or not self._scheduling.collection_is_completed:
             self._signal(list(self._pids), signal.SIGKILL if self._interrupted else signal.SIGTERM)
@@ -171,37 +182,42 @@ class XdistController:
         self._halt()
 
     def _halt(self) -> None:
+        """Sends no more tests, and interrupts those that are running."""
         assert self._scheduling
         if not self._scheduling.halted:
             self._scheduling.halted = True
-            in_background(self._urge, list(self._pids))
+            in_background(self._interrupt_until_down, list(self._pids))
 
-    def _urge(self, workers: Sequence[str]) -> None:
-        """With SIGTERM, as a script's background job ignores SIGINT.
+    def _interrupt_until_down(self, workers: Sequence[str]) -> None:
+        """Sends the workers SIGTERM until they are down. A script's background job would ignore SIGINT.
 
-        Again and again, because two signals that come together may wake another thread than the one that is asleep.
+        Once is not enough, as two signals that come together may wake another thread than the one that is asleep.
         """
         while any(worker in self._pids for worker in workers):
             self._signal(workers, signal.SIGTERM)
             time.sleep(0.5)
 
     def _signal(self, workers: Sequence[str], number: int) -> None:
-        for pid in filter(None, map(self._pids.get, workers)):  # our own children, which execnet reaps at the very end
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+        # They are our own children, and execnet reaps them only at the very end, so no pid is another's by now.
+        for worker in workers:
+            if pid := self._pids.get(worker):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     def pytest_testnodedown(self, node: Node) -> None:
         output: dict[str, Any] = getattr(node, "workeroutput", {})
-        self._hear_out(node.gateway.id, output.get("rig_notes", ()))
+        self._read_notes(node.gateway.id, output.get("rig_notes", ()))
         if "rig_interrupted" in output:
             self._halt()
 
-    def _hear_out(self, worker: str, unwritten: Sequence[Mapping[str, Any]] = ()) -> None:
+    def _read_notes(self, worker: str, unwritten: Sequence[Mapping[str, Any]] = ()) -> None:
+        """Records what a worker that is down has left in its file, and the notes that it could not write there."""
         self._pids.pop(worker, None)
-        path, notes = _notes_path(self._run, worker), []
+        path = _notes_path(self._run, worker)
+        notes = []
         with contextlib.suppress(OSError):
             for line in path.read_bytes().splitlines():
-                with contextlib.suppress(ValueError):
+                with contextlib.suppress(ValueError):  # a crash may have cut the last line
                     notes.append(json.loads(line))
             path.unlink()
         for note in (*notes, *unwritten):
@@ -211,7 +227,9 @@ class XdistController:
                 self._ledger.learn(note["rig"], note["facts"])
 
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        if (rig := self._rig_of(crashitem)) is None:
+        """Makes the test during which a worker crashed an error, and blocks the rest of its rig's tests."""
+        rig = self._rig_of(crashitem)
+        if rig is None:
             return
         self._orphaned.add(rig)
         finding = Finding(Cause.HARNESS_ERROR, "the xdist worker crashed during this test")
@@ -226,16 +244,16 @@ class XdistController:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         for worker in list(self._pids):
-            self._hear_out(worker)
+            self._read_notes(worker)
         with contextlib.suppress(OSError):
             self._run.manifest.unlink()
             self._run.manifest.parent.rmdir()
         with contextlib.suppress(KeyboardInterrupt):
             for name in sorted(self._orphaned):
-                self._follow_up(name)
+                self._wait_for_clean_up(name)
 
-    def _follow_up(self, name: str) -> None:
-        """A dead worker's agents clean up by themselves; getting their locks shows that they have."""
+    def _wait_for_clean_up(self, name: str) -> None:
+        """Waits until a crashed worker's agents have given their rig back, which they have once its locks are free."""
         rig = self._settings.rigs[name]
         hosts = Hosts(rig, self._run.folder / "logs" / name, self._run.origin)
         lease = Lease(hosts)

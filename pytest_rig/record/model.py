@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from pytest_rig.core.outcomes import Cause, Finding, Release, Verdict
 
@@ -58,7 +58,8 @@ class FindingRecord(_Record):
         )
 
     def __str__(self) -> str:
-        head = f"{self.cause or self.verdict}{f' [{self.process}]' if self.process else ''}: {self.message}"
+        where = f" [{self.process}]" if self.process else ""
+        head = f"{self.cause or self.verdict}{where}: {self.message}"
         return "\n".join([head, *(f"    {line}" for line in self.lines)])
 
 
@@ -109,6 +110,15 @@ class BootRecord(LaunchRecord):
     """As the server gives it, with the commit."""
 
 
+class SkippedBy(StrEnum):
+    LAUNCH = "launch"
+    """The rig, the launch or the model lacks what the test needs."""
+    TEST = "test"
+    """The test's own condition: `pytest.skip` or `skipif`."""
+    MARKER = "marker"
+    """A `skip` marker, which switches a test off whether it applies or not."""
+
+
 class TestRecord(_Record):
     __test__ = False
 
@@ -138,13 +148,28 @@ class TestRecord(_Record):
     """How many it had generated."""
     used_production: bool = False
     pre_existing: bool = False
+    """The baseline has all of its findings too."""
+    baseline_findings: list[FindingRecord] = []
+    """Those of the same test on the baseline, if it was run there."""
+    cut_short: bool = False
+    """A fault ended it early, so some of what it checks is unknown."""
+    skipped_by: SkippedBy | None = None
     carried_from: str | None = None
     rested_on: list[BootRecord] = []
     """For a pass that was carried over: the earlier run's boots."""
     basis: str | None = None
     """A digest of the test's source, launches and bars, for `--rig-resume`."""
+    basis_parts: dict[str, str] = {}
+    """A short digest of each thing in `basis` by name, so that `--rig-resume` can say which one has changed."""
     sources: dict[str, str | None] = {}
     """Digests of the user's modules that were loaded when it passed."""
+
+    @model_validator(mode="after")
+    def _fill_in_baseline_findings(self) -> Self:
+        """A record of release 0.1.0 says only that the baseline had the same findings."""
+        if self.pre_existing and "baseline_findings" not in self.model_fields_set:
+            self.baseline_findings = list(self.findings)
+        return self
 
     @property
     def name(self) -> str:
@@ -153,6 +178,8 @@ class TestRecord(_Record):
 
 class GateRecord(_Record):
     title: str
+    required: bool = False
+    """A release of this rig needs a result from it."""
     ran: int = 0
     """Tests that reached a verdict of their own."""
     total: int = 0
@@ -190,7 +217,8 @@ class UnreadFile(_Record):
 class RigRecord(_Record):
     verdict: Verdict = Verdict.NOT_RUN
     release: Release | None = None
-    """In a run of gate_release."""
+    """The verdict on deploying, if the run was a release."""
+    lacks_baseline: bool = False
     gates: dict[str, Verdict] = {}
     boots: int = 0
     gate_details: dict[str, GateRecord] = {}
@@ -227,8 +255,9 @@ class RunRecord(_Record):
 
     @property
     def succeeded(self) -> bool:
+        """Whether pytest exits with 0: all that was asked for is decided, and holds."""
         is_held_back = any(rig.release not in (None, Release.DEPLOY) for rig in self.rigs.values())
-        return self.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE) and not is_held_back
+        return self.verdict is Verdict.PASS and not is_held_back
 
     def tests_of(self, rig: str, gate: str | None = None) -> list[TestRecord]:
         return [test for test in self.tests if test.rig == rig and (gate is None or gate in test.gates)]

@@ -18,48 +18,52 @@ from pytest_rig.runtime.deployment import Deployment
 
 
 class TestContext:
+    """What a check needs to know of the test that runs it, and where it leaves its results."""
+
     __test__ = False
 
     def __init__(
         self, name: str, seed: int, folder: Path, origin: float, report: Callable[[str], None] = lambda _: None
     ) -> None:
-        self.name, self.seed, self.folder, self.origin = name, seed, folder, origin
+        """`origin` is the start of the run on the monotonic clock. `report` shows the user what the test is doing."""
+        self.name = name
+        self.seed = seed
+        self.folder = folder
+        self.origin = origin
+        self.say = report
+        self.gates: frozenset[str] = frozenset()
+        self.time_share = 1.0
+        """The share of the time until the deadline that this test may take. Later tests need the rest."""
         self.results: list[Result] = []
         self.notes: list[str] = []
         self.deployments: dict[Deployment, dict[str, int]] = {}
-        """Those that the test used, with the size of each log when it began to."""
+        """Those that the test has used, with the size of each log when it began to."""
         self.launches: list[Launch] = []
         self.exchanges: collections.deque[Exchange] = collections.deque(maxlen=50)
         """The last requests of the official clients."""
         self.tokens = 0
-        self.gates: frozenset[str] = frozenset()
-        self.time_share = 1.0
-        """The share of the time until the deadline that this test may take. Later tests need the rest."""
+        """How many the test has had generated."""
         self.used_production = False
-        self.shared: list[Finding] = []
-        """Those of its findings that the baseline has too."""
+        self.pre_existing = False
         self.can_be_carried = True
         """False once the test has looked at something that `--rig-resume` does not watch."""
-        self.say = report
-        """Shows what the test is doing right now."""
         self.draws: collections.Counter[str] = collections.Counter()
+        """How many generators `random` has given out, by purpose."""
         self._progress = Appender(folder / "progress.jsonl")
 
     def random(self, purpose: str) -> random.Random:
-        """Depends on the run's seed and the test, and not on what ran before."""
+        """A new generator. Its numbers depend on the run's seed and on this test, and not on other tests."""
         self.draws[purpose] += 1
         return random.Random(f"{self.seed}/{self.name}/{purpose}/{self.draws[purpose]}")
 
     def add(self, result: Result) -> None:
+        """Puts a result on the test's record, once."""
         if not any(result is known for known in self.results):
             self.results.append(result)
 
     def use(self, deployment: Deployment) -> None:
+        """Notes that the test uses a deployment. What that logs from now on belongs to the test."""
         self.deployments.setdefault(deployment, {name: log.size for name, log in deployment.logs.items()})
-
-    @property
-    def pre_existing(self) -> bool:
-        return bool(self.shared)
 
     @property
     def faults(self) -> list[Finding]:
@@ -67,5 +71,5 @@ class TestContext:
         return [finding for each in self.deployments if each.fault for finding in each.fault.findings]
 
     def progress(self, kind: str, **facts: object) -> None:
-        """Reaches the disk at once, so that a run that is killed still shows how far it came."""
+        """Writes a line to progress.jsonl at once, so that a run that is killed still shows how far it came."""
         self._progress.write(json.dumps({"t": round(time.monotonic() - self.origin, 3), "kind": kind, **facts}) + "\n")

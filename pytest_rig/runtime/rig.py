@@ -27,6 +27,8 @@ from pytest_rig.runtime.session import RigSession
 
 
 class Rig:
+    """The `rig` fixture: plans and boots launches on behalf of one test."""
+
     def __init__(self, session: RigSession, test: TestContext, cell: str | None = None) -> None:
         self.session = session
         self.test = test
@@ -60,9 +62,11 @@ class Rig:
         return has_variant(self.config, name)
 
     def plan(self, variant: str | None = None, cell: str | None = None, **overrides: Unpack[LaunchOptions]) -> Launch:
+        """The launch of a variant in a cell, with these changes. Nothing is booted."""
         return self.resolve(Request.of(variant, cell or self.cell, **overrides))
 
     def resolve(self, request: Request) -> Launch:
+        """The launch for a request. Raises NotApplicable if the rig lacks its variant or its cell."""
         if request.variant == CANDIDATE:
             request = dataclasses.replace(request, variant=self.as_candidate)
         if reason := lack(self.config, request):
@@ -75,6 +79,7 @@ class Rig:
         return Server(deployment, launch, self.test, self.session.issued)
 
     def serve_together(self, launches: Sequence[Launch]) -> list[Server]:
+        """Boots the launches at the same time. They must have been seen to fit side by side."""
         deployments = self.session.deploy_together(launches, self.test)
         return [Server(each, each.launch, self.test, self.session.issued) for each in deployments]
 
@@ -99,7 +104,7 @@ class Rig:
 
     @contextlib.contextmanager
     def workers_only(self, launch: Launch, *, loads_model: bool = True) -> Iterator[Deployment]:
-        """For llama.cpp's other tools, which take the server's place."""
+        """Starts a launch's workers without its server, for one of llama.cpp's other tools to use."""
         self.test.launches.append(launch)
         deployment = self.session.start_workers(launch, self.test, fresh=True, loads_model=loads_model)
         try:
@@ -113,16 +118,19 @@ class Rig:
         production = self.config.production
         if production is None:
             raise NotApplicable(f"rig {self.name} has no [production]")
-        self.test.can_be_carried, self.test.used_production = False, True
+        self.test.can_be_carried = False
+        self.test.used_production = True
         self.session.take()
         self.session.stop_live(self.test)
         if not self.session.lease.production["was_up"]:
             raise NotApplicable("production was down before the run, and is left down")
         self.session.lease.restore()
-        health = urlsplit(production.health)
-        url = urlsplit(production.url) if production.url else health._replace(query="")
-        url, host = url._replace(path=url.path.removesuffix("/health")), None
+
+        url = urlsplit(production.url) if production.url else urlsplit(production.health)._replace(query="")
+        url = url._replace(path=url.path.removesuffix("/health"))
+        host = None
         with contextlib.ExitStack() as stack:
+            # On another host, production may listen on loopback alone, so it is reached through ssh.
             if ssh := self.session.hosts.links[production.host].ssh:
                 forward = Forward(ssh, str(url.hostname), port_of(url.geturl()), self.config.timeouts.link)
                 stack.callback(forward.close)
@@ -142,6 +150,7 @@ class SafetyFloor:
     window: Window
 
     def _latest(self, key: str) -> dict[str, float]:
+        """One value of each device's reading, taken now."""
         self.session.hosts.sample()
         return {name: reading[key] / MIB for name, reading in self.session.hosts.telemetry.latest.items()}
 
@@ -155,6 +164,6 @@ class SafetyFloor:
 
     @property
     def least_free(self) -> dict[str, float]:
-        """Since this test began."""
+        """The least free memory since this test began."""
         self.session.hosts.sample()
         return {name: min(value for _, value in trace.points) for name, trace in self.window.traces.items()}

@@ -24,25 +24,30 @@ from pytest_rig.runtime.lease import Lease
 from pytest_rig.runtime.predict import Prediction, predict
 from pytest_rig.runtime.preflight import Preflight, preflight, resolve_with_model
 from pytest_rig.runtime.provenance import Provenance
-from pytest_rig.runtime.release_run import ReleaseRun
+from pytest_rig.runtime.repeatable import RepeatableTest
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.shared_results import SharedResults
 from pytest_rig.runtime.slots import erase_slots
 from pytest_rig.runtime.stop import stop
 
-# Another try may go better: memory and ports come and go.
-_PASSING = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE, Cause.RIG_BUSY, Cause.HOST_LOST)
+# After these, another boot of the same launch may go better: memory and ports come and go.
+_TEMPORARY = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE, Cause.RIG_BUSY, Cause.HOST_LOST)
 _SPARE_BOOTS = 2
+_SECONDS_FOR_THE_AGENTS = 3
 
 
 @dataclasses.dataclass
 class Hooks:
+    """What the session calls around each boot. The plugin connects them to pytest's hooks."""
+
     before_boot: Callable[[Launch], object] = lambda _: None
     booted: Callable[[Server], object] = lambda _: None
     stopped: Callable[[Launch], object] = lambda _: None
 
 
 class RigSession:
+    """Owns a rig's connections, its lease and the launch that is running. Tests reach it through `Rig`."""
+
     def __init__(
         self,
         rig: RigConfig,
@@ -59,23 +64,30 @@ class RigSession:
 
         `compares_builds`: a test will refuse a candidate that is the baseline, so preflight does.
         """
-        self.config, self.hooks = rig, Hooks()
+        self.config = rig
+        self.hooks = Hooks()
         self.hosts = Hosts(rig, folder, origin)
         self.lease = Lease(self.hosts, say)
         self.live: Deployment | None = None
+        """The launch that was booted last, until it is stopped on purpose."""
         self.beside: list[Deployment] = []
         """Those that a speed comparison keeps alive with the live one. They end with it."""
         self.boots: list[Deployment] = []
         self.issued: set[str] = set()
+        """The marker words that checks have used so far, so that none is used twice."""
         self.shared_results = SharedResults()
-        self.release_run: ReleaseRun | None = None
+        self.left_for_baseline: list[RepeatableTest] = []
+        """Tests that the candidate has passed or skipped, and that the baseline is to be given later."""
         self.broken: RigFault | None = None
         """Why no test can run on this rig any more."""
         self._expected = [resolve_with_model(rig, request) for request in expected]
         self.provenance = Provenance(self.hosts, self._expected)
-        self._wait, self._deadline, self._compares_builds = wait, deadline, compares_builds
+        self._wait = wait
+        self._deadline = deadline
+        self._compares_builds = compares_builds
         self._preflight: Preflight | None = None
         self._taken = False
+        # The rest goes by each launch's key.
         self._checked = {launch.key for launch in self._expected}
         self._booted: dict[str, Deployment] = {}
         self._unbootable: dict[str, RigFault] = {}
@@ -88,10 +100,13 @@ class RigSession:
     @property
     def time_left(self) -> float:
         """Seconds until the deadline, less the grace that the agents get."""
-        return math.inf if self._deadline is None else max(0.0, self._deadline - time.monotonic() - 3)
+        if self._deadline is None:
+            return math.inf
+        return max(0.0, self._deadline - time.monotonic() - _SECONDS_FOR_THE_AGENTS)
 
     @contextlib.contextmanager
     def _or_broken(self) -> Iterator[None]:
+        """Around a step that the whole run needs. Its fault is the rig's, and is raised again for each later test."""
         if self.broken:
             raise self.broken
         try:
@@ -101,27 +116,30 @@ class RigSession:
             raise self.broken from None
 
     def inspect(self) -> Preflight:
-        """The read-only preflight, once."""
+        """Runs the preflight, which changes nothing on any host, if it has not run yet."""
         with self._or_broken():
             if self._preflight is None:
                 self._preflight = preflight(self.hosts, self._expected, compares_builds=self._compares_builds).passed()
             return self._preflight
 
     def _inspect_too(self, launch: Launch) -> None:
+        """Runs the preflight for a launch that a test has made up as it went."""
         self.inspect()
         if launch.key not in self._checked:
             preflight(self.hosts, [launch]).passed()
             self._checked.add(launch.key)
 
     def abilities(self, launch: Launch) -> Abilities:
+        """The flags that the launch's server takes. Nothing is known of an attached one."""
         if launch.server.attached:
             return Abilities("")
         self._inspect_too(launch)
         return self.hosts.programs.abilities(launch.server)
 
     def take(self) -> None:
-        """Nothing is stopped for a run that could have been refused."""
-        passed, alarm = self.inspect(), self.hosts.alarm.finding
+        """Locks the rig and stops production, if that is not done yet. The preflight must pass first."""
+        passed = self.inspect()
+        alarm = self.hosts.alarm.finding
         with self._or_broken():
             if alarm and alarm.cause is Cause.HOST_LOST:
                 raise RigFault(alarm)
@@ -130,7 +148,10 @@ class RigSession:
                 self._taken = True
 
     def deploy(self, launch: Launch, test: TestContext, *, fresh: bool = False, beside: bool = False) -> Deployment:
-        """The live launch with its slots cleared, if it is this one and healthy; else a new one, or one `beside` it."""
+        """A ready deployment of this launch: the live one with its slots erased if that will do, or else a new one.
+
+        `fresh` always boots. With `beside`, the live launch is left running next to the new one.
+        """
         self.take()
         test.launches.append(launch)
         live = self.live
@@ -144,7 +165,7 @@ class RigSession:
         except RigFault as fault:
             if self.live is live:  # nothing was started
                 raise
-            raise self._heard_out(fault, launch, test) from None
+            raise self._with_its_cause(fault, launch, test) from None
 
     def deploy_together(self, launches: Sequence[Launch], test: TestContext) -> list[Deployment]:
         """Boots them at the same time. They must have been seen to fit side by side."""
@@ -163,6 +184,7 @@ class RigSession:
         return self._start_workers(self._prepare(launch, test, fresh=fresh), loads_model=loads_model)
 
     def _prepare(self, launch: Launch, test: TestContext, *, fresh: bool, beside: bool = False) -> Deployment:
+        """Clears the rig for a boot, and makes the new deployment the live one. No process is started yet."""
         self.take()
         if launch.key in self._unbootable:
             raise self._unbootable[launch.key]
@@ -170,13 +192,14 @@ class RigSession:
             self.stop_live(test)
         test.say(f"booting {launch}")
         self._inspect_too(launch)
-        if self.lease.has_restored:
+        if self.lease.has_restored:  # an earlier test has asked for production, which must now stop again
             self.lease.clear(self.hosts.devices.floors(launch))
         self.hooks.before_boot(launch)
         if not test.deployments:  # production's memory and the last test's launch are none of this test's
             self.hosts.sample()
             self.hosts.telemetry.forget()
-        self.beside += [self.live] if self.live else []
+        if self.live:
+            self.beside.append(self.live)
         deployment = self.live = boot.prepare(self.lease, launch, len(self.boots) + 1, fresh=fresh)
         self.boots.append(deployment)
         test.use(deployment)
@@ -185,9 +208,7 @@ class RigSession:
     def _start_workers(self, deployment: Deployment, *, loads_model: bool = True) -> Deployment:
         launch = deployment.launch
         with self._booting(deployment):
-            deployment.inputs = self.provenance.inputs_of(launch)
-            if changed := self.provenance.changed_inputs(launch):
-                raise RigFault(*changed)
+            self.provenance.before_boot(deployment)
             boot.start_workers(deployment)
             if loads_model and self.config.predict and not launch.server.attached:
                 self._refuse_if_too_large(deployment)
@@ -198,6 +219,7 @@ class RigSession:
             boot.start_server(deployment)
             self.provenance.note(deployment)
             if not deployment.launch.server.attached:
+                # The request that proved the server ready has left its prompt in a slot.
                 erase_slots(deployment, first=deployment.slots - 1)
         return deployment
 
@@ -209,20 +231,25 @@ class RigSession:
 
     @contextlib.contextmanager
     def _booting(self, deployment: Deployment) -> Iterator[None]:
+        """Times one step of a boot. If it fails, stops the deployment and keeps the fault for later tests."""
         start = time.monotonic()
         try:
             yield
         except BaseException as error:
             stop(deployment)
-            passing = (*_PASSING, *[Cause.OUT_OF_MEMORY] * bool(self.beside))
-            if isinstance(error, RigFault) and error.finding.cause not in passing:
+            if isinstance(error, RigFault) and not self._is_temporary(error):
                 self._unbootable[deployment.launch.key] = error
                 deployment.fault = None  # a test may expect a refusal; it may not swallow a breach
             raise
         finally:
             deployment.seconds += time.monotonic() - start
 
+    def _is_temporary(self, fault: RigFault) -> bool:
+        is_crowded_out = bool(self.beside) and fault.finding.cause is Cause.OUT_OF_MEMORY
+        return is_crowded_out or fault.finding.cause in _TEMPORARY
+
     def _refuse_if_too_large(self, deployment: Deployment) -> None:
+        """Raises RigFault if the launch is predicted to breach a floor. Its workers must be up, and its server not."""
         launch = deployment.launch
         try:
             if launch.key not in self._predictions:
@@ -233,12 +260,16 @@ class RigSession:
         watch.check(deployment)
         if prediction := self._predictions.get(launch.key):
             refusals, warnings = prediction.against(deployment.free_at_start, self.hosts.devices.floors(launch))
-            deployment.notes += [*(f"predicted memory leaves out {what}" for what in prediction.left_out), *warnings]
+            deployment.notes += [f"predicted memory leaves out {what}" for what in prediction.left_out]
+            deployment.notes += warnings
             if refusals:
                 raise RigFault(*refusals)
 
-    def _heard_out(self, fault: RigFault, launch: Launch, test: TestContext) -> RigFault:
-        """Boots again only to learn the cause of a failure. One that then boots has still failed."""
+    def _with_its_cause(self, fault: RigFault, launch: Launch, test: TestContext) -> RigFault:
+        """The fault of a failed boot. If the server's log broke off before the cause, it boots again to learn that.
+
+        Newer builds exit without waiting for their logger. A launch that boots at the second try has still failed.
+        """
         for _ in range(_SPARE_BOOTS):
             server = self.live.server if self.live else None
             if fault.finding.cause is not Cause.SERVER_DIED or not lost_its_last_words(server):
@@ -255,7 +286,7 @@ class RigSession:
         return fault
 
     def any_boot(self, launch: Launch, test: TestContext) -> Deployment:
-        """For what a boot has shown, and not for requests: one that has ended well will do."""
+        """A boot of this launch whose logs and files can be read. It may have been stopped, so send it nothing."""
         earlier = self._booted.get(launch.key)
         if earlier is None or earlier.fault or not earlier.stopped:
             return self.deploy(launch, test)
@@ -264,18 +295,22 @@ class RigSession:
         return earlier
 
     def expect_the_fault(self) -> None:
-        """For a search, to which a launch that does not fit is a result: the last boot's end is not held against it."""
+        """Stops the live launch and forgets how it failed. To a search, a launch that does not fit is a result."""
         for deployment in self._alive:
             stop(deployment)
-            deployment.fault = self.hosts.alarm.breach = None
+            deployment.fault = None
+            self.hosts.alarm.breach = None
+            self._unbootable.pop(deployment.launch.key, None)  # the search may try it again
 
     @property
     def _alive(self) -> list[Deployment]:
         return [*self.beside, self.live] if self.live else []
 
     def look_after_live(self, test: TestContext) -> None:
-        """What has happened to the live launch unnoticed becomes this test's to report, whether it used it or not."""
-        for deployment in (each for each in self._alive if not each.stopped):
+        """Checks the live launch. If it has failed unnoticed, this test reports that, whether it used it or not."""
+        for deployment in self._alive:
+            if deployment.stopped:
+                continue
             self.hosts.sample()
             try:
                 watch.sync(deployment)
@@ -283,21 +318,25 @@ class RigSession:
                 test.use(deployment)
 
     def stop_live(self, test: TestContext | None = None) -> None:
+        """Stops whatever runs. If `test` is given, it reports a failure that had gone unnoticed."""
         try:
             if test:
                 self.look_after_live(test)
         finally:
-            ended, self.live, self.beside = self._alive, None, []
+            ended = self._alive
+            self.live = None
+            self.beside = []
             side_by_side(functools.partial(stop, politely=True), [each for each in ended if not each.stopped])
             self.hosts.forget_breach()
         for deployment in ended:
             self.hooks.stopped(deployment.launch)
 
     def release(self) -> None:
-        """Safe to call twice. If it is cut short, the agents finish the job."""
+        """Gives the rig back. It is safe to call twice, and if it is cut short, the agents finish the job."""
         with contextlib.closing(self.hosts):
             try:
                 self.stop_live()
+                self.lease.problems += self.provenance.look_again()
             except Exception:  # a hook's
                 self.lease.release()
                 raise

@@ -172,7 +172,7 @@ def test_a_cells_bar_that_nothing_measured_is_an_error(project):
     ("body", "options", "code"),
     [
         ("pytest.skip()", [], 1),
-        ("raise RigFault.of(None, 'unsure')", [], 0),
+        ("raise RigFault.of(None, 'unsure')", [], 1),
         ("raise RigFault.of(None, 'unsure')", ["--rig-strict"], 1),
         ("pass", ["-k", "nothing"], 5),
     ],
@@ -182,6 +182,62 @@ def test_what_was_not_shown_does_not_exit_as_a_pass(project, body, options, code
     project.tests(f"from pytest_rig import RigFault\n@pytest.mark.gate_r\ndef test_one(rig): {body}")
     run = project.run(*options)
     assert (run.code, run.record["verdict"] == "pass") == (code, False)
+
+
+def test_a_gate_that_was_asked_for_and_not_decided_does_not_exit_with_0_even_if_it_is_listed(project):
+    project.rig('known_failures = [{ test = "test_speed", reason = "noisy" }]')
+    project.tests(
+        """
+        @pytest.mark.gate_r
+        def test_placed(rig): pass
+        @pytest.mark.gate_perf
+        def test_speed(judge):
+            result = Result("Speed")
+            result.find(None, "decode is 0.49x (0.2 to 1.1)")
+            judge(result)
+        """
+    )
+    run = project.run("--rig-gate=gate_perf")
+    assert (run.code, run.record["verdict"]) == (1, "inconclusive")
+    assert "its entry in known_failures does not apply" in " ".join(run.output.split())
+
+
+OLD_OR_NEW = """
+from pytest_rig import Cause, Finding
+
+def fails(server, judge, is_failing, cause=Cause.LEAK, **keywords):
+    findings = [Finding(cause, "planted", key="planted", **keywords)] if is_failing else []
+    judge(Result("Planted", launch=server.launch, findings=findings))
+
+WEAK = dict(cause=None, may_be_the_model=True, suspects=Cause.KV_LOST)
+
+@pytest.fixture
+def prompt(tmp_path): return "Hello"
+@pytest.fixture
+def client(llama_server): return llama_server
+
+def test_on_both(llama_server, judge, prompt, tmp_path): fails(llama_server, judge, True)
+def test_only_new(llama_server, judge): fails(llama_server, judge, "--seed" in llama_server.flags)
+def test_cannot_be_repeated(client, judge): fails(client, judge, True)
+def test_weak_model(llama_server, judge): fails(llama_server, judge, True, **WEAK)
+def test_weak_build(llama_server, judge): fails(llama_server, judge, "--seed" in llama_server.flags, **WEAK)
+"""
+
+
+def test_a_wrong_answer_or_a_weak_model_is_tried_on_the_baseline(project):
+    project.rig('workers = []\nunset = "-ts"\nvariants.candidate.args = "--seed 7"')
+    project.tests(OLD_OR_NEW)
+    run = project.run()
+    found = {name: (run.test(name)["verdict"], run.test(name)["pre_existing"]) for name in run.verdicts}
+    assert found == {
+        "test_on_both": ("fail", True),
+        "test_only_new": ("fail", False),
+        "test_cannot_be_repeated": ("fail", False),
+        "test_weak_model": ("skipped", False),
+        "test_weak_build": ("fail", False),
+    }
+    assert run.test("weak_model")["message"] == "neither build can show it: planted"
+    assert run.test("weak_build")["cause"] == "kv-lost"
 
 
 def test_strict_fails_a_skipped_gate_beside_a_passed_one(project):
@@ -217,7 +273,7 @@ def test_bad_input_is_a_short_usage_error(project, changes, options, words):
     project.tests("def test_one(llama_server): pass")
     run = project.run("-q", *options, rig=None)
     assert (run.code, words.format(project.folder) in run.output, "Traceback" in run.output) == (4, True, False)
-    assert not list(project.folder.glob("rig-runs/*"))
+    assert not list(project.folder.glob("rig-runs/*/"))
 
 
 def test_2xrtx_says_what_this_machine_lacks(project, cards):

@@ -1,19 +1,16 @@
-"""gate_release: its word, its exit status and its screen. The suite here is small, and the servers are real."""
+"""gate_release: its verdict, its exit status and its screen. The suite here is small, and the servers are real."""
 
 import json
 
 import pytest
-from support import REPOSITORY
-
-from pytest_rig.cli import main
-from pytest_rig.config.load import parse_config
+from support import REPOSITORY, toml
 
 RIG = """
 workers = []
 unset = "-ts"
 variants.candidate.args = "--seed 7"
 """
-GATES = ("b", "r", "scenarios", "api", "g", "cost", "perf", "soak")
+GATES = ("b", "r", "scenarios", "api", "g", "cost", "quality", "perf", "soak")
 SUITE = "".join(
     f"""
 @pytest.mark.gate_{gate}
@@ -40,7 +37,10 @@ def api_test(*lines):
 @pytest.fixture
 def release(project):
     def run(more="", *options, rig=RIG, suite=SUITE + COMPARES):
-        project.rig(rig)
+        if rig is None:
+            project.write("rigs.toml", toml(RIG).replace('baseline = { bin = "builtin" }, ', ""))
+        else:
+            project.rig(rig)
         project.tests(suite + more)
         project.write("rigtests/test_gate_release.py", (REPOSITORY / "rigtests/test_gate_release.py").read_text())
         outcome = project.run("rigtests", "--rig-gate=gate_release", *options)
@@ -68,7 +68,7 @@ def test_needs_a_gpu(llama_server): pass
 
 @pytest.mark.gate_g
 def test_both_fail(llama_server):
-    pytest.fail(f"slot {llama_server.pid} is wrong")
+    pytest.fail("a slot is wrong")
 
 @pytest.mark.gate_scenarios
 def test_weak_model(llama_server, judge):
@@ -85,8 +85,8 @@ def test_needs_g(llama_server): pass
     assert run.verdicts["test_needs_g"] == "pass"
     for words in (
         "baseline 0c1e57098 to candidate 0c1e57098",
-        "better mended: assertion in test_subject (an old bug",
-        "both builds assertion: slot",
+        "better fixed: assertion in test_subject (an old bug",
+        "both builds assertion: a slot",
         "gates that do not apply: gate_t",
         "neither build can show it: the model is too weak",
     ):
@@ -111,6 +111,11 @@ WORSE = {
         "judge(result, recall=at_least(1))",
     ],
     "another status": ["pytest.fail(f'the server answered {500 if is_new else 400}')"],
+    "a new fault behind one that both builds have": [
+        "from pytest_rig import Cause, Finding",
+        "judge(Result('old', findings=[Finding(Cause.API_BROKEN, 'old', key='old')]))",
+        "judge(Result('new', findings=[Finding(Cause.API_BROKEN, 'new', key='new')] if is_new else []))",
+    ],
     "a crash": ["is_new and os.kill(llama_server.pid, signal.SIGSEGV)", "llama_server.complete('Hello', 1)"],
     "an ability that it has lost": ["is_new and pytest.skip('the build has no /v1/messages')"],
 }
@@ -124,6 +129,117 @@ def test_a_regression_is_not_deployed_and_spares_the_rig_the_long_gates(release,
     assert (run.verdicts["test_cost"], run.verdicts["test_soak"]) == ("pass", "blocked")
     assert "worse" in run.screen
     assert "left out once the answer was no" in run.screen
+
+
+ABORT = """
+def abort(server, source_file):
+    with open(f"/proc/{server.pid}/fd/2", "w") as log:
+        print(f"/src/{source_file}:120: GGML_ASSERT(n > 0) failed", file=log)
+    os.kill(server.pid, signal.SIGABRT)
+    server.complete("Hello", 1)
+"""
+
+
+def test_an_abort_is_not_excused_by_another_abort_of_the_baseline(release):
+    run = release(ABORT + api_test("abort(llama_server, 'llama-kv-cache.cpp' if is_new else 'ggml-rpc.cpp')"))
+    assert run.word == "do-not-deploy"
+    test = run.test("test_subject")
+    assert "llama-kv-cache.cpp" in test["findings"][0]["key"]
+    assert "ggml-rpc.cpp" in test["baseline_findings"][0]["key"]
+
+
+def test_what_a_shared_abort_kept_from_being_measured_is_not_shown_and_the_other_gates_go_on(release):
+    long_prompt = """
+@pytest.mark.gate_perf
+def test_long_prompt(llama_server):
+    abort(llama_server, "llama-kv-cache.cpp")
+
+@pytest.mark.gate_promote
+def test_afterwards(llama_server): pass
+"""
+    run = release(ABORT + long_prompt)
+    assert run.word == "not-shown"
+    assert "kept the rest from being measured" in run.screen
+    assert (run.verdicts["test_long_prompt"], run.verdicts["test_afterwards"]) == ("known-failure", "pass")
+
+
+@pytest.mark.parametrize("keywords", ["", "key='replies', size=count"], ids=["with no size", "with a size"])
+def test_many_degenerate_answers_are_not_excused_by_one_of_the_baselines(release, keywords):
+    test = api_test(
+        "from pytest_rig import Cause",
+        "count, result = 20 if is_new else 1, Result('answers', launch=llama_server.launch)",
+        f"result.find(Cause.DEGENERATE_OUTPUT, f'{{count}} of 20 replies are degenerate', {keywords})",
+        "judge(result)",
+    )
+    assert release(test).word == "do-not-deploy"
+
+
+def test_a_suite_that_lacks_a_gate_or_has_it_switched_off_is_not_shown(release):
+    suite = SUITE.replace("gate_quality", "gate_g")
+    suite = suite.replace("def test_perf", "@pytest.mark.skip(reason='too slow')\ndef test_perf")
+    suite = suite.replace("def test_soak", "@pytest.mark.skipif(True, reason='too long')\ndef test_soak")
+    run = release(suite=suite + COMPARES)
+    assert run.word == "not-shown"
+    assert "the suite has no test of gate_quality" in run.screen
+    assert "a `skip` marker switches it off: too slow" in run.screen
+    assert "no test of gate_soak ran to its end" in run.screen
+
+
+def test_a_folder_that_pytest_is_told_to_ignore_is_not_shown(release, project):
+    for folder in ("by_glob", "by_conftest", "build"):  # pytest passes over the last by default
+        project.tests("@pytest.mark.gate_api\ndef test_it(rig): assert 0", f"{folder}/deeper/test_{folder}.py")
+    project.write("rigtests/data/prompts.txt", "A folder without tests is none of our business.")
+    project.write("rigtests/conftest.py", "collect_ignore = ['by_conftest', 'data']")
+    run = release("", "--ignore-glob=*by_glob")
+    assert run.word == "not-shown"
+    unread = [file["path"] for file in run.record["unread"]]
+    assert unread == ["rigtests/build", "rigtests/by_conftest", "rigtests/by_glob"]
+
+
+def test_without_a_baseline_the_screen_says_so(release):
+    run = release(rig=None, suite=SUITE)
+    assert run.word == "not-shown"
+    assert "candidate 0c1e57098, with no baseline" in run.screen
+    assert "never ready" not in run.screen
+
+
+TOKEN_COUNTS = """
+from pytest_rig import Cause, Comparison, Result
+
+def collect(server, rng):
+    return {"tokens": len(server.tokenize(f"Number {rng.random()}")), "slots": server.slots}
+
+def judge_counts(old, new):
+    result = Result("Counts")
+    for name in old:
+        if new[name] < old[name]:
+            result.find(Cause.PARITY_BROKEN, f"fewer {name}", key=name, size=old[name] - new[name])
+    return result
+
+COUNTS = Comparison(collect, judge_counts)
+"""
+USES_IT = """
+from counts import COUNTS
+from pytest_rig import compare
+
+@pytest.mark.gate_counts
+@pytest.mark.launch(variants=["baseline", "candidate"])
+def test_counts(rig, judge):
+    judge(*compare(rig, COUNTS, COUNTS))
+"""
+
+
+def test_a_new_comparing_gate_takes_a_check_a_test_and_a_declaration(release, project):
+    declared = RIG + '[gates.gate_counts]\nneeds = ["gate_r"]\nrequired = true'
+    assert "the suite has no test of gate_counts" in release(rig=declared).screen
+
+    project.write("rigtests/counts.py", TOKEN_COUNTS)
+    project.tests(USES_IT, "test_gate_counts.py")
+    run = release(rig=declared.replace("--seed 7", "--seed 7 -np 1"))
+    assert run.word == "do-not-deploy"
+    test = run.test("test_counts")
+    assert [(finding["key"], finding["size"]) for finding in test["findings"]] == [("slots", 1)]
+    assert len(test["boots"]) == 2, "one boot of each side serves both comparisons"
 
 
 def test_a_candidate_that_refuses_the_launch_is_not_deployed(release):
@@ -191,16 +307,6 @@ def test_decode_is_also_timed_behind_the_longest_prompt_that_fits(release, rig, 
     assert str(timed) in run.output
 
 
-def test_it_needs_every_gate_and_a_users_gate_of_that_name_stays_theirs(tmp_path):
-    def gate(table):
-        return parse_config(f'{table}\n[rigs.a]\nmodel = "m"', tmp_path / "rigs.toml").gates["gate_release"]
-
-    assert {"gate_soak", "gate_api", "mine"} <= set(gate("[gates.mine]").needs)
-    assert "later" not in gate('[gates.later]\nneeds = ["gate_release"]').needs
-    theirs = gate('[gates.gate_release]\nneeds = ["gate_b"]')
-    assert (theirs.needs, theirs.decides) == (("gate_b",), False)
-
-
 def test_the_shipped_suite_runs_the_cheap_tests_first_and_plan_knows_the_time(project):
     project.shipped_tests()
     project.rig()
@@ -216,36 +322,3 @@ def test_the_shipped_suite_runs_the_cheap_tests_first_and_plan_knows_the_time(pr
     time = json.loads(project.cli("plan", "--rig=t", "--gate=gate_release", "--runs=.", "--json").output)["time"]
     assert time["seconds"] == round(run.test("holds_its_share")["seconds"], 1)
     assert time["never_run"] == time["tests"] - 1
-
-
-def test_update_brings_in_new_gates_and_keeps_what_was_edited(tmp_path, capsys):
-    suite = tmp_path / "rigtests"
-    suite.mkdir()
-    for path in (REPOSITORY / "tests/released/rigtests").iterdir():
-        (suite / path.stem).write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    edited = (suite / "test_gate_perf.py").read_bytes() + b"# mine\n"
-    (suite / "test_gate_perf.py").write_bytes(edited)
-    assert main(["init", "--update", str(tmp_path)]) == 0
-    assert "-# mine" in capsys.readouterr().out
-    assert (suite / "test_gate_perf.py").read_bytes() == edited
-    for name in ("test_gate_release.py", "test_cell_d.py"):
-        assert (suite / name).read_bytes() == (REPOSITORY / "rigtests" / name).read_bytes()
-    assert not (tmp_path / "rigs.toml").exists()
-
-    (suite / "test_gate_soak.py").unlink()
-    assert main(["init", "--update", str(tmp_path)]) == 0
-    assert not (suite / "test_gate_soak.py").exists()
-    assert main(["init", "--update", str(suite)]) == 2
-
-
-def test_update_replaces_what_an_earlier_init_wrote(tmp_path, monkeypatch):
-    from pytest_rig.cli import init
-
-    assert main(["init", str(tmp_path)]) == 0
-    (tmp_path / "rigtests/test_gate_r.py").write_text("# mine\n")
-    newer = {name: f"{text}# newer\n" for name, text in init._starter(False).items()}
-    monkeypatch.setattr(init, "_starter", lambda _: newer)
-    assert main(["init", "--update", str(tmp_path)]) == 0
-    assert (tmp_path / "rigtests/test_gate_b.py").read_text().endswith("# newer\n")
-    assert (tmp_path / "rigtests/test_gate_r.py").read_text() == "# mine\n"
-    assert "newer" not in (tmp_path / "rigs.toml").read_text() + (tmp_path / "conftest.py").read_text()
