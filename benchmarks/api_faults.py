@@ -115,11 +115,13 @@ def main():
         every = [*sound, *chosen]
         for fault, tests in zip(every, pool.map(lambda each: run(each, binaries, args.gpu), every), strict=True):
             bad = [test for test in tests if test["verdict"] not in ("pass", "skipped")]
-            is_caught = [(test["verdict"], test["cause"], test["pre_existing"]) for test in bad] == [
-                ("fail", fault.cause, False)
-            ]
-            is_right = not bad if fault in sound else is_caught
-            caught, alarms = caught + (is_right and fault not in sound), alarms + len(bad) * (fault in sound)
+            if fault in sound:
+                is_right = not bad
+                alarms += len(bad)
+            else:
+                endings = [(test["verdict"], test["cause"], test["pre_existing"]) for test in bad]
+                is_right = endings == [("fail", fault.cause, False)]
+                caught += is_right
             said = [test["message"][: 150 if is_right else 900] for test in bad or tests[:1]]
             print(f"{'right' if is_right else 'WRONG'}: {fault.name} {fault.args}: {said}", flush=True)
     print(f"{caught} of {len(chosen)} caught; {alarms} false alarms with no fault switched on")

@@ -18,6 +18,7 @@ from pytest_rig.runtime.rig import Rig
 
 
 def outcome(held, path, verbose):
+    """One template's result ("pass", "fail", "skipped" or "no tools"), and the lines to print under it."""
     rig = Rig(held.session, TestContext(path.stem, 0, held.test.folder / path.stem, 0), path.stem)
     try:
         if "tool" not in path.read_text():
@@ -29,11 +30,15 @@ def outcome(held, path, verbose):
         return "skipped", [str(reason)]
     except RigFault as fault:
         return "skipped", [f"the server does not take it: {fault}"]
-    told = [str(finding) if verbose else finding.message for finding in result.findings] + result.notes
-    told += [f"{name}: {text!r}" for name, text in result.texts.items()] * (verbose and bool(result.findings))
+    details = [str(finding) if verbose else finding.message for finding in result.findings] + result.notes
+    if verbose and result.findings:
+        details += [f"{name}: {text!r}" for name, text in result.texts.items()]
     if any(finding.cause for finding in result.findings):
-        return "fail", told
-    return "pass" if not result.findings and any("call" in name for name in result.texts) else "skipped", told
+        return "fail", details
+    was_a_call_recited = any("call" in name for name in result.texts)
+    if was_a_call_recited and not result.findings:
+        return "pass", details
+    return "skipped", details
 
 
 def main():
@@ -52,9 +57,9 @@ def main():
         Path(folder, "rigs.toml").write_text(tomlkit.dumps({"rigs": {"templates": rig}}))
         with open_rig("templates", Path(folder, "rigs.toml")) as held:
             for path in paths:
-                kind, told = outcome(held, path, args.verbose)
+                kind, details = outcome(held, path, args.verbose)
                 counts[kind] += 1
-                print(f"{kind}: {path.stem}", *told, sep="\n    ", flush=True)
+                print(f"{kind}: {path.stem}", *details, sep="\n    ", flush=True)
     print(dict(counts))
     return counts["pass"] + counts["fail"] < 0.9 * (counts.total() - counts["no tools"])
 

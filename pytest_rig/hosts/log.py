@@ -22,7 +22,7 @@ _LONGEST_LINE = 1024**2
 """Characters. Output without a line end is cut into lines of about this length."""
 _MOST_WAITING = 16 * 1024**2
 """Bytes that wait in memory while the disk is full. More is dropped."""
-WITHHELD = "(the log is withheld from here on, because it may quote private requests; see `show` under `replay`)"
+WITHHELD = "(the rest of this log is withheld, because it may quote private requests)"
 
 
 class Appender:
@@ -111,6 +111,7 @@ class Log:
         return self._withheld or self._full_reading()
 
     def _full_reading(self) -> Reading:
+        """Like `reading`, but with the lines of a withheld log. Nothing of those may be quoted."""
         child = self.router.child_to_judge(self.served)
         return child.reading if child else self.router.own
 

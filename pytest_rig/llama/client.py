@@ -40,9 +40,9 @@ class Refused(Exception):
     """The server answered with an error status, or with an error event in a stream."""
 
     def __init__(self, path: str, status: int, body: str, *, is_private: bool = False) -> None:
-        """With `is_private`, the exception's text leaves out the server's message."""
+        """With `is_private`, the exception's text leaves out the server's message, and `body` is empty."""
         self.status = status
-        self.body = body
+        self.body = "" if is_private else body
         self.key = f"status[{route_of(path)}]={status}"
         details = _error_details(body)
         self.kind = str(details.get("type", ""))

@@ -4,63 +4,84 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_rig.checks.api.answers import COUNT, MODEL, Answer, ask, how
-from pytest_rig.checks.api.expect import answered, api_check, expect, expect_equal, post
+from pytest_rig.agent.wire import Json
+from pytest_rig.checks.api.answers import COUNT, MODEL, STREAM_MODES, Answer, ask
+from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
+from pytest_rig.checks.api.sending import expecting_an_answer, post
 from pytest_rig.core.outcomes import NotApplicable
-from pytest_rig.judge.results import Result
 from pytest_rig.runtime.server import Server
 
 _GREEDY = {"temperature": 0}
 
 
-def _warm_chat(server: Server, path: str) -> tuple[Answer, int]:
-    """With the limit that cuts it short. Warm, since these endpoints cannot be asked for a cold one."""
+def _require_endpoint(server: Server, path: str, valid_body: Json) -> None:
+    """Skips the test if the build does not have this endpoint."""
     server.require_text()
-    if post(server, path, {}).status == 404:
+    if post(server, path, valid_body).status == 404:
         raise NotApplicable(f"the build does not serve {path}")
-    limit = max(1, ask(server, max_tokens=9, cache_prompt=None).usage["completion_tokens"] - 1)
-    first, again = (ask(server, max_tokens=limit, cache_prompt=None) for _ in range(2))
-    expect(first.said and first.said == again.said, "the server does not repeat a greedy answer", None)
+
+
+def _reference_chat(server: Server) -> tuple[Answer, int]:
+    """A chat's answer for the other endpoints to match, and the `max_tokens` that ends it.
+
+    It comes from a warm cache, because those endpoints cannot be asked to leave the cache out.
+    """
+    made = ask(server, max_tokens=9, cache_prompt=None).usage.get("completion_tokens", 0)
+    limit = max(1, made - 1)
+    first = ask(server, max_tokens=limit, cache_prompt=None)
+    again = ask(server, max_tokens=limit, cache_prompt=None)
+    require_of_model(first.said, "silent-model", "the model says nothing, so there is nothing to compare")
+    require(first.said == again.said, "not-repeatable", "the server does not repeat a greedy answer", None)
     return first, limit
 
 
 @api_check
-def anthropic_messages(server: Server, result: Result) -> None:
-    chat, limit = _warm_chat(server, "/v1/messages")
+def anthropic_messages(server: Server, check: Checker) -> None:
+    """/v1/messages gives a chat completion's text and counts, streamed or not."""
+    _require_endpoint(server, "/v1/messages", {"messages": COUNT, "max_tokens": 1})
+    chat, limit = _reference_chat(server)
+    for mode, stream in STREAM_MODES.items():
+        with check.part(mode):
+            with expecting_an_answer(server):
+                message = _anthropic_message(server, limit, stream=stream)
+                texts = [getattr(block, "thinking", None) or getattr(block, "text", "") for block in message.content]
+                prompt_tokens = message.usage.input_tokens + (message.usage.cache_read_input_tokens or 0)
+            check.expect_text("text", "".join(texts), chat.said)
+            check.expect_word("stop_reason", message.stop_reason, "max_tokens")
+            check.expect_count("usage.input_tokens", prompt_tokens, chat.prompt_tokens)
+            check.expect_count("usage.output_tokens", message.usage.output_tokens, limit)
+
+
+def _anthropic_message(server: Server, limit: int, *, stream: bool) -> Any:
+    """The whole message, as Anthropic's own client puts it together."""
     from anthropic import Anthropic
 
     from pytest_rig.runtime.clients import client_options
 
     messages: Any = Anthropic(**client_options(server.deployment, server.test)).messages
-    asked = {"model": MODEL, "messages": COUNT, "max_tokens": limit, "extra_body": _GREEDY}
-    for stream in (False, True):
-        with answered(server):
-            if stream:
-                with messages.stream(**asked) as events:
-                    message = events.get_final_message()
-            else:
-                message = messages.create(**asked)
-            said = "".join(getattr(block, "thinking", None) or getattr(block, "text", "") for block in message.content)
-            read = message.usage.input_tokens + (message.usage.cache_read_input_tokens or 0)
-        expect_equal(f"the {how(stream)} text", said, chat.said)
-        expect_equal(f"the {how(stream)} stop_reason", message.stop_reason, "max_tokens")
-        expect_equal(
-            f"the {how(stream)} usage", (read, message.usage.output_tokens), (chat.usage["prompt_tokens"], limit)
-        )
+    request = {"model": MODEL, "messages": COUNT, "max_tokens": limit, "extra_body": _GREEDY}
+    if not stream:
+        return messages.create(**request)
+    with messages.stream(**request) as events:
+        return events.get_final_message()
 
 
 @api_check
-def openai_responses(server: Server, result: Result) -> None:
-    chat, limit = _warm_chat(server, "/v1/responses")
+def openai_responses(server: Server, check: Checker) -> None:
+    """/v1/responses gives a chat completion's text and counts, streamed or not."""
+    _require_endpoint(server, "/v1/responses", {"input": COUNT, "max_output_tokens": 1})
+    chat, limit = _reference_chat(server)
     create: Any = server.openai.responses.create
-    for stream in (False, True):
-        with answered(server):
-            reply = create(model=MODEL, input=COUNT, max_output_tokens=limit, stream=stream, extra_body=_GREEDY)
-            events = list(reply) if stream else []
-            response = events[-1].response if stream else reply
-            said = "".join(part.text for item in response.output for part in item.content or ())
-            deltas = "".join(event.delta for event in events if event.type.endswith("text.delta"))
-            counts = response.usage.input_tokens, response.usage.output_tokens
-        expect_equal(f"the {how(stream)} text", said, chat.said)
-        expect_equal("the text of the deltas", deltas if stream else said, said)
-        expect_equal(f"the {how(stream)} usage", counts, (chat.usage["prompt_tokens"], limit))
+    for mode, stream in STREAM_MODES.items():
+        with check.part(mode):
+            with expecting_an_answer(server):
+                reply = create(model=MODEL, input=COUNT, max_output_tokens=limit, stream=stream, extra_body=_GREEDY)
+                events = list(reply) if stream else []
+                response = events[-1].response if stream else reply
+                text = "".join(part.text for item in response.output for part in item.content or ())
+                deltas = "".join(event.delta for event in events if event.type.endswith("text.delta"))
+            check.expect_text("text", text, chat.said)
+            if stream:
+                check.expect_text("text of the deltas", deltas, text)
+            check.expect_count("usage.input_tokens", getattr(response.usage, "input_tokens", None), chat.prompt_tokens)
+            check.expect_count("usage.output_tokens", getattr(response.usage, "output_tokens", None), limit)

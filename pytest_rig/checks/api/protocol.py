@@ -4,144 +4,221 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from pytest_rig.checks.api.answers import COUNT, NO_THINKING, REPEATABLE, Answer, ask, completion, how
-from pytest_rig.checks.api.expect import Broken, answered, api_check, expect, expect_equal, post, reporting
+from pytest_rig.agent.wire import Json
+from pytest_rig.checks.api.answers import COUNT, NO_THINKING, REPEATABLE, STREAM_MODES, Answer, ask, send_completion
+from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
 from pytest_rig.checks.api.images import picture
+from pytest_rig.checks.api.sending import CHAT_PATH, expecting_an_answer, post, post_json
 from pytest_rig.core.outcomes import NotApplicable
-from pytest_rig.judge.results import Result
 from pytest_rig.runtime.server import Server
 
-CHAT = "/v1/chat/completions"
-_RARE = "\U00013000\u00e9\U0001d518\u6f22\U0001f9ab\ua66e"
-"""Characters for which hardly a vocabulary has tokens."""
+_RARE_CHARACTERS = "\U00013000\u00e9\U0001d518\u6f22\U0001f9ab\ua66e"
+"""Hardly any vocabulary has a token for each of these."""
+_TOP_LOGPROBS = 5
+_SHORT_CHAT: Json = {"messages": COUNT, "max_tokens": 1}
+_BAD_REQUESTS: dict[str, Json] = {
+    "no messages": {"max_tokens": 1},
+    "messages that are no list": _SHORT_CHAT | {"messages": "hello"},
+    "content that is a number": _SHORT_CHAT | {"messages": [{"role": "user", "content": 7}]},
+    "a grammar that does not parse": _SHORT_CHAT | {"grammar": "root ::= ("},
+    "an unknown response_format": _SHORT_CHAT | {"response_format": {"type": "sonnet"}},
+}
+_PROTECTED_ENDPOINTS: dict[str, Json] = {
+    CHAT_PATH: _SHORT_CHAT,
+    "/v1/completions": {"prompt": "Go", "max_tokens": 1},
+    "/completion": {"prompt": "Go", "n_predict": 1},
+    "/v1/messages": _SHORT_CHAT,
+    "/v1/responses": {"input": "Go", "max_output_tokens": 1},
+    "/v1/embeddings": {"input": "Go"},
+    "/tokenize": {"content": "Go"},
+}
+"""Each with a valid request, which harms nothing if the server lets it through."""
 
 
-def reference(server: Server, **options: Any) -> Answer:
-    """An answer that is cut short by `max_tokens`, and that the server repeats."""
+def _repeatable_answer(server: Server, **options: Any) -> Answer:
+    """A greedy answer that is not empty and that the server gives twice, for other answers to be compared with."""
     first = ask(server, **options)
-    expect(first.said or first.usage.get("completion_tokens", 0) <= 1, "the reply is empty, though tokens were made")
-    expect(first.said, "the model says nothing, which shows nothing", None)
-    expect(ask(server, **options).said == first.said, "the server does not repeat a greedy answer", None)
+    made_tokens = first.usage.get("completion_tokens", 0) > 1
+    require(first.said or not made_tokens, "empty-reply", "the reply is empty, though tokens were made")
+    require_of_model(first.said, "silent-model", "the model says nothing, so there is nothing to check")
+    again = ask(server, **options)
+    require(again.said == first.said, "not-repeatable", "the server does not repeat a greedy answer", None)
     return first
 
 
 @api_check
-def chat_streaming(server: Server, result: Result) -> None:
+def chat_streaming(server: Server, check: Checker) -> None:
     """A stream gives the unstreamed answer. Both count their tokens rightly, and end with `length` at `max_tokens`."""
-    whole = reference(server)
-    limit = whole.usage.get("completion_tokens", 0) - 1
-    expect(0 < limit < REPEATABLE["max_tokens"], f"usage says that {limit + 1} tokens were made")
-    prompt = len(server.call("/tokenize", {"content": server.apply_template(COUNT), "add_special": True})["tokens"])
-    plain = ask(server, max_tokens=limit)
-    for stream in (False, True):
-        answer = ask(server, stream=True, max_tokens=limit) if stream else plain
-        expect_equal(f"the {how(stream)} text", (answer.reasoning, answer.content), (plain.reasoning, plain.content))
-        expect_equal(f"the {how(stream)} finish_reason at max_tokens", answer.finish, "length")
-        counts = [answer.usage.get(f"{kind}_tokens") for kind in ("prompt", "completion", "total")]
-        expect_equal(f"the {how(stream)} usage", counts, [prompt, limit, prompt + limit])
-    result.texts["answer"] = whole.said
+    whole = _repeatable_answer(server)
+    check.result.texts["answer"] = whole.said
+    made = whole.timings.get("predicted_n") or whole.usage.get("completion_tokens", 0)
+    require(1 < made <= REPEATABLE["max_tokens"], "tokens-made", f"the server says that {made} tokens were made")
+    limit = made - 1  # so that the limit ends the reply, even if the model would have ended it by itself
+
+    prompt_length = whole.timings.get("prompt_n", 0)  # stands in if the server cannot render the prompt for us
+    with check.part("counting the prompt"):
+        prompt_length = len(server.tokenize(server.apply_template(COUNT), first=True))
+
+    answers = []
+    for mode, stream in STREAM_MODES.items():
+        with check.part(mode):
+            answer = ask(server, stream=stream, max_tokens=limit)
+            answers.append(answer)
+            check.expect_text("text", answer.content, answers[0].content)
+            check.expect_text("reasoning", answer.reasoning, answers[0].reasoning)
+            check.expect_word("finish_reason at max_tokens", answer.finish, "length")
+            _expect_usage(check, answer.usage, prompt_length, limit)
+
+
+def _expect_usage(check: Checker, usage: Json, prompt: int, completion: int) -> None:
+    check.expect_count("usage.prompt_tokens", usage.get("prompt_tokens"), prompt)
+    check.expect_count("usage.completion_tokens", usage.get("completion_tokens"), completion)
+    # The sum of what the server reports, so that one wrong count is one fault.
+    total = (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
+    check.expect_count("usage.total_tokens", usage.get("total_tokens"), total)
 
 
 @api_check
-def chat_endings(server: Server, result: Result) -> None:
-    """The model's own end, and a stop string within a token or across a border, end a reply with `stop`."""
-    whole = reference(server, logprobs=True, top_logprobs=1, **NO_THINKING)
-    pieces, text = [step["token"] for step in whole.steps], whole.said
-    across = [one[-2:] + other[:2] for one, other in itertools.pairwise(pieces) if one and other]
-    for kind, stops in (("within a token", pieces), ("across tokens", across)):
-        stop = next((each for each in stops if each.strip() and text[: max(0, text.find(each))].strip()), None)
-        if stop is None:
-            raise Broken(f"the answer offers no stop string {kind}", None)
-        for stream in (False, True):
-            answer = ask(server, stream=stream, stop=["never said", stop], **NO_THINKING)
-            what = f"{how(stream)}, with the stop string {stop!r} {kind}, the"
-            expect_equal(f"{what} text", answer.said.strip(), text.partition(stop)[0].strip())
-            expect_equal(f"{what} finish_reason", answer.finish, "stop")
-    end = server.tokenize(server.call("/props").get("eos_token", ""))
-    if len(end) != 1:
-        result.notes.append("the server does not say which token ends a reply, so only stop strings were tried")
-    for stream in (False, True) if len(end) == 1 else ():
-        answer = ask(server, stream=stream, logit_bias=[[end[0], 1000]], ignore_eos=False, **NO_THINKING)
-        expect_equal(f"the {how(stream)} finish_reason at the model's end", answer.finish, "stop")
+def chat_endings(server: Server, check: Checker) -> None:
+    """The model's own end, and a stop string within a token or across two, end a reply with `stop`."""
+    with check.part(cuts_short=True):
+        _check_stop_strings(server, check)
+
+    end_tokens = server.tokenize(server.call("/props").get("eos_token", ""))
+    if len(end_tokens) != 1:
+        check.result.notes.append("the server does not say which token ends a reply, so only stop strings were tried")
+        return
+    for mode, stream in STREAM_MODES.items():
+        with check.part(mode):
+            answer = ask(server, stream=stream, logit_bias=[[end_tokens[0], 100]], ignore_eos=False, **NO_THINKING)
+            check.expect_word("finish_reason at the end token", answer.finish, "stop")
+
+
+def _check_stop_strings(server: Server, check: Checker) -> None:
+    """Takes stop strings from a known answer, and expects the same answer to end just before each."""
+    whole = _repeatable_answer(server, logprobs=True, top_logprobs=1, **NO_THINKING)
+    require(whole.steps, "no-logprobs", "no logprobs came, so the borders between tokens are unknown", None)
+    tokens = [step["token"] for step in whole.steps]
+    borders = [left[-2:] + right[:2] for left, right in itertools.pairwise(tokens) if left and right]
+    for where, candidates in (("within a token", tokens), ("across tokens", borders)):
+        with check.part(f"a stop string {where}"):
+            stop = _usable_stop_string(whole.said, candidates)
+            require_of_model(stop, "none-offered", "the model's answer has none that can be used")
+            for mode, stream in STREAM_MODES.items():
+                with check.part(mode):
+                    answer = ask(server, stream=stream, stop=["never said", stop], **NO_THINKING)
+                    check.expect_text("text", answer.said.strip(), whole.said.partition(stop)[0].strip())
+                    check.expect_word("finish_reason", answer.finish, "stop")
+
+
+def _usable_stop_string(text: str, candidates: Sequence[str]) -> str:
+    """The first candidate that is not blank and has some text before its first occurrence, or else ""."""
+    for candidate in candidates:
+        if candidate.strip() and candidate in text and text.partition(candidate)[0].strip():
+            return candidate
+    return ""
 
 
 @api_check
-def chat_logprobs(server: Server, result: Result) -> None:
-    """They spell the text, are sorted probabilities, and are the same in a stream."""
-    options: dict[str, Any] = {"logprobs": True, "top_logprobs": 5, "samplers": ["temperature"]}
-    whole = reference(server, **options)
-    expect(whole.steps and whole.steps[0]["top_logprobs"], "logprobs were asked for, and none came")
-    spelt = b"".join(bytes(step.get("bytes") or b"") for step in whole.steps).decode(errors="replace")
-    expect(whole.content.strip() in spelt or not whole.said.isascii(), f"the logprobs spell {spelt!r}, not the text")
-    for step in (step for step in whole.steps if step["top_logprobs"]):  # a token that was drafted has none
+def chat_logprobs(server: Server, check: Checker) -> None:
+    """Logprobs spell the text, are sorted probabilities, and are the same in a stream."""
+    options: Json = {"logprobs": True, "top_logprobs": _TOP_LOGPROBS, "samplers": ["temperature"]}
+    whole = _repeatable_answer(server, **options)
+    with check.part("unstreamed"):
+        require(whole.steps, "no-logprobs", "logprobs were asked for, and none came")
+        check.expect(whole.steps[0]["top_logprobs"], "no-top-logprobs", "top_logprobs were asked for, and none came")
+        spelt = b"".join(bytes(step.get("bytes") or b"") for step in whole.steps).decode(errors="replace")
+        if whole.said.isascii():  # else the text may hold replacements for bytes that are no character
+            check.expect(whole.content.strip() in spelt, "spelling", f"the logprobs spell {spelt!r}, not the text")
+        _check_top_logprobs(check, whole.steps)
+
+    with check.part("streamed"):
+        streamed = ask(server, stream=True, **options).steps
+        require(streamed, "no-logprobs", "logprobs were asked for, and none came")
+        if whole.steps:
+            others = sorted(_rounded(streamed) - _rounded(whole.steps))
+            check.expect(not others, "other-logprobs", f"the stream has other logprobs: {others[:3]}")
+
+
+def _rounded(steps: Sequence[Json]) -> set[tuple[str, float]]:
+    """Each step's token with its logprob, to three places."""
+    return {(step["token"], round(step["logprob"], 3)) for step in steps}
+
+
+def _check_top_logprobs(check: Checker, steps: Sequence[Json]) -> None:
+    """Each step's list is complete, sorted, sums to at most 1, and has the greedy token first."""
+    for step in steps:
         values = [each["logprob"] for each in step["top_logprobs"]]
-        expect_equal("the number of top_logprobs", len(values), 5)
-        expect(values == sorted(values, reverse=True), f"top_logprobs are not sorted: {values}")
-        expect(sum(map(math.exp, values)) <= 1.001, f"top_logprobs are no logarithms of probabilities: {values}")
-        expect(step["logprob"] >= values[0] - 1e-4, f"the greedy token has {step['logprob']}, and another {values[0]}")
-    streamed = {(step["token"], round(step["logprob"], 3)) for step in ask(server, stream=True, **options).steps}
-    expect(streamed, "logprobs were asked for in a stream, and none came")
-    others = streamed - {(step["token"], round(step["logprob"], 3)) for step in whole.steps}
-    expect(not others, f"the stream has other logprobs: {sorted(others)[:3]}")
+        if not values:  # a token that was drafted has none
+            continue
+        check.expect_count("number of top_logprobs", len(values), _TOP_LOGPROBS)
+        check.expect(values == sorted(values, reverse=True), "unsorted", f"top_logprobs are not sorted: {values}")
+        is_probability = max(values) <= 1e-3 and sum(map(math.exp, values)) <= 1.001
+        check.expect(is_probability, "no-probabilities", f"top_logprobs are no logarithms of probabilities: {values}")
+        message = f"the greedy token has {step['logprob']}, and another {values[0]}"
+        check.expect(step["logprob"] >= values[0] - 1e-4, "greedy-not-likeliest", message)
 
 
 @api_check
-def split_characters(server: Server, result: Result) -> None:
-    """A character that takes several tokens arrives whole. A grammar makes any model say such ones."""
+def split_characters(server: Server, check: Checker) -> None:
+    """A character that takes several tokens arrives whole. A grammar makes any model write such characters."""
+    server.require_ownership()  # tokens that are half of a character are forced, to provoke a fault
     server.require_text()
-    body = REPEATABLE | {"prompt": "Say:", "grammar": f'root ::= "{_RARE}"', "max_tokens": 64}
-    for stream in (False, True):
-        with answered(server):
-            reply = completion(server, body, stream=stream)
-            answer = Answer.of(reply if stream else [reply])
-        expect_equal(f"the {how(stream)} text", answer.content, _RARE)
-        made = answer.usage.get("completion_tokens", math.inf)
-        expect(made > len(_RARE) + 1, "the model has a token for each of these characters", None)
+    body = REPEATABLE | {"prompt": "Say:", "grammar": f'root ::= "{_RARE_CHARACTERS}"', "max_tokens": 64}
+    for mode, stream in STREAM_MODES.items():
+        with check.part(mode):
+            with expecting_an_answer(server):
+                reply = send_completion(server, body, stream=stream)
+                answer = Answer.of(reply if stream else [reply])
+            if answer.content != _RARE_CHARACTERS:
+                check.expect_text("text", answer.content, _RARE_CHARACTERS)
+                continue
+            was_split = answer.usage.get("completion_tokens", math.inf) > len(_RARE_CHARACTERS) + 1
+            require_of_model(was_split, "nothing-split", "the model has a token for each of these characters")
 
 
 @api_check
-def bad_requests(server: Server, result: Result) -> None:
-    """Each gets a 4xx, and the server then answers as before."""
-    before, good = reference(server), {"messages": COUNT, "max_tokens": 1}
-    bad = {
-        "no messages": {"max_tokens": 1},
-        "messages that are no list": good | {"messages": "hello"},
-        "content that is a number": good | {"messages": [{"role": "user", "content": 7}]},
-        "a grammar that does not parse": good | {"grammar": "root ::= ("},
-        "an unknown response_format": good | {"response_format": {"type": "sonnet"}},
-    }
-    for what, body in bad.items():
-        with reporting(server, result):
-            status = post(server, CHAT, body).status or 0
-            expect(400 <= status < 500, f"a request with {what} got {status}, and should get a 4xx")
-    # llama.cpp has always answered this one with 500, and no client library can send it.
-    expect((post(server, CHAT, b'{"messages": [').status or 0) >= 400, "a request that is no JSON got no error")
-    # A server with no projector answers 500 to this, and must live on.
-    post(server, CHAT, good | {"messages": picture(server.test.random("bad"), "red")})
-    expect_equal("after the bad requests, the answer", ask(server).said, before.said)
+def bad_requests(server: Server, check: Checker) -> None:
+    """Each malformed request gets a 4xx, and the server then answers as before."""
+    server.require_ownership()  # such requests have crashed builds
+    before = None
+    with check.part("before the bad requests", cuts_short=True):
+        before = _repeatable_answer(server)
+
+    for what, body in _BAD_REQUESTS.items():
+        with check.part(what):
+            status = post(server, CHAT_PATH, body).status or 0
+            check.expect(400 <= status < 500, f"status={status}", f"the request got {status}, and should get a 4xx")
+    with check.part("a body that is no JSON"):
+        # Any error will do: llama.cpp has always answered this with 500, and no client library can send it.
+        status = post(server, CHAT_PATH, b'{"messages": [').status or 0
+        check.expect(status >= 400, f"status={status}", f"the request got {status}, and should get an error")
+    with check.part("a picture"):
+        # A server with no projector answers 500 to this. It only has to survive.
+        post(server, CHAT_PATH, _SHORT_CHAT | {"messages": picture(server.test.random("bad"), "red")})
+
+    if before:
+        with check.part("after the bad requests"):
+            check.expect_text("answer", ask(server).said, before.said)
 
 
 @api_check
-def api_key_enforced(server: Server, result: Result) -> None:
+def api_key_enforced(server: Server, check: Checker) -> None:
     """No endpoint that computes answers without the launch's key."""
     flags = server.launch.server.settings
-    if not (key := server.deployment.client.api_key) or not (
-        server.attached or "--api-key" in flags or "--api-key-file" in flags
-    ):
+    api_key = server.deployment.client.api_key
+    asks_for_key = server.attached or "--api-key" in flags or "--api-key-file" in flags
+    if not api_key or not asks_for_key:
         raise NotApplicable("the launch has no API key")
-    body = {"messages": COUNT, "prompt": "Go", "input": "Go", "content": "Go", "max_tokens": 1}
-    expect_equal("with the key, the status", post(server, "/tokenize", body).status, 200)
-    for path in (
-        CHAT,
-        "/v1/completions",
-        "/completion",
-        "/v1/messages",
-        "/v1/responses",
-        "/v1/embeddings",
-        "/tokenize",
-    ):
-        for what, wrong in (("no key", ""), ("a wrong key", "not-the-right-one"), ("a part of the key", key[:-1])):
-            status = post(server, path, body, key=wrong).status
-            expect(status in (401, 403, 404), f"with {what}, {path} answered {status}")
+
+    with check.part("with the key"):
+        post_json(server, "/tokenize", _PROTECTED_ENDPOINTS["/tokenize"])
+    wrong_keys = {"with no key": "", "with a wrong key": "not-the-right-one", "with a part of the key": api_key[:-1]}
+    for what, wrong_key in wrong_keys.items():
+        for path, body in _PROTECTED_ENDPOINTS.items():
+            with check.part(what):
+                status = post(server, path, body, api_key=wrong_key).status
+                check.expect(status in (401, 403, 404), f"status[{path}]={status}", f"{path} answered {status}")

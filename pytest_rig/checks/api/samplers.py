@@ -3,105 +3,181 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.checks.api.answers import COUNT, NO_THINKING, ask
-from pytest_rig.checks.api.expect import api_check, expect, expect_equal, post_json, reporting
+from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
+from pytest_rig.checks.api.sending import CHAT_PATH, post_json
 from pytest_rig.core.outcomes import NotApplicable, RequestFailed
-from pytest_rig.judge.results import Result
 from pytest_rig.runtime.server import Server
 
-_FREE: Json = {"temperature": 4, "top_k": 40, "top_p": 1, "min_p": 0, "logprobs": True, "top_logprobs": 20}
+_HOT: Json = {
+    "temperature": 4,
+    "top_k": 40,
+    "top_p": 1,
+    "min_p": 0,
+    "mirostat": 0,
+    "samplers": ["top_k", "top_p", "min_p", "temperature"],
+    "logprobs": True,
+    "top_logprobs": 20,
+    "max_tokens": 12,
+    **NO_THINKING,
+}
 """So hot that the choice is nearly even among the tokens that a limit leaves."""
-_FREE |= {"samplers": ["top_k", "top_p", "min_p", "temperature"], "mirostat": 0, "max_tokens": 12, **NO_THINKING}
-_UNPENALISED = {"presence_penalty": 0, "frequency_penalty": 0, "repeat_penalty": 1}
-_GIVEN: Json = {"temperature": 0.625, "top_k": 7, "top_p": 0.75, "min_p": 0.125, "typical_p": 0.875, "repeat_last_n": 9}
-_GIVEN |= {"repeat_penalty": 1.25, "presence_penalty": 0.25, "frequency_penalty": 0.375, "dry_multiplier": 0.5}
+_NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repeat_penalty": 1}
+_UNUSUAL_SETTINGS: Json = {
+    "temperature": 0.625,
+    "top_k": 7,
+    "top_p": 0.75,
+    "min_p": 0.125,
+    "typical_p": 0.875,
+    "repeat_last_n": 9,
+    "repeat_penalty": 1.25,
+    "presence_penalty": 0.25,
+    "frequency_penalty": 0.375,
+    "dry_multiplier": 0.5,
+}
+"""None of them is a default, and each is exact as a float."""
 _STEPS = 24
 _ROUNDING = 1e-3
 
 
-def _likelier(step: Json) -> list[float]:
+def _likelier_than_chosen(step: Json) -> list[float]:
     """The probabilities of the tokens that the model preferred to the chosen one."""
-    return [math.exp(each["logprob"]) for each in step["top_logprobs"] if each["logprob"] > step["logprob"] + _ROUNDING]
+    threshold = step["logprob"] + _ROUNDING
+    return [math.exp(each["logprob"]) for each in step["top_logprobs"] if each["logprob"] > threshold]
 
 
-def _steps(server: Server, **limit: Any) -> Iterator[Json]:
-    """Those that have their probabilities, which a drafted token does not."""
-    rng, count = server.test.random("sampling"), 0
+def _is_past_top_k(step: Json, top_k: float) -> bool:
+    return len(_likelier_than_chosen(step)) >= top_k
+
+
+def _is_past_top_p(step: Json, top_p: float) -> bool:
+    return sum(_likelier_than_chosen(step)) > top_p + _ROUNDING
+
+
+def _is_past_min_p(step: Json, min_p: float) -> bool:
+    best = max(_likelier_than_chosen(step), default=0)
+    return bool(math.exp(step["logprob"]) < 0.98 * min_p * best)  # 2% is left for rounding
+
+
+_IS_PAST: dict[str, Callable[[Json, float], bool]] = {
+    "top_k": _is_past_top_k,
+    "top_p": _is_past_top_p,
+    "min_p": _is_past_min_p,
+}
+"""For each limit: whether a step chose a token that the limit, at a given value, forbids."""
+
+
+def _sample_steps(server: Server, **limit: Any) -> list[Json]:
+    """About _STEPS hot choices under the limit, each with its probabilities. Drafted tokens have none."""
+    rng = server.test.random("sampling")
+    steps: list[Json] = []
     for _ in range(_STEPS):
-        answer = ask(server, **_FREE | limit, seed=rng.randrange(2**31))
-        steps = [step for step in answer.steps if step["top_logprobs"]]
-        yield from steps
-        if (count := count + len(steps)) >= _STEPS:
-            return
-    expect(count, "logprobs were asked for, and none came")
+        answer = ask(server, **_HOT | limit, seed=rng.randrange(2**31))
+        steps += [step for step in answer.steps if step["top_logprobs"]]
+        if len(steps) >= _STEPS:
+            break
+    require(steps, "no-logprobs", "logprobs were asked for, and none came")
+    return steps
 
 
 @api_check
-def sampling(server: Server, result: Result) -> None:
-    """A seed repeats, and top-k, top-p, min-p, a bias and penalties bind. Without a limit, choices must go past it."""
-    with reporting(server, result):
-        first, other, again = (ask(server, **_FREE, seed=seed).said for seed in (1, 2, 1))
-        expect_equal("with the same seed, the text", again, first)
-        expect(first != other, "at a temperature of 4, two seeds give the same text")
-    free = list(_steps(server))
-    share = round(median(sum(math.exp(each["logprob"]) for each in step["top_logprobs"]) for step in free) / 2, 4)
-    limits: dict[str, tuple[float, Callable[[Json], bool]]] = {
-        "top_k": (2, lambda step: len(_likelier(step)) >= 2),
-        "top_p": (share, lambda step: sum(_likelier(step)) > share + _ROUNDING),
-        "min_p": (0.5, lambda step: math.exp(step["logprob"]) < 0.49 * max(_likelier(step), default=0)),
-    }
-    for name, (value, is_past) in limits.items():
-        with reporting(server, result):
-            expect(any(map(is_past, free)), f"even without {name}, no choice went past it", None)
-            for step in _steps(server, **{name: value}):
+def sampling(server: Server, check: Checker) -> None:
+    """A seed repeats, and top-k, top-p, min-p, a logit bias and penalties each have their effect."""
+    server.require_ownership()  # the values are far outside what clients send, and make the model write noise
+    with check.part("seed"):
+        _check_seed(server, check)
+    with check.part(cuts_short=True):  # without free choices to compare with, no limit can be judged
+        _check_limits(server, check)
+    with check.part("logit_bias"):
+        _check_logit_bias(server, check)
+    with check.part("penalties"):
+        _check_penalties(server, check)
+
+
+def _check_seed(server: Server, check: Checker) -> None:
+    first = ask(server, **_HOT, seed=1).said
+    other = ask(server, **_HOT, seed=2).said
+    check.expect(first != other, "has-no-effect", "at a temperature of 4, two seeds give the same text")
+    again = ask(server, **_HOT, seed=1).said
+    check.expect_equal("repeated text", again, first)
+
+
+def _check_limits(server: Server, check: Checker) -> None:
+    """Under each limit no choice goes past it. Without it some must, or its effect could not be seen."""
+    free_steps = _sample_steps(server)
+    listed_shares = [sum(math.exp(each["logprob"]) for each in step["top_logprobs"]) for step in free_steps]
+    limits = {"top_k": 2, "top_p": round(median(listed_shares) / 2, 4), "min_p": 0.5}
+    for name, value in limits.items():
+        is_past = _IS_PAST[name]
+        with check.part(name):
+            can_show = any(is_past(step, value) for step in free_steps)
+            require_of_model(can_show, "never-reached", "even without this limit, no choice went past it")
+            forbidden = [step for step in _sample_steps(server, **{name: value}) if is_past(step, value)]
+            if forbidden:
+                step = forbidden[-1]
                 chosen = f"{step['token']!r} was chosen at a probability of {math.exp(step['logprob']):.3g}"
-                expect(not is_past(step), f"{name} = {value} does not bind: {chosen}")
-    for check in (_logit_bias, _penalties):
-        with reporting(server, result):
-            check(server)
+                check.fail("has-no-effect", f"a limit of {value} does not hold: {chosen}")
 
 
-def _logit_bias(server: Server) -> None:
+def _check_logit_bias(server: Server, check: Checker) -> None:
+    """A bias of -100 bans the likeliest token, and one of 100 forces another."""
     options: Json = {"logprobs": True, "top_logprobs": 5, "max_tokens": 1, "samplers": ["temperature"], **NO_THINKING}
     steps = ask(server, **options).steps
-    expect(steps and "id" in steps[0], "the logprobs have no token ids", None)
+    require(steps and "id" in steps[0], "no-token-ids", "the logprobs have no token ids", None)
     best = steps[0]["id"]
-    (word,) = [token for token in server.tokenize(" the end of it") if token != best][-1:]
-    for what, bias in (("-100", {str(best): -100}), ("100", {str(word): 100})):
-        chosen = [step["id"] for step in ask(server, logit_bias=bias, **options).steps]
-        expect(chosen == [word] if what == "100" else best not in chosen, f"a logit bias of {what} does not bind")
+    other = [token for token in server.tokenize(" the end of it") if token != best][-1]
+
+    def chosen(token: int, bias: int) -> list[int]:
+        return [step["id"] for step in ask(server, logit_bias={str(token): bias}, **options).steps]
+
+    check.expect(best not in chosen(best, -100), "does-not-ban", "a bias of -100 does not ban its token")
+    check.expect(chosen(other, 100) == [other], "does-not-force", "a bias of 100 does not force its token")
 
 
-def _penalties(server: Server) -> None:
+def _check_penalties(server: Server, check: Checker) -> None:
     """A bias makes the model say one word over and over, and a greater penalty must stop that."""
-    options: Json = {"max_tokens": 4, "samplers": ["penalties", "temperature"], "repeat_last_n": 64, **NO_THINKING}
-    options |= {"logit_bias": {str(server.tokenize(" the end of it")[-1]): 100}, **_UNPENALISED}
-    free = ask(server, **options).said
+    word = server.tokenize(" the end of it")[-1]
+    options: Json = {
+        "max_tokens": 4,
+        "samplers": ["penalties", "temperature"],
+        "repeat_last_n": 64,
+        "logit_bias": {str(word): 100},
+        **_NO_PENALTIES,
+        **NO_THINKING,
+    }
+    repeated = ask(server, **options).said
     for name in ("presence_penalty", "frequency_penalty"):
-        penalised: Json = options | {name: 1000}
-        expect(ask(server, **penalised).said != free, f"a {name} of 1000 changes nothing")
+        with check.part(name):
+            penalised: Json = options | {name: 1000}
+            check.expect(ask(server, **penalised).said != repeated, "has-no-effect", "1000 changes nothing")
 
 
 @api_check
-def sampling_settings(server: Server, result: Result) -> None:
-    """A chat is sampled with the settings that /completion gets: the request's own, and else the launch's."""
+def sampling_settings(server: Server, check: Checker) -> None:
+    """A chat is sampled with the settings that /completion gets: the request's own, or else the launch's."""
+    server.require_ownership()  # it overwrites slot 0, and reads it back while no other client may use it
     server.require_text()
+    for source, given in (("settings from the launch", {}), ("settings from the request", _UNUSUAL_SETTINGS)):
+        with check.part(source):
+            native = _settings_used(server, "/completion", {"prompt": "Go", **given})
+            if not native:
+                raise NotApplicable("the build does not show a slot's settings")
+            in_chat = _settings_used(server, CHAT_PATH, {"messages": COUNT, **given})
+            for name, value in native.items():
+                check.expect_equal(f"{name} of a chat", in_chat.get(name), value)
 
-    def used(path: str, body: Json) -> Json:
-        post_json(server, path, body | {"id_slot": 0, "max_tokens": 1, "cache_prompt": False})
-        try:
-            slot = server.call("/slots")[0]
-        except RequestFailed:
-            raise NotApplicable("the launch does not serve /slots") from None
-        return {name: value for name, value in slot.get("params", slot).items() if name in _GIVEN}
 
-    for whose, given in (("the launch's", {}), ("the request's", _GIVEN)):
-        if not (native := used("/completion", {"prompt": "Go", **given})):
-            raise NotApplicable("the build does not show a slot's settings")
-        for name, value in used("/v1/chat/completions", {"messages": COUNT, **given}).items():
-            expect_equal(f"with {whose} settings, a chat's {name}", value, native[name])
+def _settings_used(server: Server, path: str, body: Json) -> Json:
+    """Sends the request to slot 0, and returns the sampler settings that /slots then shows for it."""
+    post_json(server, path, body | {"id_slot": 0, "max_tokens": 1, "cache_prompt": False})
+    try:
+        slot = server.call("/slots")[0]
+    except RequestFailed:
+        raise NotApplicable("the launch does not serve /slots") from None
+    settings = slot.get("params", slot)  # old builds have them in the slot itself
+    return {name: value for name, value in settings.items() if name in _UNUSUAL_SETTINGS}

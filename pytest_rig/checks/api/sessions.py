@@ -3,187 +3,246 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from pytest_rig.agent.threads import wait_until
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.api.answers import COUNT, Answer, ask, completion, with_cache
-from pytest_rig.checks.api.expect import Broken, answered, api_check, expect, expect_within
+from pytest_rig.checks.api.answers import COUNT, Answer, ask, send_completion, top_logprobs, with_cache
+from pytest_rig.checks.api.expect import Checker, api_check, require
+from pytest_rig.checks.api.sending import expecting_an_answer
 from pytest_rig.checks.api.structure import tools_if_any
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import CACHE_SLACK, refuse_overflow
 from pytest_rig.checks.common.greedy import shared_start
 from pytest_rig.checks.common.rounding import IN_OTHER_CELLS, rounding_behind
 from pytest_rig.core.outcomes import Cause, NotApplicable, RequestFailed
-from pytest_rig.judge.results import Result
-from pytest_rig.runtime.server import Messages, Server
+from pytest_rig.runtime.server import Server
 
 _TURNS = 3
-_FULL = r"cache size limit|cache token limit"
-_NOTICED = 5.0
-"""Seconds. llama.cpp looks every second whether a client is still there."""
+_HOST_CACHE_IS_FULL = r"cache size limit|cache token limit"
+_TIME_TO_NOTICE = 5.0
+"""Seconds that a server gets to notice that a client has left. llama.cpp looks once a second."""
 
 
 class _Session:
+    """A chat with a long system prompt of its own, which grows by turns."""
+
     def __init__(self, server: Server, tools: list[Json] | None) -> None:
-        self._server, self._rng = server, server.test.random("session")
+        self._server = server
+        self._rng = server.test.random("session")
         self._options: Json = {"tools": tools} if tools else {}
         # A server may hand a cache to any prompt that shares a quarter of it, as a template's own opening could.
         length = max(server.sizes.prompt, 4 * len(server.tokenize(server.apply_template(COUNT))))
         text = server.detokenize(prose.filler(server, self._rng, length))
-        self.messages: list[Json] = [{"role": "system", "content": f"{self._rng.randrange(10**6)}. {text}"}]
+        self._messages: list[Json] = [{"role": "system", "content": f"{self._rng.randrange(10**6)}. {text}"}]
         self.add_turn()
 
-    def tokens(self, messages: Messages | None = None) -> list[int]:
-        return self._server.tokenize(
-            self._server.apply_template(messages or self.messages, **self._options), first=True
-        )
+    def tokens(self) -> list[int]:
+        """The prompt that the chat makes now."""
+        prompt = self._server.apply_template(self._messages, **self._options)
+        return self._server.tokenize(prompt, first=True)
 
     def add_turn(self, answer: Answer | None = None) -> None:
-        self.messages += [{"role": "assistant", "content": answer.content or "Yes."}] if answer else []
-        self.messages.append({"role": "user", "content": prose.sentence(self._rng)})
+        """Appends the model's answer, if there is one, and a new message of the user."""
+        if answer:
+            self._messages.append({"role": "assistant", "content": answer.content or "Yes."})
+        self._messages.append({"role": "user", "content": prose.sentence(self._rng)})
 
     def ask(self, **options: Any) -> Answer:
-        return ask(self._server, self.messages, max_tokens=8, **self._options, **with_cache(self._server), **options)
+        return ask(self._server, self._messages, max_tokens=8, **self._options, **with_cache(self._server), **options)
 
 
 def _require_rollback(server: Server) -> None:
+    """Skips the test unless the cache can drop its last tokens, which every further turn of a chat needs."""
     server.require_text()
     if not server.caching.rolls_back:
         raise NotApplicable("without checkpoints, this model's cache cannot be wound back to where a template goes on")
 
 
 def _has_host_cache(server: Server) -> bool:
+    """Whether the server is known to keep idle prompts in host memory."""
     return not server.attached and server.abilities.knows("--cache-ram") and server.flags.number("--cache-ram") != 0
 
 
-def _expect_cached(server: Server, answer: Answer, wanted: int, when: str) -> None:
-    if answer.cached < wanted - CACHE_SLACK:
-        if not server.attached and server.log.search(_FULL):
-            raise NotApplicable("the cache in host memory is too small for these sessions; see --cache-ram")
-        raise Broken(f"{when}, {answer.cached} of {wanted} tokens came from the cache", Cause.CACHE_NOT_REUSED)
+def _rolls_back_only_to_checkpoints(server: Server) -> bool:
+    """Whether the model is known to be recurrent or to have a sliding window."""
+    return not server.attached and bool(server.caching.window or server.log.reading.is_recurrent)
+
+
+def _expect_cached(server: Server, check: Checker, answer: Answer, wanted: int) -> bool:
+    """Expects about `wanted` of the prompt's tokens to have come from the cache, and returns whether they did."""
+    if answer.cached >= wanted - CACHE_SLACK:
+        return True
+    if not server.attached and server.log.search(_HOST_CACHE_IS_FULL):
+        raise NotApplicable("the cache in host memory is too small for these sessions; see --cache-ram")
+    message = f"{answer.cached} of {wanted} tokens came from the cache"
+    check.fail("prefilled-again", message, Cause.CACHE_NOT_REUSED, size=1 - answer.cached / wanted)
+    return False
 
 
 @api_check
-def agent_session(server: Server, result: Result) -> None:
+def agent_session(server: Server, check: Checker) -> None:
     """A long system prompt with tools, and growing turns with a side request between them. Each reuses the last."""
     _require_rollback(server)
-    session = _Session(server, tools_if_any(server))
+    tools = None
+    with check.part("rendering tools"):  # if that fails, the session goes on without them
+        tools = tools_if_any(server)
+    session = _Session(server, tools)
     refuse_overflow(server, 1, len(session.tokens()) + _TURNS * 160)
-    answer, shares = session.ask(), []
-    for turn in range(2, _TURNS + 1):
-        if _has_host_cache(server):
+
+    answer = session.ask()
+    reused_shares = []
+    for _ in range(_TURNS - 1):
+        if _has_host_cache(server):  # without one, a side request may take the session's slot for good
             ask(server, [{"role": "user", "content": "Give this chat a title."}], max_tokens=4, **with_cache(server))
         before = session.tokens()
         session.add_turn(answer)
         shared = shared_start(before, session.tokens())
-        if (
-            shared < len(before) - 4
-            and not server.attached
-            and (server.caching.window or server.log.reading.is_recurrent)
-        ):
+        if shared < len(before) - 4 and _rolls_back_only_to_checkpoints(server):
             raise NotApplicable("the template rewrites the last turn, where this model has no checkpoint")
         answer = session.ask()
-        _expect_cached(server, answer, shared, f"in turn {turn}")
-        shares.append(answer.cached / answer.usage["prompt_tokens"])
-    result.measure("reuse", min(shares))
+        with check.part("in a further turn"):
+            _expect_cached(server, check, answer, shared)
+        reused_shares.append(answer.cached / max(answer.prompt_tokens, 1))
+    check.result.measure("reuse", min(reused_shares))
 
 
 @api_check
-def host_cache(server: Server, result: Result) -> None:
+def host_cache(server: Server, check: Checker) -> None:
     """With more sessions than slots, each comes back from the cache, and gives the answer that it gave before."""
     if not _has_host_cache(server):
         raise NotApplicable("the launch is not known to have a prompt cache in host memory")
     _require_rollback(server)
     sessions = [_Session(server, None) for _ in range(server.slots + 1)]
-    length = len(sessions[0].tokens())
-    refuse_overflow(server, 1, length + 64)
-    if server.flags.switch("--cache-idle-slots") is False and server.slots * (length + 64) > server.context:
+    length = len(sessions[0].tokens()) + 64
+    refuse_overflow(server, 1, length)
+    if server.flags.switch("--cache-idle-slots") is False and server.slots * length > server.context:
         raise NotApplicable("the slots share a context that is too small for a session in each")
+
     options = {"logprobs": True, "top_logprobs": 10}
-    warm = [[session.ask(**options) for _ in range(2)][-1] for session in sessions]
-    moves = []
-    for session, before in zip(sessions, warm, strict=True):
-        after = session.ask(**options)
-        _expect_cached(server, after, before.usage["prompt_tokens"], f"after {server.slots} other sessions")
-        expect(before.steps and after.steps, "logprobs were asked for, and none came")
-        moves.append((likeliest_drift(before, after), session, server.test.exchanges[-1]))
-    drift, session, exchange = max(moves, key=lambda move: move[0])
+    warm_answers = []
+    for session in sessions:
+        session.ask(**options)  # fills the slot, so that the next answer is from a cache too
+        warm_answers.append(session.ask(**options))
+
+    drifts = []
+    with check.part("after other sessions", cuts_short=True):
+        for session, before in zip(sessions, warm_answers, strict=True):
+            after = session.ask(**options)
+            if _expect_cached(server, check, after, before.prompt_tokens):
+                require(before.steps and after.steps, "no-logprobs", "logprobs were asked for, and none came")
+                drifts.append((likeliest_drift(before, after), session, server.test.exchanges[-1]))
+    if not drifts:
+        return
+
+    drift, session, exchange = max(drifts, key=lambda each: each[0])
     if drift > IN_OTHER_CELLS:
+        server.test.exchanges.append(exchange)  # so that the finding shows this request
+        rounding = rounding_behind(server, session.tokens())
         message = f"back from the cache, a session's answer has moved by {drift:.3g} nats"
-        server.test.exchanges.append(exchange)
-        expect_within(result, drift - IN_OTHER_CELLS, rounding_behind(server, session.tokens()), message, Cause.KV_LOST)
+        check.expect_only_rounding(drift, IN_OTHER_CELLS, rounding, "answer-moved", message, Cause.KV_LOST)
 
 
 def likeliest_drift(one: Answer, other: Answer) -> float:
-    """The most that the likeliest token's logprob differs by, up to where the two part, as far as both lists show."""
+    """The most nats by which the likeliest token's logprob differs, up to the first token at which the answers do."""
     drift = 0.0
-    for ours, theirs in zip(one.steps, other.steps, strict=False):
-        tops = [{each["token"]: each["logprob"] for each in step["top_logprobs"][::-1]} for step in (ours, theirs)]
-        if all(tops):
-            best = max(tops[0], key=lambda token: tops[0][token])
-            drift = max(drift, abs(tops[0][best] - tops[1].get(best, min(tops[1].values()))))
-        if ours["token"] != theirs["token"]:
+    for step, other_step in zip(one.steps, other.steps, strict=False):
+        logprobs = top_logprobs(step)
+        other_logprobs = top_logprobs(other_step)
+        if logprobs and other_logprobs:  # a drafted token has none
+            best = max(logprobs, key=logprobs.__getitem__)
+            # If the other answer does not list that token, it is at most as likely as the last one listed.
+            in_other = other_logprobs.get(best, min(other_logprobs.values()))
+            drift = max(drift, abs(logprobs[best] - in_other))
+        if step["token"] != other_step["token"]:
             break
     return drift
 
 
-def busy_slot(server: Server) -> Json | None:
-    """The progress of the slot that is at work."""
+def _busy_slots(server: Server) -> Sequence[Json]:
+    """What /slots says of each slot that is at work."""
     try:
         slots = server.call("/slots")
     except RequestFailed:
         raise NotApplicable("the launch does not serve /slots") from None
-    for slot in (slot for slot in slots if slot.get("is_processing", slot.get("state"))):
-        progress: Json | list[Json] = slot.get("next_token") or {}
-        return {"n_decoded": 0} | (progress[0] if isinstance(progress, list) else progress)
-    return None
+    return [slot for slot in slots if slot.get("is_processing", slot.get("state"))]  # old builds have `state`
+
+
+def busy_slot(server: Server) -> Json | None:
+    """The progress of the first slot that is at work, which has `n_decoded`. None if all are idle."""
+    busy = _busy_slots(server)
+    if not busy:
+        return None
+    progress = busy[0].get("next_token") or {}
+    if isinstance(progress, list):  # in newer builds
+        progress = progress[0]
+    return {"n_decoded": 0, **progress}
 
 
 @api_check
-def hang_ups(server: Server, result: Result) -> None:
-    """A client that leaves, during the prefill or the decode, frees its slot."""
+def hang_ups(server: Server, check: Checker) -> None:
+    """A client that leaves, during the prefill or the decode, frees its slot and disturbs no other client."""
     server.require_ownership()
     server.require_text()
     room = min(server.slot_context, 32768)
-    for phase, length in (("decode", 16), ("prefill", min(room // 2, 4 * server.sizes.prompt))):
-        text = server.detokenize(prose.filler(server, server.test.random("hang-up"), length))
-        most = room - length - 256
-        body = {"max_tokens": most, "ignore_eos": True, "cache_prompt": False, "return_progress": phase == "prefill"}
-        with answered(server), completion(server, {"prompt": text, **body}, stream=True) as stream:
-            next(iter(stream))
-        left_at, first = time.monotonic(), busy_slot(server)
-        seen = first
-        while (
-            seen and seen["n_decoded"] < most - 1 and (time.monotonic() < left_at + _NOTICED or seen["n_decoded"] < 32)
-        ):
-            expect(
-                time.monotonic() < left_at + server.launch.rig.timeouts.stall,
-                f"a client left during the {phase}, and its slot stays taken",
-            )
-            time.sleep(0.05)
-            if not (now := busy_slot(server)):
-                break
-            seen = now
-        went_on = (seen or {}).get("n_decoded", 0) - (first or {}).get("n_decoded", 0)
-        is_taken = time.monotonic() >= left_at + _NOTICED and busy_slot(server)
-        expect(
-            not is_taken and went_on < most // 2,
-            f"a client left during the {phase}, and its slot went on for {went_on} tokens",
-        )
+    for phase, prompt_length in (("decode", 16), ("prefill", min(room // 2, 4 * server.sizes.prompt))):
+        limit = room - prompt_length - 256
+        with check.part(f"a client leaves during the {phase}"):
+            _hang_up(server, prompt_length, limit, in_prefill=phase == "prefill")
+            _expect_slot_freed(server, check, limit)
+        # A slot that is still at work would be blamed on the next client too.
+        require(_wait_until_idle(server), "slot-stays-taken", "a client left, and its slot stays taken")
     if server.slots > 1:
-        _leave_beside_another(server, min(room, server.context // 2) - 256)
+        with check.part("a client leaves beside another"):
+            _check_other_stream_survives(server, check, min(room, server.context // 2) - 256)
 
 
-def _leave_beside_another(server: Server, most: int) -> None:
-    """The server must go on, and so must the stream that stays."""
-    body = {"prompt": "Once upon a time", "max_tokens": most, "ignore_eos": True, "cache_prompt": False}
-    with answered(server), completion(server, body, stream=True) as stays:
-        next(tokens := iter(stays))
-        with completion(server, body, stream=True) as leaves:
-            next(iter(leaves))
-        end = time.monotonic() + _NOTICED
-        while time.monotonic() < end and sum(slot.get("is_processing", 0) for slot in server.call("/slots")) > 1:
-            time.sleep(0.01)
-        expect(next(tokens, None), "one client left, and another's stream ended")
-    wait_until(lambda: not busy_slot(server), server.launch.rig.timeouts.stall)
+def _wait_until_idle(server: Server) -> bool:
+    """Waits for at most timeouts.stall until no slot is at work, and returns whether none is."""
+    return wait_until(lambda: not _busy_slots(server), server.launch.rig.timeouts.stall)
+
+
+def _hang_up(server: Server, prompt_length: int, limit: int, *, in_prefill: bool) -> None:
+    """Starts a stream of `limit` tokens, and leaves at its first event: a step of the prefill, or else a token."""
+    prompt = server.detokenize(prose.filler(server, server.test.random("hang-up"), prompt_length))
+    body = _endless_request(prompt, limit) | {"return_progress": in_prefill}
+    with expecting_an_answer(server), send_completion(server, body, stream=True) as stream:
+        next(iter(stream))
+
+
+def _endless_request(prompt: str, limit: int) -> Json:
+    return {"prompt": prompt, "max_tokens": limit, "ignore_eos": True, "cache_prompt": False}
+
+
+def _expect_slot_freed(server: Server, check: Checker, limit: int) -> None:
+    """Watches the slot that a client has just left. It must stop soon, and long before it has made `limit` tokens."""
+    left_at = time.monotonic()
+    progress = busy_slot(server)
+    first = last = progress["n_decoded"] if progress else 0
+    while progress and last < limit - 1:
+        waited = time.monotonic() - left_at
+        # A slow rig may need longer than _TIME_TO_NOTICE for one batch, so some tokens must have come too.
+        had_its_chance = waited >= _TIME_TO_NOTICE and last >= 32
+        if had_its_chance or waited >= server.launch.rig.timeouts.stall:
+            break
+        time.sleep(0.05)
+        progress = busy_slot(server)
+        if progress:
+            last = progress["n_decoded"]
+
+    is_still_taken = time.monotonic() - left_at >= _TIME_TO_NOTICE and busy_slot(server) is not None
+    has_stopped = not is_still_taken and last - first < limit // 2
+    check.expect(has_stopped, "slot-went-on", f"its slot went on for {last - first} tokens")
+
+
+def _check_other_stream_survives(server: Server, check: Checker, limit: int) -> None:
+    body = _endless_request("Once upon a time", limit)
+    with expecting_an_answer(server), send_completion(server, body, stream=True) as staying:
+        chunks = iter(staying)
+        next(chunks)
+        with send_completion(server, body, stream=True) as leaving:
+            next(iter(leaving))
+        wait_until(lambda: len(_busy_slots(server)) <= 1, _TIME_TO_NOTICE, step=0.01)
+        check.expect(next(chunks, None), "other-stream-ended", "the stream of the client that stayed has ended")
+    _wait_until_idle(server)

@@ -4,6 +4,8 @@ benchmarks/api_faults.py plants the like in llama.cpp's source.
 """
 
 import base64
+import contextlib
+import inspect
 import io
 import json
 import re
@@ -13,7 +15,8 @@ import threading
 import pytest
 from faults import FAKES, altered_model, encoder_model
 from PIL import Image
-from support import ending
+from services import foreign_server
+from support import REPOSITORY, ending
 
 import pytest_rig
 from pytest_rig import (
@@ -23,16 +26,15 @@ from pytest_rig import (
     RequestFailed,
     embeddings,
     recited_messages,
-    replay,
     speculation,
 )
-from pytest_rig.checks.api import batching, sessions
-from pytest_rig.checks.api.expect import reporting
+from pytest_rig.checks.api import batching, sessions, structure
+from pytest_rig.checks.api.answers import ask
+from pytest_rig.checks.api.expect import Checker
 from pytest_rig.checks.api.recital import recital
-from pytest_rig.checks.api.recording import LONGEST_LINE, recorded_requests
 from pytest_rig.checks.api.structure import TOOLS
 from pytest_rig.checks.api.transcripts import Transcript
-from pytest_rig.checks.common.baseline import ask_baseline
+from pytest_rig.llama import client as client_module
 from pytest_rig.llama.client import Client
 from pytest_rig.provision import scripted
 
@@ -40,6 +42,7 @@ pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:pytest_rig")
 
 ALONE = 'workers = []\nunset = "-ts"\n'
 HELLO = [{"role": "user", "content": "Hello"}]
+ALL_CHECKS = re.findall(r"judge\((\w+)\(", (REPOSITORY / "rigtests" / "test_gate_api.py").read_text())
 THINKS = f"--chat-template-file {FAKES}/reasoning.jinja"
 
 
@@ -143,12 +146,14 @@ def test_a_slot_that_works_on_for_nobody(bench, monkeypatch):
     assert pytest_rig.hang_ups(server).findings == []
 
     def never_hangs_up(*args):
+        monkeypatch.setattr(Client, "relay", relay)  # only the first client
         kept.append(answer := relay(*args))
         for piece in answer:  # noqa: UP028 (`yield from` would close it)
             yield piece
 
     monkeypatch.setattr(Client, "relay", never_hangs_up)
-    monkeypatch.setattr(sessions, "_NOTICED", 0)
+    monkeypatch.setattr(sessions, "_TIME_TO_NOTICE", 0)
+    monkeypatch.setattr(sessions, "_wait_until_idle", lambda _: kept[0].close() or True)
     assert "its slot went on" in pytest_rig.hang_ups(server).findings[0].message
 
 
@@ -165,7 +170,7 @@ def test_an_answer_that_changes_in_a_batch(bench, monkeypatch):
     asked = []
     monkeypatch.setattr(Client, "stream", spoilt)
     monkeypatch.setattr("pytest_rig.checks.api.batching.token_overlap", lambda _: asked.extend([1, 2]) or 1)
-    assert [finding.cause for finding in pytest_rig.concurrent_answers(server).findings] == [Cause.PARITY_BROKEN]
+    assert {finding.cause for finding in pytest_rig.concurrent_answers(server).findings} == {Cause.PARITY_BROKEN}
 
 
 @pytest.mark.parametrize(
@@ -193,8 +198,8 @@ def test_only_a_quantised_caches_own_rounding_is_allowed_for(bench, monkeypatch,
 
     monkeypatch.setattr(Client, "stream", rounded)
     monkeypatch.setattr(batching, "widest_gap", lambda *_: gap)
-    with reporting(server, result := pytest_rig.Result("Rounding")):
-        batching.expect_only_rounding(server, result, prompt, reply, "among 2 at once")
+    result = pytest_rig.Result("Rounding")
+    batching.score_answer(server, Checker(server, result), prompt, reply)
     assert [finding.cause for finding in result.findings] == [Cause.PARITY_BROKEN] * (not passes)
     assert ["rounding alone moves such odds by 1" in note for note in result.notes] == [True] * passes
     assert cached == [1] * 7 * (cache != "f16")
@@ -228,14 +233,6 @@ def test_the_key_is_enforced_and_a_failure_can_be_sent_again_without_showing_it(
     assert b'"finish_reason":"length"' in again.stdout
 
 
-def test_a_failure_that_the_baseline_shares_is_no_regression(bench, tamper):
-    b = bench(ALONE + 'variants.candidate.args = "-ub 64"')
-    tamper(**drop("stop"))
-    assert ending(b.judge, pytest_rig.chat_endings(b.serve())).cause is Cause.API_BROKEN
-    ask_baseline(b.rig)
-    assert (b.test.pre_existing, "no regression" in b.test.notes[0]) == (True, True)
-
-
 def test_a_launch_without_jinja_in_every_variant_skips_tools(bench):
     with pytest.raises(NotApplicable, match="without --jinja"):
         pytest_rig.tool_requests(bench(ALONE + 'args = "--no-jinja"').serve())
@@ -246,7 +243,7 @@ def test_calls_and_reasoning_are_recited_and_parsed_back(bench, tamper):
     run = recited_messages(b.rig)
     assert (run.findings, run["messages_recited"], run.notes) == ([], 4, [])
     tamper(**swap(b"007", b"7"))
-    assert "a call of write_file: the unstreamed arguments" in recited_messages(b.rig).findings[0].message
+    assert "recital/a-call-of-write_file/unstreamed/argument-write_file.code" in keys(recited_messages(b.rig))
 
 
 def test_a_text_is_recited_past_the_end_of_one_of_its_parts(bench, sandbox):
@@ -268,7 +265,7 @@ def test_a_model_that_would_think_for_ever_is_still_held_to_its_schema(bench):
 
 def test_a_candidate_that_leaves_reasoning_in_the_text(bench):
     b = bench(f'{ALONE}args = "{THINKS}"\nvariants.candidate.args = "--reasoning-format none"')
-    assert [finding.message[:25] for finding in recited_messages(b.rig).findings] == ["an answer after reasoning"]
+    assert {finding.message[:25] for finding in recited_messages(b.rig).findings} == {"an answer after reasoning"}
 
 
 @pytest.mark.parametrize("kind", ["ngram-simple", "ngram-mod", "draft-simple -md builtin:tiny"])
@@ -283,7 +280,7 @@ def test_speculation_drafts_accepts_and_changes_nothing(bench, kind):
 )
 def test_speculation_that_drafts_nothing_or_checks_nothing(bench, args, cause):
     run = speculation(bench(f'{ALONE}args = "--spec-type ngram-simple {args}"').rig)
-    assert [finding.cause for finding in run.findings] == [cause]
+    assert {finding.cause for finding in run.findings} == {cause}
 
 
 @pytest.mark.parametrize("flag", ["--embeddings", "--reranking"])
@@ -322,65 +319,6 @@ def test_a_users_client_is_watched_and_chat_and_call_heed_what_they_are_given(be
     assert b"Hello" in server.test.exchanges[-1].request
 
 
-PRIVATE = {"messages": [{"role": "user", "content": "My private words"}], "max_tokens": 4}
-RECORDED = [
-    PRIVATE,
-    {"url": "/v1/chat/completions", "body": PRIVATE | {"tools": TOOLS, "stream": True}},
-    {"prompt": "Go", "max_tokens": 4},
-]
-
-
-def test_replay_names_what_changed_by_line_and_keeps_the_words_out_of_the_summary(project):
-    project.write("requests.jsonl", "\n\n".join(map(json.dumps, RECORDED)))
-    project.shipped_tests()
-    rig = ALONE + 'variants.candidate.args = "--no-jinja --rope-freq-base 100"\nreplay = '
-    project.rig(rig + '"requests.jsonl"')
-    run = project.run("-k", "recorded_requests")
-    assert "the status changed for 1 of 3 requests, on line 3" in run.test("recorded")["message"]
-    assert "the text changed" in run.test("recorded")["message"]
-    assert "private" not in (run.folder / "summary.md").read_text() + run.output
-    project.rig(rig + '{ file = "requests.jsonl", show = true }')
-    assert "private" in (project.run("-k", "recorded_requests").folder / "summary.md").read_text()
-    project.write("requests.jsonl", json.dumps(PRIVATE) + "\n{private")
-    refused = project.run("-k", "recorded_requests")
-    assert (refused.code, "requests.jsonl:2: is not JSON" in refused.output) == (4, True)
-
-
-def test_replay_finds_nothing_between_equals(bench, sandbox):
-    (sandbox / "requests.jsonl").write_text("\n".join(map(json.dumps, RECORDED)))
-    run = replay(bench(ALONE + 'replay = "requests.jsonl"').rig)
-    assert (run.findings, run["replayed"], run.notes) == ([], 3, [])
-
-
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
-def test_a_recording_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
-    body = {"prompt": "caf\u00e9 \u2028"}
-    (tmp_path / "r").write_bytes(f"{json.dumps(body, ensure_ascii=False)}{newline}".encode(encoding))
-    assert [(each.line, each.body) for each in recorded_requests(tmp_path / "r")] == [(1, body)]
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        (b"[1]", "is no request"),
-        (b'{"prompt": "\xe9"}', "not UTF-8"),
-        (b'{"url": "/v1/x", "body": {"prompt": ""}}', "another `url`"),
-        (None, "longer than"),
-    ],
-    ids=range(4),
-)
-def test_a_bad_line_is_named_by_its_number(tmp_path, line, words):
-    (tmp_path / "r").write_bytes(b'{"prompt": ""}\n' + (line or b"x" * (LONGEST_LINE + 9)))
-    with pytest.raises(InputError, match=f"r:2: .*{words}"):
-        list(recorded_requests(tmp_path / "r"))
-
-
-def test_a_gate_of_the_users_own_by_that_name_stays_theirs(project):
-    project.rig("[gates.gate_api]")
-    project.tests("@pytest.mark.gate_r\ndef test_r(rig): assert False\n@pytest.mark.gate_api\ndef test_mine(rig): pass")
-    assert project.run().verdicts == {"test_r": "fail", "test_mine": "pass"}
-
-
 def test_slots_that_never_serve_together_fail(bench, monkeypatch):
     server = bench(ALONE + 'args = "-np 6 -c 1536"').serve()
     assert pytest_rig.concurrent_answers(server).findings == []
@@ -405,3 +343,101 @@ def test_half_a_picture_is_missed(bench, tamper):
     server = bench(ALONE + 'args = "--mmproj builtin:tiny-projector"').serve()
     tamper(request=top_half)
     assert "bottom right" in pytest_rig.images(server).findings[0].message
+
+
+def keys(result):
+    return {finding.key for finding in result.findings}
+
+
+def fail_when(monkeypatch, is_hit):
+    """Requests whose body `is_hit` get a 500."""
+    relay = Client.relay
+
+    def failing(client, path, headers, data):
+        if is_hit(json.loads(data)):
+            yield from [(500, "application/json"), b'{"error": {"message": "planted"}}']
+        else:
+            yield from relay(client, path, headers, data)
+
+    monkeypatch.setattr(Client, "relay", failing)
+
+
+BEHIND_A_SHARED_FAULT = {
+    "chat_streaming": (swap(b'"length"', b'"stop"'), swap(rb'"total_tokens":', b'"total_tokens":1')),
+    "chat_endings": (swap(b'"finish_reason":"stop"', b'"finish_reason":"length"'), drop("stop")),
+    "bad_requests": (drop("grammar"), drop("response_format")),
+    "anthropic_messages": (swap(b':"max_tokens"', b':"end_turn"'), swap(b'"output_tokens":', b'"output_tokens":1')),
+}
+
+
+def test_a_new_fault_behind_a_shared_one_has_a_key_of_its_own(bench, tamper, monkeypatch):
+    server = bench(ALONE).serve()
+    for name, (shared, new) in BEHIND_A_SHARED_FAULT.items():
+        with monkeypatch.context() as undo:
+            undo.setattr(Client, "relay", Client.relay)
+            tamper(**shared)
+            first = getattr(pytest_rig, name)(server)
+            tamper(**new)
+            both = getattr(pytest_rig, name)(server)
+        assert set() < keys(first) < keys(both), name
+        assert len(keys(both)) == len(both.findings), name
+        assert not any(finding.cut_short for finding in both.findings), name
+
+
+def test_a_refusal_is_cut_short_only_if_it_hides_something_else(bench, monkeypatch):
+    server = bench(ALONE).serve()
+    fail_when(monkeypatch, lambda body: body.get("stream"))
+    (finding,) = pytest_rig.chat_streaming(server).findings
+    assert (finding.key, finding.cut_short) == ("chat-streaming/streamed/status[/v1/chat/completions]=500", False)
+    fail_when(monkeypatch, lambda body: True)
+    (finding,) = pytest_rig.chat_streaming(server).findings
+    assert (finding.key, finding.cut_short) == ("chat-streaming/status[/v1/chat/completions]=500", True)
+
+
+def test_a_skip_does_not_throw_away_an_earlier_fault(bench, monkeypatch):
+    server = bench(ALONE).serve(args=["--chat-template", "chatml"])
+    monkeypatch.setattr(structure, "takes_tools", lambda _: False)
+    fail_when(monkeypatch, lambda body: "max_tokens" in body)
+    result = pytest_rig.tool_requests(server)
+    assert keys(result) == {"tool-requests/a-chat-with-tools/status[/v1/chat/completions]=500"}
+    assert "leaves tools out" in result.notes[0]
+
+
+def test_a_context_that_is_too_small_is_no_fault_of_the_api(bench):
+    server = bench(ALONE).serve(args="-c 256 -np 4 -kvu -md builtin:tiny --spec-type draft-simple")
+    for check in (pytest_rig.tool_requests, pytest_rig.required_tool_call):
+        with pytest.raises(NotApplicable, match="a slot has 256"):
+            check(server)
+    result = pytest_rig.Result("Too long")
+    with Checker(server, result).whole_check():
+        ask(server, [{"role": "user", "content": "\x01" * 400}])
+    assert [finding.cause for finding in result.findings] == [Cause.CONTEXT_OVERFLOW]
+
+
+def test_an_attached_server_gets_only_what_a_client_would_send(bench, monkeypatch):
+    sent, send = [], client_module.send
+
+    def spy(url, headers, body, timeout):
+        sent.extend([body] if body is not None else [])
+        return send(url, headers, body, timeout)
+
+    monkeypatch.setattr(client_module, "send", spy)
+    with foreign_server("--api-key", "a-long-secret", "-np", "2") as running:
+        b = bench(f'{ALONE}args = "--mmproj p.gguf"\nserver = {{ url = "{running.url}", api_key = "a-long-secret" }}')
+        ran = set()
+        for name in ALL_CHECKS:
+            check = getattr(pytest_rig, name)
+            with contextlib.suppress(NotApplicable):
+                takes_the_rig = "rig" in inspect.signature(check).parameters
+                assert check(b.rig if takes_the_rig else b.serve()).findings == [], name
+                ran.add(name)
+    assert ran >= {"chat_streaming", "tool_requests", "anthropic_messages", "openai_responses", "api_key_enforced"}
+    assert not ran & {"bad_requests", "hang_ups", "images", "split_characters"}
+    for data in sent:
+        body = json.loads(data)
+        assert body.keys() & {"messages", "prompt", "input", "content", "tokens"}
+        assert isinstance(body.get("messages", []), list)
+        assert b"image_url" not in data
+        assert "id_slot" not in body
+        assert max(body.get("temperature", 0), body.get("presence_penalty", 0)) <= 2
+        assert all(abs(bias) <= 100 for _, bias in body.get("logit_bias", []))
