@@ -3,7 +3,7 @@ name: The agent on Windows
 on:
   workflow_dispatch:
   pull_request:
-    paths: ["pytest_rig/agent/**", "tests/test_agent_contract.py"]
+    paths: ["pytest_rig/agent/**", "pytest_rig/hosts/bundle.py", "tests/integration/agent/test_contract.py"]
 
 permissions:
   contents: read
@@ -26,4 +26,4 @@ jobs:
 
       # The plugin runs on Linux only, so it is not installed: these tests send the agent to a Python of their own.
       - run: python -m pip install pytest
-      - run: python -m pytest --noconftest -o addopts= tests/test_agent_contract.py
+      - run: python -m pytest --noconftest -o addopts= tests/integration/agent/test_contract.py

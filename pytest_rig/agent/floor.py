@@ -13,69 +13,95 @@ from .threads import in_background, wait_until, within
 from .wire import Json, Outbox, Refusal
 
 MIB = 1 << 20
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.010, 0.250
+_SHORTEST_PAUSE = 0.010
+_LONGEST_PAUSE = 0.250
 _FASTEST_FALL = 50 << 30
 """Bytes a second. Plain host memory goes only as fast as pages can be touched; a driver gives gigabytes at once."""
+_SETTLED_RISE = 64 * MIB
+"""Memory that rises by less than this in half a second has finished draining."""
 
 
 class Gauge:
-    """One device's readings, folded so that no minimum is lost between reports."""
+    """One device's floor and its latest readings, in bytes."""
 
     def __init__(self, device: Json) -> None:
         self.name: str = device["name"]
         self.sensor = sensor_of(device["gpu"])
         self.driver_managed: bool = device["gpu"] is not None or device["unified"]
-        self.shares_with = [sensor_of(gpu) for gpu in device["unified_gpus"]]
+        self.unified_sensors = [sensor_of(gpu) for gpu in device["unified_gpus"]]
+        """Of the cards that use this memory, for their power, temperature and so on."""
         self.floor = 0
-        self.free = self.total = 0
+        self.free = 0
+        self.total = 0
         self.error: str | None = "no reading yet"
         self.read_at = time.monotonic()
         self.trace: collections.deque[tuple[float, int]] = collections.deque(maxlen=200)
-        self.wanted = threading.Semaphore(0)
-        """Released to cut a long pause short."""
+        self.wake = threading.Semaphore(0)
+        """Released to cut a long pause between readings short."""
         self._least: int | None = None
-        self._folding = threading.Lock()
+        self._least_lock = threading.Lock()
 
     def sample(self) -> None:
+        """Read the sensor once. A failure, or a reading that cannot be true, is left in `error`."""
         started = time.monotonic()
         try:
             self.free, self.total = self.sensor.read()
-            self.error = None if 0 <= self.free <= self.total and self.total else f"it reads {self.free} free bytes"
+            is_plausible = self.total > 0 and 0 <= self.free <= self.total
+            self.error = None if is_plausible else f"it reads {self.free} free bytes"
         except Exception as error:
             self.error = str(error) or type(error).__name__
         self.read_at = started
         if not self.error:
             self.trace.append((started, self.free))
-            with self._folding:
+            with self._least_lock:
                 if self._least is None or self.free < self._least:
                     self._least = self.free
 
+    def was_read_after(self, moment: float) -> bool:
+        return self.read_at > moment
+
     def report(self) -> Json:
-        with self._folding:
-            least, self._least = self._least, None
+        """Return `free` and `total` now, and the `least` that was free since the last report."""
+        with self._least_lock:
+            least = self._least
+            self._least = None
         return {"free": self.free, "least": self.free if least is None else least, "total": self.total}
+
+    def details(self) -> Json:
+        """Return the slow readings of this device, and of the cards that use its memory."""
+        readings: Json = {}
+        for sensor in (self.sensor, *self.unified_sensors):
+            readings.update(sensor.details())
+        return readings
 
 
 class Floor:
-    def __init__(self, processes: Processes, outbox: Outbox, patience: float) -> None:
-        self._processes, self._outbox, self._patience = processes, outbox, patience
-        self.patience_at_start = 6 * patience
+    """Polls each device on a thread of its own. A device that cannot be read counts as one under its floor."""
+
+    def __init__(self, processes: Processes, outbox: Outbox, sensor_timeout: float) -> None:
+        self._processes = processes
+        self._outbox = outbox
+        self._sensor_timeout = sensor_timeout
+        self.first_read_timeout = 6 * sensor_timeout
         """A driver that is not in persistence mode takes seconds to wake."""
         self.gauges: dict[str, Gauge] = {}
         self._tripped = threading.Lock()
+        """Taken by the first thread that sees a breach, and replaced when the floors are set anew."""
 
     def watch(self, devices: list[Json]) -> None:
+        """Start polling those of the devices that are not polled yet. Raises Refusal if one has no working sensor."""
         for device in devices:
-            if device["name"] not in self.gauges:
-                try:
-                    self.gauges[device["name"]] = gauge = within(
-                        self.patience_at_start, functools.partial(Gauge, device)
-                    )
-                except Exception as error:
-                    raise Refusal("floor-unmeasurable", f"{device['name']} cannot be read: {error}") from None
-                in_background(self._poll, gauge)
+            if device["name"] in self.gauges:
+                continue
+            try:
+                gauge = within(self.first_read_timeout, functools.partial(Gauge, device))
+            except Exception as error:
+                raise Refusal("floor-unmeasurable", f"{device['name']} cannot be read: {error}") from None
+            self.gauges[gauge.name] = gauge
+            in_background(self._poll, gauge)
 
     def _poll(self, gauge: Gauge) -> None:
+        """Read one device for ever. Plain host memory is read less often, the further it is from its floor."""
         while True:
             gauge.sample()
             if gauge.error or gauge.free < gauge.floor:
@@ -83,38 +109,41 @@ class Floor:
             if gauge.driver_managed:
                 time.sleep(_SHORTEST_PAUSE)
             else:
-                headroom = gauge.free - gauge.floor
-                gauge.wanted.acquire(timeout=min(max(_SHORTEST_PAUSE, headroom / _FASTEST_FALL), _LONGEST_PAUSE))
+                seconds_to_floor = (gauge.free - gauge.floor) / _FASTEST_FALL
+                gauge.wake.acquire(timeout=min(max(_SHORTEST_PAUSE, seconds_to_floor), _LONGEST_PAUSE))
 
-    def look(self) -> None:
-        """Notices a sensor that hangs."""
+    def trip_if_a_sensor_hangs(self) -> None:
+        """Kill our processes if a sensor has stopped answering, which its own thread cannot notice."""
         for gauge in list(self.gauges.values()):
-            if time.monotonic() - gauge.read_at > self._patience:
-                self._trip(gauge, f"no answer for {self._patience:g} s")
+            if time.monotonic() - gauge.read_at > self._sensor_timeout:
+                self._trip(gauge, f"no answer for {self._sensor_timeout:g} s")
 
     def _trip(self, gauge: Gauge, error: str | None) -> None:
+        """Kill all our processes. Only the first breach since the floors were set is reported to pytest."""
         if not self._processes.running:
             return
-        free, first = gauge.free, self._tripped.acquire(blocking=False)
-        with self._outbox.ahead:  # the news of the breach must precede that of the deaths
+        free = gauge.free
+        is_first = self._tripped.acquire(blocking=False)
+        with self._outbox.exclusive:  # pytest must hear of the breach before it hears of the deaths
             self._processes.kill_all()
-            if first:
+            if is_first:
                 reading = {"device": gauge.name, "free": free, "floor": gauge.floor, "error": error}
                 self._outbox.event("breach", t=time.monotonic(), trace=list(gauge.trace.copy()), **reading)
 
     def readings(self) -> dict[str, int]:
-        """Free bytes by device, each read after this call began."""
-        asked = time.monotonic()
+        """Return free bytes by device, each read after this call began. Raises Refusal if one cannot be read."""
+        asked_at = time.monotonic()
         for gauge in self.gauges.values():
-            gauge.wanted.release()
+            gauge.wake.release()
         for gauge in self.gauges.values():
-            if not wait_until(lambda: gauge.read_at > asked, self._patience, step=0.002):  # noqa: B023
-                raise Refusal("floor-unmeasurable", f"{gauge.name} gave no reading for {self._patience:g} s")
+            if not wait_until(functools.partial(gauge.was_read_after, asked_at), self._sensor_timeout, step=0.002):
+                raise Refusal("floor-unmeasurable", f"{gauge.name} gave no reading for {self._sensor_timeout:g} s")
             if gauge.error:
                 raise Refusal("floor-unmeasurable", f"{gauge.name} cannot be read: {gauge.error}")
         return {name: gauge.free for name, gauge in self.gauges.items()}
 
     def arm(self, floors: dict[str, int]) -> dict[str, int]:
+        """Set the floors for a launch, and return free bytes by device. Raises Refusal if one is breached already."""
         readings = self.readings()
         for name, floor in floors.items():
             if readings[name] < floor:
@@ -122,27 +151,30 @@ class Floor:
                 raise Refusal("floor-breached", f"{problem}; nothing was booted")
         for name, gauge in self.gauges.items():
             gauge.floor = floors.get(name, 0)
-            gauge.wanted.release()
+            gauge.wake.release()
         self._tripped = threading.Lock()
         return readings
 
     def disarm(self) -> None:
-        """The launch that the floors were set for is gone."""
+        """Drop the floors and forget a breach. Call it once the launch that they were set for is gone."""
         for gauge in self.gauges.values():
             gauge.floor = 0
         self._tripped = threading.Lock()
 
     def refuse_if_tripped(self) -> None:
+        """Raise Refusal if there has been a breach since the floors were set."""
         if self._tripped.locked():
             raise Refusal("floor-breached", "the floor has tripped")
 
     def drain(self, floors: dict[str, int], seconds: float) -> dict[str, int]:
-        """Waits until free memory is above the floors and has stopped rising."""
-        end, before = time.monotonic() + seconds, self.readings()
+        """Wait up to `seconds` until free memory is above the floors and has stopped rising. Returns the readings."""
+        deadline = time.monotonic() + seconds
+        before = self.readings()
         while True:
             time.sleep(0.5)
             now = self.readings()
-            settled = all(free >= floors.get(name, 0) and free - before[name] < 64 * MIB for name, free in now.items())
-            if settled or time.monotonic() > end:
+            is_above_floors = all(free >= floors.get(name, 0) for name, free in now.items())
+            has_settled = all(free - before[name] < _SETTLED_RISE for name, free in now.items())
+            if (is_above_floors and has_settled) or time.monotonic() > deadline:
                 return now
             before = now

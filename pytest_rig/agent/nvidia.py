@@ -10,9 +10,11 @@ from .wire import Json
 # Hardware slowdown, thermal slowdown in software and hardware, and the power brake. A card that merely sits at its
 # power cap is working as designed.
 _THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
+_MOST_XIDS = 16
 
 
 def _nvml() -> Any:
+    """Return pynvml, initialised. It is imported late, since it is sent only to hosts whose processes have a GPU."""
     import pynvml
 
     pynvml.nvmlInit()
@@ -20,11 +22,13 @@ def _nvml() -> Any:
 
 
 def nvidia_gpus() -> list[Json]:
+    """Describe each card. One for which NVML reports no memory is `unified`: it uses the host's."""
     nvml = _nvml()
     gpus = []
     for index in range(nvml.nvmlDeviceGetCount()):
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        pci, unified = "", False
+        pci = ""
+        unified = False
         with contextlib.suppress(nvml.NVMLError):
             pci = nvml.nvmlDeviceGetPciInfo(handle).busId
         try:
@@ -46,10 +50,14 @@ def nvidia_gpus() -> list[Json]:
 
 
 class NvidiaMemory:
+    """The sensor of one card."""
+
     def __init__(self, uuid: str) -> None:
-        self._nvml = nvml = _nvml()
+        nvml = _nvml()
+        self._nvml = nvml
         self._handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-        self._events, self._reserved = None, 0
+        self._events = None
+        self._reserved = 0
         with contextlib.suppress(nvml.NVMLError):  # drivers before 510 lack this call, and count it as used
             self._reserved = nvml.nvmlDeviceGetMemoryInfo(self._handle, nvml.nvmlMemory_v2).reserved
         with contextlib.suppress(nvml.NVMLError):
@@ -58,13 +66,17 @@ class NvidiaMemory:
             self._events = events
 
     def read(self) -> tuple[int, int]:
-        """The total leaves out what the driver reserves, so that total less free is what nvidia-smi calls used."""
+        """Return free and total bytes.
+
+        The total leaves out what the driver reserves, so that total less free is what nvidia-smi calls used.
+        """
         memory = self._nvml.nvmlDeviceGetMemoryInfo(self._handle)
         return memory.free, max(memory.free, memory.total - self._reserved)
 
     def details(self) -> Json:
-        """A reading that the card does not offer is left out."""
-        nvml, handle = self._nvml, self._handle
+        """Return the slow readings that the card offers. Power is in watts, and energy in joules."""
+        nvml = self._nvml
+        handle = self._handle
         readers = {
             "utilisation": lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu,
             "power": lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000,
@@ -78,8 +90,13 @@ class NvidiaMemory:
             with contextlib.suppress(nvml.NVMLError):
                 readings[name] = reader()  # type: ignore[no-untyped-call]
         if self._events is not None:
-            readings["xids"] = []
-            with contextlib.suppress(nvml.NVMLError):  # a time-out: there are no more
-                while len(readings["xids"]) < 16:
-                    readings["xids"].append(nvml.nvmlEventSetWait_v2(self._events, 0).eventData)
+            readings["xids"] = self._new_xids()
         return readings
+
+    def _new_xids(self) -> list[int]:
+        """Return the numbers of the critical errors that the driver has reported since the last call."""
+        xids: list[int] = []
+        with contextlib.suppress(self._nvml.NVMLError):  # a time-out: there are no more
+            while len(xids) < _MOST_XIDS:
+                xids.append(self._nvml.nvmlEventSetWait_v2(self._events, 0).eventData)
+        return xids

@@ -10,8 +10,11 @@ from .wire import Json, Outbox, Refusal
 
 
 class Processes:
+    """This agent's children, each under the key that pytest gave it."""
+
     def __init__(self, journal: Journal, outbox: Outbox) -> None:
-        self._journal, self._outbox = journal, outbox
+        self._journal = journal
+        self._outbox = outbox
         self._children: dict[str, Child] = {}
         self._starting = threading.Lock()
         self._closed = False
@@ -24,12 +27,13 @@ class Processes:
         return self._children[key]
 
     def start(self, key: str, argv: list[str], env: dict[str, str], cwd: str, container: Json | None = None) -> Child:
+        """Start a process, in a container if one is described. Raises Refusal if it cannot start, or after `close`."""
         with self._starting:
             if self._closed:
                 raise Refusal("host-lost", "the agent has given the host back")
             try:
-                usual = key, argv, env, cwd, self._journal.token, self._journal.note, self._outbox
-                child = Container(*usual, container) if container else Child(*usual)
+                arguments = (key, argv, env, cwd, self._journal.token, self._journal.note, self._outbox)
+                child = Container(*arguments, container) if container else Child(*arguments)
             except (OSError, ValueError) as error:
                 raise Refusal("wrong-build", f"{argv[0]} cannot be run: {error}") from None
             self._children[key] = child
@@ -37,6 +41,7 @@ class Processes:
             return child
 
     def stop(self, key: str, grace: float) -> list[int]:
+        """Ask a process to end, and kill it after `grace` seconds. Returns the pids that outlived even that."""
         child = self._children.get(key)
         if child is None:
             return []
@@ -47,10 +52,12 @@ class Processes:
         return []
 
     def kill_all(self) -> None:
+        """Kill every process without waiting, newest first, so that a server goes before its workers."""
         for child in reversed(self.running):
             child.kill()
 
     def close(self) -> None:
+        """Kill every process, and let none start from now on."""
         with self._starting:
             self._closed = True
         self.kill_all()

@@ -12,15 +12,21 @@ from .wire import Json, Refusal
 
 
 def clean_up(journal: Journal) -> None:
-    """Raises Refusal if production is not back or a process would not die; the journal then stays."""
+    """End the journal's processes and containers, remove its files, and then restore production.
+
+    That order frees the memory that production needs. Production is restored even if something would not end.
+    Raises Refusal if production is not back, or if a container or a process is left.
+    """
     survivors = []
     if journal.is_from_this_boot:
         survivors = system.kill_children(journal.token, journal.of("starting", "process"))
     removed = {entry["name"] for entry in journal.of("removed")}
-    if containers := [entry for entry in journal.of("container") if entry["name"] not in removed]:
+    containers = [entry for entry in journal.of("container") if entry["name"] not in removed]
+    if containers:
         gone = side_by_side(system.remove_container, containers)
         containers = [entry for entry, is_gone in zip(containers, gone) if not is_gone]
-        survivors = survivors and system.kill_children(journal.token, journal.of("starting", "process"))
+        if survivors:  # the engine may have ended those that we could not
+            survivors = system.kill_children(journal.token, journal.of("starting", "process"))
     for entry in journal.of("claim"):
         files.remove_all(entry["prefix"])
     for entry in journal.of("scratch"):
@@ -34,6 +40,7 @@ def clean_up(journal: Journal) -> None:
 
 
 def finish(journal: Journal) -> None:
+    """Clean up and close the journal. If the clean-up fails, the journal stays on disk for a later run."""
     finished = False
     try:
         clean_up(journal)
@@ -42,38 +49,68 @@ def finish(journal: Journal) -> None:
         journal.close(finished=finished)
 
 
+def finish_abandoned_journals() -> None:
+    """Clean up after this user's dead agents, but for those that owe a restore: that needs their own rig's locks."""
+    for token in list(Journal.tokens()):
+        journal = Journal.adopt(token)
+        if journal is None:
+            continue
+        if production.owes_restore(journal):
+            journal.close(finished=False)
+        else:
+            finish(journal)
+
+
 def guard(journal: Journal, patience: float) -> system.Guardian:
-    """Starts the process that finishes this journal if we cannot."""
+    """Start the guardian: a process that finishes this journal if we die, or freeze for `patience` seconds."""
     return system.Guardian(functools.partial(_take_over, journal.token), journal.descriptor, patience)
 
 
 def _take_over(token: str, descriptor: int) -> None:
+    """Finish the agent's journal. This runs in the guardian."""
     finish(Journal(token, descriptor).reread())
 
 
 def recover(holder: Json, spec: Json | None, *, forget: bool) -> str:
-    """Finishes the run of a lock's earlier holder, and says what that took. `spec` is today's, of the same rig."""
-    journal, who = Journal.adopt(holder["token"]), locks.describe(holder)
+    """Finish the run of a lock's earlier holder, and return a sentence that says what was done.
+
+    `spec` is the same rig's production as rigs.toml now has it. With `forget`, production is not restored.
+    Raises Refusal if the run was another user's, or if its clean-up fails again.
+    """
+    journal = Journal.adopt(holder["token"])
+    who = locks.describe(holder)
     if journal is None:
         raise Refusal("rig-busy", f"the run of {who} was cut short; that user must run `pytest-rig recover`")
-    owed, how = production.owes_restore(journal), ""
+    owed_restore = production.owes_restore(journal)
+    commands_used = ""
     if forget:
         journal.note("restored")
-    elif owed:
-        how = _choose_commands(journal, spec)
+    elif owed_restore:
+        commands_used = _choose_commands(journal, spec)
     try:
         finish(journal)
     except Refusal as refusal:
-        raise Refusal(refusal.cause, f"{refusal}\nthis was tried{how}" if how else str(refusal)) from None
-    done = "forgot the restore owed by" if forget else "restored production after"
-    return f"{done if owed else 'cleaned up after'} the run of {who}{how}"
+        message = str(refusal)
+        if commands_used:
+            message += f"\nthis was tried{commands_used}"
+        raise Refusal(refusal.cause, message) from None
+    if not owed_restore:
+        return f"cleaned up after the run of {who}"
+    if forget:
+        return f"forgot the restore owed by the run of {who}"
+    return f"restored production after the run of {who}{commands_used}"
 
 
 def _choose_commands(journal: Journal, spec: Json | None) -> str:
-    """The rig's own file may mend them. Another rig's `start` need not undo the `stop` that ran."""
+    """Decide between the journal's production commands and today's, and return a clause that says which are used.
+
+    Today's win if they come from the same folder or are for the same service, since the user may have fixed them.
+    Otherwise they are another project's, and its `start` need not undo the `stop` that ran.
+    """
     old = production.spec_of(journal)
     if spec and (spec["cwd"] == old["cwd"] or health.place_of(spec["health"]) == health.place_of(old["health"])):
         journal.note("amended", spec=spec)
-        is_same = all(spec[key] == old[key] for key in ("start", "health"))
-        return "" if is_same else ", with `start` and `health` as rigs.toml now has them"
+        if spec["start"] == old["start"] and spec["health"] == old["health"]:
+            return ""
+        return ", with `start` and `health` as rigs.toml now has them"
     return f", with the `start` that the rigs.toml in {old['cwd']} had then"

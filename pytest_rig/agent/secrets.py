@@ -10,6 +10,7 @@ MASK = "***"
 _WORD = r"(?:API_?KEYS?|KEYS?|(?:API|AUTH|ACCESS)_TOKENS|TOKEN|SECRETS?|PASS(?:WORD|WD|PHRASE)?|PAT|CREDENTIALS?|AUTH)"
 _VARIABLE = rf"(?:[A-Z0-9]+_){{0,8}}{_WORD}(?:_(?!(?:FILE|PATH|DIR|ID|SOCK|URL)\b)[A-Z0-9]+){{0,2}}|PGPASSWORD"
 _SECRET_NAME = re.compile(rf"(?i:(?:^|[_-]){_WORD})$|^(?:{_VARIABLE}|-hft)$")
+"""The name of a flag, variable or config key whose value is a secret."""
 _IN_TEXT = re.compile(
     rf"""((?i:https?://(?=[^/\s:@]{{1,200}}@|[^/\s:@]{{20,200}}:[^/\s@]{{0,200}}@)  # a token as a URL's user
     | ://[^/\s:@]{{0,200}}:(?=[^/\s@]{{1,200}}@)  # a URL's password
@@ -22,84 +23,111 @@ _IN_TEXT = re.compile(
     )('[^'\n]{{1,200}}'|"[^"\n]{{1,200}}"|['"]?[^\s'"&@\\]+)""",
     re.X,
 )
-"""A key that its surroundings or its form give away: these, then the key."""
-_SIGNS = re.compile(r"://|[?&]|(?i:authorization|key|token|secret|pass|auth|cred|pat[=_-]| -u |--user|hf_|gh._)")
-"""Spares most of a log's lines the pattern."""
+"""Finds a secret in text. Group 1 is what gives it away and stays visible; group 2 is the secret."""
+_HINT = re.compile(r"://|[?&]|(?i:authorization|key|token|secret|pass|auth|cred|pat[=_-]| -u |--user|hf_|gh._)")
+"""A quick test: a line without any of these cannot match `_IN_TEXT`, which is slow."""
 _SHORTEST = 6
 """A shorter secret is masked where it is given, but not hunted in text, where it would hit ordinary words."""
 
 
-def _masked(match: re.Match[str]) -> str:
+def _mask_match(match: re.Match[str]) -> str:
+    """Return the text of a match of `_IN_TEXT` with its secret masked. Quotes around the secret stay."""
     return match[1] + re.sub(r"[^'\"]+", MASK, match[2])
 
 
 class Secrets:
+    """Remembers the secrets that it has met, and masks them and anything that looks like one."""
+
     def __init__(self) -> None:
         self._known: tuple[str, ...] = ()
+        """Longest first, so that a secret that contains another is masked whole."""
 
     def add(self, secret: str | None) -> None:
-        found = {part for part in (secret or "", *(secret or "").split(",")) if len(part) >= _SHORTEST}
+        """Remember a secret. It may be a list separated by commas, so each part is remembered too."""
+        if not secret:
+            return
+        found = {part for part in (secret, *secret.split(",")) if len(part) >= _SHORTEST}
         self._known = tuple(sorted({*self._known, *found}, key=len, reverse=True))
 
     def learn(self, data: Any, name: str = "") -> None:
-        """From a rig's whole config, so that a key is known before the launch that uses it."""
+        """Remember the secrets in JSON-like data, such as a rig's config. `name` is the key or flag that holds it."""
         if isinstance(data, dict):
             for key, value in data.items():
                 self.learn(value, str(key))
         elif isinstance(data, (list, tuple)):
-            for before, value in zip(["", *data], data):
-                self.learn(value, before if isinstance(before, str) and re.fullmatch(r"-[\w-]+", before) else "")
-        elif isinstance(data, str):  # a variable's name is no secret; its value comes at launch
-            self._value("" if "${" in data else name, data)
+            for previous, value in zip(["", *data], data):
+                follows_flag = isinstance(previous, str) and re.fullmatch(r"-[\w-]+", previous)
+                self.learn(value, previous if follows_flag else "")
+        elif isinstance(data, str):
+            # "${KEY}" only names a variable, which is no secret. Its value is learnt at the launch.
+            self._learn_and_mask("" if "${" in data else name, data)
 
     def masked_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Like `masked_argv`, it also learns what it masks."""
-        return {name: self._value(name, value) for name, value in env.items()}
+        """Return the variables with their secrets masked, and remember those."""
+        return {name: self._learn_and_mask(name, value) for name, value in env.items()}
 
     def masked_argv(self, argv: list[str]) -> list[str]:
+        """Return the arguments with their secrets masked, and remember those."""
         masked = []
-        for before, word in zip(["", *argv], argv):
+        for previous, word in zip(["", *argv], argv):
             name, equals, value = word.partition("=")
             if name.startswith("--") and equals:
-                masked.append(f"{name}={self._value(name, value)}")
+                masked.append(f"{name}={self._learn_and_mask(name, value)}")
             else:
-                masked.append(self._value(before if before.startswith("-") and "=" not in before else "", word))
+                follows_flag = previous.startswith("-") and "=" not in previous
+                masked.append(self._learn_and_mask(previous if follows_flag else "", word))
         return masked
 
-    def _value(self, name: str, value: str) -> str:
-        if not _SECRET_NAME.search(name):
-            for match in _IN_TEXT.finditer(value):
-                self.add(None if "$" in match[2] else match[2].strip("'\";"))
-            return self.hide(value)
-        self.add(value)
-        return MASK
+    def _learn_and_mask(self, name: str, value: str) -> str:
+        """Mask the whole value if its name is that of a secret, and otherwise the secrets within it."""
+        if _SECRET_NAME.search(name):
+            self.add(value)
+            return MASK
+        for match in _IN_TEXT.finditer(value):
+            if "$" not in match[2]:  # else it is a shell's variable, and not yet the secret
+                self.add(match[2].strip("'\";"))
+        return self.hide(value)
 
     def hide(self, text: str) -> str:
+        """Return the text with every known secret masked, and everything that looks like one."""
         for secret in self._known:
             text = text.replace(secret, MASK)
-        return "\n".join(_IN_TEXT.sub(_masked, line) if _SIGNS.search(line) else line for line in text.split("\n"))
+        lines = []
+        for line in text.split("\n"):
+            if _HINT.search(line):
+                line = _IN_TEXT.sub(_mask_match, line)
+            lines.append(line)
+        return "\n".join(lines)
 
     def hide_bytes(self, data: bytes) -> bytes:
+        """As `hide`. Bytes that are not UTF-8 come through unchanged."""
         return self.hide(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
     def hide_in(self, data: Any, names: Container[str] = ()) -> Any:
-        """In every string of JSON-like data, but for those under the keys in `names`. What comes out can be encoded."""
+        """Return a copy of JSON-like data with secrets masked in every string, and every string fit for UTF-8.
+
+        Text under one of the keys in `names` is left as it is.
+        """
         if isinstance(data, dict):
-            return {
-                encodable(key): value if key in names and _is_text(value) else self.hide_in(value, names)
-                for key, value in data.items()
-            }
+            hidden = {}
+            for key, value in data.items():
+                is_exempt = key in names and _is_encodable_text(value)
+                hidden[encodable(key)] = value if is_exempt else self.hide_in(value, names)
+            return hidden
         if isinstance(data, (list, tuple)):
             return [self.hide_in(value, names) for value in data]
-        return encodable(self.hide(data)) if isinstance(data, str) else data
+        if isinstance(data, str):
+            return encodable(self.hide(data))
+        return data
 
 
-def _is_text(value: object) -> bool:
-    return (
-        all(map(_is_text, value)) if isinstance(value, list) else isinstance(value, str) and value == encodable(value)
-    )
+def _is_encodable_text(value: object) -> bool:
+    """Tell whether a value is a string that UTF-8 can encode, or a list of nothing else."""
+    if isinstance(value, list):
+        return all(_is_encodable_text(item) for item in value)
+    return isinstance(value, str) and value == encodable(value)
 
 
 def encodable(text: str) -> str:
-    """With half of a surrogate pair spelt out."""
+    """Return the text with any lone surrogate, which UTF-8 cannot encode, written as a backslash escape."""
     return text.encode(errors="backslashreplace").decode()

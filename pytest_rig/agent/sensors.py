@@ -12,14 +12,14 @@ from .wire import Json
 
 class Sensor(Protocol):
     def read(self) -> tuple[int, int]:
-        """Free and total bytes. Quick: the floor calls it over a hundred times a second."""
+        """Return free and total bytes. It must be quick: the floor calls it up to a hundred times a second."""
 
     def details(self) -> Json:
-        """The slow readings, taken on another thread."""
+        """Return the readings that may be slow, such as power. They are taken on another thread than `read`."""
 
 
 def find_gpus(patience: float) -> Json:
-    """The host's GPUs, and what kept NVML from answering."""
+    """Return the host's `gpus`, and under `nvml` why NVML gave no answer within `patience` seconds, if it did not."""
     try:
         return {"gpus": within(patience, nvidia_gpus) + amd_gpus(), "nvml": None}
     except Exception as error:
@@ -27,6 +27,9 @@ def find_gpus(patience: float) -> Json:
 
 
 def sensor_of(gpu: Json | None) -> Sensor:
+    """Return the sensor of a GPU from `find_gpus`, or for None that of the host's own memory."""
     if gpu is None:
         return HostMemory()
-    return NvidiaMemory(gpu["uuid"]) if gpu["vendor"] == "nvidia" else AmdMemory(gpu["folder"])
+    if gpu["vendor"] == "nvidia":
+        return NvidiaMemory(gpu["uuid"])
+    return AmdMemory(gpu["folder"])

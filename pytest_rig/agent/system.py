@@ -19,15 +19,15 @@ if sys.platform == "win32":
     from .windows.guardian import Guardian
     from .windows.host import (
         CONVENTIONS,
-        ENDINGS,
-        INHERITED,
+        EXIT_SIGNALS,
+        INHERITED_VARIABLES,
         aliases,
         boot_id,
         cpu_model,
         forward_slashes,
         is_this_boot,
         platform_facts,
-        settle_in,
+        prepare_process,
         user,
     )
     from .windows.memory import AmdMemory, HostMemory, amd_gpus
@@ -45,13 +45,13 @@ else:
     from .linux.guardian import Guardian
     from .linux.host import (
         CONVENTIONS,
-        ENDINGS,
-        INHERITED,
+        EXIT_SIGNALS,
+        INHERITED_VARIABLES,
         aliases,
         defined_symbols,
         forward_slashes,
         platform_facts,
-        settle_in,
+        prepare_process,
         user,
     )
     from .linux.memory import AmdMemory, HostMemory, amd_gpus

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Take and release each rig's locks, which finishes what their last holder left. Returns 1 if any rig fails."""
     failed = False
     for rig in rigs_of(args, default_local=True):
         with hosts_of(rig) as hosts:
@@ -33,9 +34,11 @@ def run(args: argparse.Namespace) -> int:
                 lease.lock(args.wait, forget=args.forget)
                 lease.release()
             except RigFault as fault:
-                if args.rig or fault.finding.cause is not Cause.FLOOR_UNMEASURABLE:  # else: another machine's GPUs
+                # rigs.toml may describe rigs whose GPUs are in other machines. That is an error only if one was named.
+                if args.rig or fault.finding.cause is not Cause.FLOOR_UNMEASURABLE:
                     print(printable(hosts.secrets.hide(f"{rig.name}: {fault}")), file=sys.stderr)
                     failed = True
                 continue
-        print(printable(f"{rig.name}: {'; '.join(lease.notes) or 'nothing to recover'}"))
-    return int(failed)
+        done = "; ".join(lease.notes) or "nothing to recover"
+        print(printable(f"{rig.name}: {done}"))
+    return 1 if failed else 0

@@ -16,7 +16,7 @@ from pytest_rig.report.digest import printable
 from pytest_rig.runtime.lease import lock_keys
 from pytest_rig.runtime.preflight import connect, raise_problems
 
-_WORDS = {
+_STATE_TEXTS = {
     "free": "free",
     "held": "held by {holder}",
     "unfinished": "left unfinished by {holder}; that user must run `pytest-rig recover`",
@@ -30,23 +30,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _locks(rig: RigConfig) -> list[Json]:
+    """Return the `host`, `key`, `state` and `holder` of each of a rig's locks. If it cannot be asked, one says why."""
+    locks = []
     with hosts_of(rig) as hosts:
         try:
             raise_problems(connect(hosts))
-            answers = {host: link.agent.status(keys=lock_keys(hosts, host)) for host, link in hosts.links.items()}
+            for host, link in hosts.links.items():
+                for lock in link.agent.status(keys=lock_keys(hosts, host)):
+                    locks.append({"host": host, **lock})
         except RigFault as fault:
             return [{"host": None, "key": "", "state": "unknown", "holder": fault.finding.message}]
-    return [{"host": host, **lock} for host, locks in answers.items() for lock in locks]
+    return locks
+
+
+def _line(rig_name: str, lock: Json) -> str:
+    """Return a lock as "RIG (KEY) on HOST: STATE"."""
+    subject = rig_name
+    if lock["key"]:
+        subject += f" ({lock['key']})"
+    if lock["host"]:
+        subject += f" on {lock['host']}"
+    return f"{subject}: {_STATE_TEXTS[lock['state']].format_map(lock)}"
 
 
 def run(args: argparse.Namespace) -> int:
-    found = {rig.name: _locks(rig) for rig in rigs_of(args, default_local=True)}
+    """Print the locks. Returns 1 if a rig that --rig names could not be asked."""
+    locks_by_rig = {rig.name: _locks(rig) for rig in rigs_of(args, default_local=True)}
     if args.json:
-        print(json.dumps(found, indent=2))
-    else:
-        for name, lock in ((name, lock) for name, locks in found.items() for lock in locks):
-            what = " ".join(
-                filter(None, [name, lock["key"] and f"({lock['key']})", lock["host"] and f"on {lock['host']}"])
-            )
-            print(printable(f"{what}: {_WORDS[lock['state']].format_map(lock)}"))
-    return int(bool(args.rig) and any(lock["state"] == "unknown" for locks in found.values() for lock in locks))
+        print(json.dumps(locks_by_rig, indent=2))
+    status = 0
+    for name, locks in locks_by_rig.items():
+        for lock in locks:
+            if not args.json:
+                print(printable(_line(name, lock)))
+            if args.rig and lock["state"] == "unknown":
+                status = 1
+    return status

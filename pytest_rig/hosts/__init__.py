@@ -24,9 +24,11 @@ class Hosts:
 
     def __init__(self, rig: RigConfig, folder: Path, origin: float | None = None) -> None:
         """`origin` is the zero of the time axis, on the monotonic clock."""
-        self.rig, self.folder = rig, folder
+        self.rig = rig
+        self.folder = folder
         self.origin = time.monotonic() if origin is None else origin
         self.links: dict[str | None, Link] = {}
+        """By ssh destination. None is this machine."""
         self.secrets = Secrets()
         self.secrets.learn(rig.model_dump())
         self.telemetry = Telemetry(folder / "telemetry.jsonl", self.origin)
@@ -36,11 +38,14 @@ class Hosts:
         self.programs = Programs(rig, self.links, self.devices, self.processes)
 
     def connect(self, host: str | None) -> Link:
-        link = self.links[host] = Link.open(self.rig, host, self._on_event)
+        """Start an agent on a host and learn its GPUs. The new link replaces any earlier one."""
+        link = Link.open(self.rig, host, self._on_event)
+        self.links[host] = link
         self.devices.learn(host, link.agent.gpus())
         return link
 
     def close(self) -> None:
+        """Close every link. Each agent then gives its host back, if it has not yet."""
         side_by_side(Link.close, self.links.values())
 
     @property
@@ -48,27 +53,34 @@ class Hosts:
         return [link for link in self.links.values() if not link.lost]
 
     def sample(self) -> None:
-        """Brings the telemetry up to now."""
+        """Bring the telemetry up to now."""
         with contextlib.suppress(RigFault):
             side_by_side(lambda link: link.agent.sample(), self.reachable)
 
     def forget_breach(self) -> None:
-        """A breach ends one launch, and says nothing about what comes after it."""
-        if self.alarm.finding and self.alarm.finding.cause is not Cause.HOST_LOST:
-            with contextlib.suppress(RigFault):
-                side_by_side(lambda link: link.agent.disarm(), self.reachable)
-            self.alarm.finding = next((link.lost for link in self.links.values() if link.lost), None)
+        """Clear the alarm of a breach, which ends only one launch. The alarm of a lost host stays."""
+        finding = self.alarm.finding
+        if finding is None or finding.cause is Cause.HOST_LOST:
+            return
+        with contextlib.suppress(RigFault):
+            side_by_side(lambda link: link.agent.disarm(), self.reachable)
+        losses = [link.lost for link in self.links.values() if link.lost]
+        self.alarm.finding = losses[0] if losses else None
 
     def _on_event(self, link: Link, event: Json) -> None:
         kind = event["event"]
         if kind == "sample":
-            names = [key.partition("#")[0] for key in event["processes"]]
-            processes = dict(zip(names, event["processes"].values(), strict=True))
-            self.telemetry.add(event["t"], self.devices.with_foreign(event["devices"], names), processes)
+            self._add_sample(event)
         elif kind == "deadline":
             self.alarm.past_deadline = True
-        elif kind not in ("breach", "lost"):
+        elif kind in ("breach", "lost"):
+            if self.links.get(link.host) is link:  # else it never connected, and `connect` says so
+                self.alarm.sound(link, event)
+                self.processes.stop_all()  # a launch cannot go on without any one of its processes
+        else:
             self.processes.handle(event)
-        elif self.links.get(link.host) is link:  # else it never connected, and `connect` says so
-            self.alarm.sound(link, event)
-            self.processes.stop_all()  # one rank's end is the whole launch's
+
+    def _add_sample(self, event: Json) -> None:
+        names = [key.partition("#")[0] for key in event["processes"]]  # a key is NAME#NUMBER
+        memory_by_name = dict(zip(names, event["processes"].values(), strict=True))
+        self.telemetry.add(event["t"], self.devices.with_foreign_counts(event["devices"], names), memory_by_name)

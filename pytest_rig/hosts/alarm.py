@@ -10,20 +10,24 @@ from pytest_rig.hosts.link import Link
 
 
 class Alarm:
+    """Set from a link's thread, and raised in the thread of whoever calls `check`."""
+
     def __init__(self, devices: Devices) -> None:
         self.finding: Finding | None = None
         self.breach: Json | None = None
-        """As the agent reported it, with its trace."""
+        """The agent's event of the breach, with the `trace` of the readings before it."""
         self.past_deadline = False
         self._devices = devices
 
     def check(self) -> None:
+        """Raise DeadlineReached or RigFault if the launch has been ended."""
         if self.past_deadline:
             raise DeadlineReached
         if self.finding:
             raise RigFault(self.finding)
 
     def sound(self, link: Link, event: Json) -> None:
+        """Take in a "lost" or a "breach" event. A lost host replaces an earlier finding, and a breach does not."""
         if event["event"] == "lost":
             self.finding = link.lost
         elif not self.finding:
@@ -32,11 +36,15 @@ class Alarm:
 
 
 def _explain(breach: Json, process: str | None) -> Finding:
+    """Turn a "breach" event into a finding against `process`, with a few of the last readings as evidence."""
     device = breach["device"]
     if breach["error"]:
         message = f"{device} could not be read ({breach['error']}), so our processes were killed"
         return Finding(Cause.FLOOR_UNMEASURABLE, message, process)
-    trace = breach["trace"][:: -max(1, len(breach["trace"]) // 5)][::-1]
+    step = max(1, len(breach["trace"]) // 5)
+    trace = reversed(breach["trace"][::-step])  # counted from the end, so that the last reading is among them
     lines = tuple(f"{when - breach['t']:+.3f} s: {free / MIB:.0f} MiB free" for when, free in trace)
     reading = f"{device} fell to {show_size(breach['free'])} free, under its floor of {show_size(breach['floor'])}"
-    return Finding(Cause.FLOOR_BREACHED, f"{reading}; our processes were killed", process, lines)
+    return Finding(
+        Cause.FLOOR_BREACHED, f"{reading}; our processes were killed", process, lines, key=f"floor[{device}]"
+    )

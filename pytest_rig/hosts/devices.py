@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,17 +15,21 @@ from pytest_rig.plan.launch import Launch
 _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.([0-7]))?")
 
 
-def _pci(text: str) -> tuple[int, str, str] | None:
+def parse_pci_address(text: str) -> tuple[int, str, str] | None:
+    """Return the domain, "bus:slot" and function of a PCI address, however it is spelt. None if it is not one."""
     match = _PCI.fullmatch(text.lower())
-    return (int(match[1] or "0", 16), match[2], match[3] or "0") if match else None
+    if match is None:
+        return None
+    domain, bus_and_slot, function = match.groups(default="0")
+    return int(domain, 16), bus_and_slot, function
 
 
 def find_gpu(wanted: str, gpus: Sequence[Json]) -> Json:
-    """By UUID, PCI address, index or a unique part of the name. Raises LookupError with the reason."""
+    """Return the GPU with this UUID, PCI address, index or part of its name. Raises LookupError unless there is one."""
     if wanted.upper().startswith(("GPU-", "AMD-")):
         found = [gpu for gpu in gpus if gpu["uuid"].upper().startswith(wanted.upper())]
-    elif _pci(wanted):
-        found = [gpu for gpu in gpus if _pci(gpu["pci"]) == _pci(wanted)]
+    elif parse_pci_address(wanted):
+        found = [gpu for gpu in gpus if parse_pci_address(gpu["pci"]) == parse_pci_address(wanted)]
     elif re.fullmatch(r"[0-9]{1,2}", wanted):
         found = [gpu for gpu in gpus if gpu["index"] == int(wanted)]
     else:
@@ -37,13 +42,29 @@ def find_gpu(wanted: str, gpus: Sequence[Json]) -> Json:
     raise LookupError(f"no GPU is {wanted!r}; the host has {listed or 'none'}")
 
 
-def visibility(gpus: Sequence[Json]) -> dict[str, str]:
-    """By UUID, because NVML's index is not CUDA's."""
+def visibility(gpus: Sequence[Json], host_gpus: Sequence[Json] = (), *, in_container: bool = False) -> dict[str, str]:
+    """Return the variables that show CUDA and ROCm these cards, and hide the rest of `host_gpus`.
+
+    Cards are named by UUID, because NVML's index is not CUDA's. An AMD card that has none is named by its index.
+    """
     nvidia = [gpu["uuid"] for gpu in gpus if gpu["vendor"] == "nvidia"]
-    amd = [
-        gpu["uuid"] if gpu["uuid"].startswith("GPU-") else str(gpu["index"]) for gpu in gpus if gpu["vendor"] == "amd"
-    ]
-    return {"CUDA_VISIBLE_DEVICES": ",".join(nvidia)} if nvidia else {"ROCR_VISIBLE_DEVICES": ",".join(amd)}
+    amd_cards = [gpu for gpu in gpus if gpu["vendor"] == "amd"]
+    amd_indices = sorted(gpu["index"] for gpu in amd_cards)
+    amd = []
+    for gpu in amd_cards:
+        index = amd_indices.index(gpu["index"]) if in_container else gpu["index"]  # a container has only its own
+        amd.append(gpu["uuid"] if gpu["uuid"].startswith("GPU-") else str(index))
+
+    vendors = {gpu["vendor"] for gpu in (*gpus, *host_gpus)}
+    variables = {}
+    if "nvidia" in vendors:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(nvidia)
+    if "amd" in vendors:
+        variables["ROCR_VISIBLE_DEVICES"] = ",".join(amd)
+    if amd and "nvidia" in vendors:
+        # HIP obeys CUDA's variable too, unless it has its own. That counts among the cards that ROCR's leaves.
+        variables["HIP_VISIBLE_DEVICES"] = ",".join(str(position) for position in range(len(amd)))
+    return variables
 
 
 @dataclass(frozen=True)
@@ -55,78 +76,123 @@ class Device:
 
     @property
     def name(self) -> str:
+        """As in reports and metrics: "host", "gpu0" or "amd1", followed by "@HOST" unless it is on this machine."""
         if self.gpu is None:
             kind = "host"
+        elif self.gpu["vendor"] == "nvidia":
+            kind = f"gpu{self.gpu['index']}"
         else:
-            kind = f"{'gpu' if self.gpu['vendor'] == 'nvidia' else 'amd'}{self.gpu['index']}"
+            kind = f"amd{self.gpu['index']}"
         return f"{kind}@{self.host}" if self.host else kind
 
 
 class Devices:
+    """Matches what rigs.toml says of each process's memory with the GPUs that the agents found."""
+
     def __init__(self, rig: RigConfig) -> None:
         self.gpus: dict[str | None, list[Json]] = {}
         """By host."""
         self._rig = rig
-        self._nvml_trouble: dict[str | None, str | None] = {}
+        self._nvml_errors: dict[str | None, str | None] = {}
 
     def learn(self, host: str | None, found: Json) -> None:
-        self.gpus[host], self._nvml_trouble[host] = found["gpus"], found["nvml"]
+        """Keep an agent's answer to `gpus`."""
+        self.gpus[host] = found["gpus"]
+        self._nvml_errors[host] = found["nvml"]
 
     def gpus_of(self, process: ServerProcess | WorkerProcess) -> list[Json]:
-        gpus = self.gpus[process.host]
+        """Return the GPUs that a process's `gpu` names, or all of its host's if it has only `memory`.
+
+        Raises RigFault if a name fits no GPU, or several.
+        """
+        host_gpus = self.gpus[process.host]
+        if not process.gpu:
+            return host_gpus if process.memory else []
         try:
-            return [find_gpu(wanted, gpus) for wanted in process.gpu] or (gpus if process.memory else [])
+            return [find_gpu(wanted, host_gpus) for wanted in process.gpu]
         except LookupError as error:
-            problem = f"{self._rig.where(f'{self._rig.key_of(process)}.gpu')}: {error}"
-            problem += "" if gpus else f" (NVML: {self._nvml_trouble[process.host]})"
-            fix = None if gpus else "run this rig on its own machine"
+            key = f"{self._rig.key_of(process)}.gpu"
+            problem = f"{self._rig.where(key)}: {error}"
+            fix = None
+            if not host_gpus:
+                problem += f" (NVML: {self._nvml_errors[process.host]})"
+                fix = "run this rig on its own machine"
             raise unfit(Cause.FLOOR_UNMEASURABLE, problem, process.name, fix=fix) from None
 
     def is_unified(self, process: ServerProcess | WorkerProcess) -> bool:
+        """Tell whether a process's GPU uses the host's memory."""
         return process.memory == "unified" or any(gpu["unified"] for gpu in self.gpus_of(process))
 
     def of(self, process: ServerProcess | WorkerProcess) -> list[Device]:
-        own = [] if self.is_unified(process) else [Device(process.host, gpu) for gpu in self.gpus_of(process)]
-        return own or [Device(process.host)]
+        """Return the devices that a process's `floor` guards: its cards that have memory, or else its host."""
+        devices = []
+        if process.memory != "unified":
+            devices = [Device(process.host, gpu) for gpu in self.gpus_of(process) if not gpu["unified"]]
+        if not devices or self.is_unified(process):
+            devices.append(Device(process.host))
+        return devices
 
     def user_of(self, host: str | None, device: str) -> str | None:
-        here = self._rig.owned_on(host)
-        users = [process for process in here if device in (each.name for each in self.of(process))]
-        return next((process.name for process in users or here), None)
+        """Return the name of the first process that uses a device, or else that of the first on its host."""
+        processes = self._rig.owned_on(host)
+        for process in processes:
+            if any(own.name == device for own in self.of(process)):
+                return process.name
+        return processes[0].name if processes else None
 
     def watch_list(self, host: str | None) -> list[Json]:
-        here = self._rig.owned_on(host)
-        unified = [process for process in here if self.is_unified(process)]
-        shared = {gpu["uuid"]: gpu for process in unified for gpu in self.gpus_of(process)}
-        devices = {device.name: device for process in here for device in self.of(process) if device.gpu}
-        return [
-            {"name": Device(host).name, "gpu": None, "unified": bool(unified), "unified_gpus": list(shared.values())},
-            *({"name": name, "gpu": d.gpu, "unified": False, "unified_gpus": []} for name, d in devices.items()),
+        """Return the devices that a host's agent must poll: the host's memory first, and then each card of ours."""
+        is_unified = False
+        unified_gpus = {}
+        cards = {}
+        for process in self._rig.owned_on(host):
+            is_unified = is_unified or self.is_unified(process)
+            for gpu in self.gpus_of(process):
+                if process.memory == "unified" or gpu["unified"]:
+                    unified_gpus[gpu["uuid"]] = gpu
+                else:
+                    cards[Device(host, gpu).name] = gpu
+        watched: list[Json] = [
+            {"name": Device(host).name, "gpu": None, "unified": is_unified, "unified_gpus": list(unified_gpus.values())}
         ]
+        for name, gpu in cards.items():
+            watched.append({"name": name, "gpu": gpu, "unified": False, "unified_gpus": []})
+        return watched
 
     def floors(self, launch: Launch) -> dict[str, int]:
-        """By device. Of processes that share one, the highest floor counts.
-
-        Managed memory fills a card and then pages to the host, so it is the host's memory that can run out.
-        """
+        """Return a launch's floors in bytes, by device. Of processes that share a device, the highest floor counts."""
         floors: dict[str, int] = {}
+
+        def raise_floor(device: Device, floor: int) -> None:
+            floors[device.name] = max(floors.get(device.name, 0), floor)
+
         for process in launch.owned:
             for device in self.of(process.config):
-                floor = 0 if device.gpu and process.has_managed_memory else process.floor
-                floors[device.name] = max(floors.get(device.name, 0), floor)
-                if device.gpu:
-                    memory = Device(process.host).name
-                    floors[memory] = max(floors.get(memory, 0), launch.host_floor)
+                if device.gpu is None:
+                    raise_floor(device, process.floor)
+                    continue
+                # Managed memory fills a card and then pages to the host, so only the host's memory can run out.
+                raise_floor(device, 0 if process.has_managed_memory else process.floor)
+                raise_floor(Device(process.host), launch.host_floor)
         return floors
 
     def floors_on(self, host: str | None, floors: Mapping[str, int]) -> dict[str, int]:
+        """Return the floor of each device that a host's agent polls, with 0 for one that `floors` lacks."""
         return {device["name"]: floors.get(device["name"], 0) for device in self.watch_list(host)}
 
-    def with_foreign(self, readings: Mapping[str, Json], running: Sequence[str]) -> dict[str, Json]:
-        """NVML's pids mean nothing in a container, so others' processes are told from ours by number alone."""
-        on_gpus = [p for p in self._rig.processes if p.gpu or p.memory for name in running if name == p.name]
-        ours = [device.name for process in on_gpus for device in self.of(process)]
-        return {
-            name: reading | ({"foreign": max(0, reading["clients"] - ours.count(name))} if "clients" in reading else {})
-            for name, reading in readings.items()
-        }
+    def with_foreign_counts(self, readings: Mapping[str, Json], running: Sequence[str]) -> dict[str, Json]:
+        """Return the readings, with each card's number of `foreign` processes. `running` names ours.
+
+        NVML's pids mean nothing in a container, so it is the card's number of clients less our own.
+        """
+        ours: collections.Counter[str] = collections.Counter()
+        for process in self._rig.processes:
+            if (process.gpu or process.memory) and process.name in running:
+                for device in self.of(process):
+                    ours[device.name] += running.count(process.name)
+        completed = {}
+        for name, reading in readings.items():
+            completed[name] = dict(reading)
+            if "clients" in reading:
+                completed[name]["foreign"] = max(0, reading["clients"] - ours[name])
+        return completed

@@ -1,4 +1,4 @@
-"""How a program is started. Boot, watch and the scenarios know none of it."""
+"""How a build's programs are found and started. Booting, watching and the checks know none of it."""
 
 from __future__ import annotations
 
@@ -17,21 +17,24 @@ from pytest_rig.plan.launch import ProcessPlan
 
 
 class Launcher(Protocol):
-    def find(self, names: Sequence[str]) -> str | None:
-        """The path of the first of these programs that the build has."""
+    """One build on one host: a folder of programs, or a container image."""
 
-    def start(self, plan: ProcessPlan, command: Command, log_path: Path | None) -> Process: ...
+    def find(self, names: Sequence[str]) -> str | None:
+        """Return the path of the first of these programs that the build has."""
+
+    def start(self, plan: ProcessPlan, command: Command, log_path: Path | None) -> Process:
+        """Start a command. Without a `log_path`, its output is kept in the process that is returned."""
 
     def identify(self, process: Process, program: str) -> Identity:
-        """From the running process, so that neither a wrapper nor a library path can hide a stale file."""
+        """Hash the files that a running process has loaded, so that no wrapper or library path can hide a stale one."""
 
     def contents(self, program: str) -> object:
-        """Known before anything runs, and equal only for builds that are sure to run the same code."""
+        """Return a value that is equal only for builds that are sure to run the same code. Nothing is run for it."""
 
 
 @dataclasses.dataclass
 class Native:
-    """A program in a folder of the host."""
+    """The `Launcher` for a build in a folder of the host."""
 
     link: Link
     processes: Processes
@@ -40,24 +43,33 @@ class Native:
     def find(self, names: Sequence[str]) -> str | None:
         suffix = self.link.facts["conventions"]["program_suffix"]
         paths = [posixpath.join(self.folder, name + suffix) for name in names]
-        found = zip(paths, self.link.agent.inspect(paths), strict=True)
-        return next((path for path, facts in found if facts and facts["executable"]), None)
+        for path, facts in zip(paths, self.link.agent.inspect(paths), strict=True):
+            if facts and facts["executable"]:
+                return path
+        return None
 
     def start(self, plan: ProcessPlan, command: Command, log_path: Path | None) -> Process:
         return self.processes.start(command, log_path)
 
     def identify(self, process: Process, program: str) -> Identity:
-        link, facts = self.link, self.link.agent.describe(process.key)
+        link = self.link
+        facts = link.agent.describe(process.key)
         libraries = [path for path in facts["mapped"] if is_own_library(posixpath.basename(path))]
-        paths = list(dict.fromkeys([facts["exe"], program, *link.agent.aliases(libraries, self.folder), *libraries]))
+        library_links = link.agent.aliases(libraries, self.folder)
+        paths = list(dict.fromkeys([facts["exe"], program, *library_links, *libraries]))
         files = dict(zip(paths, link.agent.digests(paths), strict=True))
         return Identity(process.name, link.host, link.facts["about"]["machine"], facts["exe"], files, facts["env"])
 
     def contents(self, program: str) -> object:
-        """A script or a lone launcher may lead anywhere."""
+        """Return the digests of the program and of the libraries beside it.
+
+        A script, or a program without libraries, may run code from anywhere. Then only the folder's path is returned.
+        """
         libraries = [name for name in self.link.agent.listing(folder=self.folder) if is_own_library(name)]
         (facts,) = self.link.agent.inspect(paths=[program])
         magic = self.link.facts["conventions"]["program_magic"]
-        if not libraries or not facts or not (facts["magic"] or "").startswith(magic):
+        is_binary = facts is not None and (facts["magic"] or "").startswith(magic)
+        if not libraries or not is_binary:
             return self.folder
-        return self.link.agent.digests(paths=[program, *(posixpath.join(self.folder, name) for name in libraries)])
+        library_paths = [posixpath.join(self.folder, name) for name in libraries]
+        return self.link.agent.digests(paths=[program, *library_paths])

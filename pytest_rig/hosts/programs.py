@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import ipaddress
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from pytest_rig.hosts.images import Image
 from pytest_rig.hosts.launchers import Launcher, Native
 from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.processes import Process, Processes
+from pytest_rig.hosts.vulkan import Vulkan
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.programs import SERVER, WORKER
 from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Binding, Command, environment, wanted_address
@@ -23,90 +25,144 @@ from pytest_rig.plan.launch import ProcessPlan
 
 
 class Programs:
-    """`names` are those of a tool in a process's build. Without them, the process's own program is meant."""
+    """Finds and runs the programs of each process's build.
+
+    Where a method takes `names`, they are the spellings of a tool of that build, such as llama-bench. Without them,
+    the process's own program is meant.
+    """
 
     def __init__(
         self, rig: RigConfig, links: Mapping[str | None, Link], devices: Devices, processes: Processes
     ) -> None:
-        self._rig, self._links, self._devices, self._processes = rig, links, devices, processes
+        self._rig = rig
+        self._links = links
+        self._devices = devices
+        self._processes = processes
+        self._vulkan = Vulkan(rig, links, devices, processes)
         self._abilities: dict[tuple[str | None, str, str], Abilities] = {}
         self._images: dict[tuple[Link, str], Image] = {}
-        self._symbols: dict[str, list[str]] = {}
-        self._looking = threading.Lock()
+        self._images_lock = threading.Lock()
+        self._symbols_by_digest: dict[str, list[str]] = {}
 
     def launcher(self, plan: ProcessPlan) -> Launcher:
+        """Return what starts the programs of a process's build."""
         link = self._links[plan.host]
         if not plan.image:
             return Native(link, self._processes, link.path(plan.bin))
-        with self._looking:
-            if (key := (link, plan.image)) not in self._images:
+        key = (link, plan.image)
+        with self._images_lock:
+            if key not in self._images:
                 self._images[key] = Image(self._rig, link, self._processes, self._devices, plan)
         return self._images[key]
 
     def identify(self, plan: ProcessPlan, process: Process, program: str) -> Identity:
+        """Return the digests of the files that a running process has loaded."""
         identity = self.launcher(plan).identify(process, program)
-        if identity.places:  # a container's files go with it
+        if identity.places:  # a container's files go when it does, so read their symbols now
             self.symbols(identity)
         return identity
 
     def symbols(self, identity: Identity) -> set[str]:
-        """Those of the rig's `build.symbols` that the files define."""
-        agent, names = self._links[identity.host].agent, list(self._rig.build.symbols)
+        """Return those of the rig's `build.symbols` that a process's files define. Each file is read only once."""
+        agent = self._links[identity.host].agent
+        wanted = list(self._rig.build.symbols)
+        defined: set[str] = set()
         for path, digest in identity.files.items():
-            if names and digest and digest not in self._symbols:
-                self._symbols[digest] = agent.symbols([identity.places.get(path, path)], names)
-        return {name for digest in identity.files.values() for name in self._symbols.get(digest or "", ())}
+            if not wanted or not digest:
+                continue
+            if digest not in self._symbols_by_digest:
+                self._symbols_by_digest[digest] = agent.symbols([identity.places.get(path, path)], wanted)
+            defined.update(self._symbols_by_digest[digest])
+        return defined
 
     def locate(self, plan: ProcessPlan, names: Sequence[str] | None = None) -> str:
-        names = names or (WORKER if plan.flags.worker else SERVER)
-        if program := self.launcher(plan).find(names):
+        """Return a program's path on its host. Raises RigFault if the build lacks it."""
+        if not names:
+            names = WORKER if plan.flags.worker else SERVER
+        program = self.launcher(plan).find(names)
+        if program:
             return program
-        problem = f"no executable {names[0]} in {plan.bin}" + (f" on {plan.host}" if plan.host else "")
+        problem = f"no executable {names[0]} in {plan.bin}"
+        if plan.host:
+            problem += f" on {plan.host}"
         fix = "build it (-DGGML_RPC=ON for workers), or name the folder that holds it"
         raise unfit(Cause.WRONG_BUILD, f"{self._rig.where(plan.bin_key)}: {problem}", plan.name, fix=fix)
 
     def binding(self, plan: ProcessPlan, names: Sequence[str] | None = None, port: int = 0) -> Binding:
-        program, facts = self.locate(plan, names), self._links[plan.host].facts
+        """Return what a command needs to know of its host: the program, its address, its cards and its folders.
+
+        Raises RigFault if one of them cannot be had, or if the launch would see a card that no floor guards.
+        """
+        program = self.locate(plan, names)
+        facts = self._links[plan.host].facts
+        gpu_env = self._cuda_and_rocm_variables(plan)
+        binding = Binding(
+            program=program,
+            address=wanted_address(plan) or self._default_address(plan),
+            port=str(port),
+            scratch=facts["scratch"],
+            gpu_env=gpu_env,
+            base_env=facts["env"],
+            home=facts["home"],
+            abilities=self._abilities.get((plan.host, plan.bin, program)),
+            config_home=facts["conventions"]["config_home"],
+        )
+        vulkan_env = self._vulkan.variables(plan, environment(plan, binding))
+        return dataclasses.replace(binding, gpu_env=gpu_env | vulkan_env)
+
+    def _cuda_and_rocm_variables(self, plan: ProcessPlan) -> dict[str, str]:
         gpus = self._devices.gpus_of(plan.config)
-        gpu_env = visibility(gpus) if plan.config.gpu else {} if plan.config.memory else NO_GPU
-        address = wanted_address(plan) or self._default_address(plan)
-        abilities = self._abilities.get((plan.host, plan.bin, program))
-        places = facts["scratch"], gpu_env, facts["env"], facts["home"]
-        return Binding(program, address, str(port), *places, abilities, facts["conventions"]["config_home"])
+        if plan.config.gpu:
+            return visibility(gpus, self._devices.gpus[plan.host], in_container=bool(plan.image))
+        if plan.config.memory:
+            return {}
+        return dict(NO_GPU)
 
     def _default_address(self, plan: ProcessPlan) -> str:
-        """A worker away from its server listens where ssh found its host, unless that address is public."""
+        """Return where a process listens if the rig does not say.
+
+        Beside the server that is loopback. Elsewhere it is its host's end of the ssh connection, unless that is public.
+        """
         rig = self._rig
         if plan.host == rig.server.host:
             return LOOPBACK
-        ends = self._links[plan.host or rig.server.host].facts["ssh_connection"]
+        # SSH_CONNECTION holds our address and port, and then the remote host's. A worker on this machine has no
+        # connection of its own, so it takes our end of the server's.
+        connection = self._links[plan.host or rig.server.host].facts["ssh_connection"]
         with contextlib.suppress(ValueError, IndexError):
-            address = ipaddress.IPv4Address(ends[2 if plan.host else 0])
+            address = ipaddress.IPv4Address(connection[2 if plan.host else 0])
             if not address.is_global:
                 return str(address)
-        problem = f"{rig.where(f'{rig.key_of(plan.config)}.address')} is missing"
-        raise unfit(Cause.RIG_UNFIT, problem, fix="give the address at which the server finds this worker")
+        key = f"{rig.key_of(plan.config)}.address"
+        fix = "give the address at which the server finds this worker"
+        raise unfit(Cause.RIG_UNFIT, f"{rig.where(key)} is missing", fix=fix)
 
     def abilities(self, plan: ProcessPlan, names: Sequence[str] | None = None) -> Abilities:
+        """Return what a program can do, from its --help, which is run once. Raises RigFault if it does not run."""
         binding = self.binding(plan, names)
-        if binding.abilities is None:
-            asked = self.ask(plan, binding, ["--help"])
-            if "--help" not in asked.output:
-                problem = f"{self._rig.where(plan.bin_key)}: {binding.program} does not run: --help {asked.ending}"
+        if binding.abilities is not None:
+            return binding.abilities
+        asked = self.ask(plan, binding, ["--help"])
+        if "--help" not in asked.output:
+            problem = f"{self._rig.where(plan.bin_key)}: {binding.program} does not run: --help {asked.ending}"
+            fix = None
+            if asked.missing or "shared librar" in asked.output:
                 variable = self._links[plan.host].facts["conventions"]["library_path"]
-                lacks_library = asked.missing or "shared librar" in asked.output
-                fix = f"if it needs {variable}, set that in `env`" if lacks_library else None
-                raise unfit(Cause.WRONG_BUILD, problem, plan.name, asked.output.splitlines()[-3:], fix=fix)
-            self._abilities[plan.host, plan.bin, binding.program] = Abilities(asked.output)
-        return self._abilities[plan.host, plan.bin, binding.program]
+                fix = f"if it needs {variable}, set that in `env`"
+            raise unfit(Cause.WRONG_BUILD, problem, plan.name, asked.output.splitlines()[-3:], fix=fix)
+        abilities = Abilities(asked.output)
+        self._abilities[plan.host, plan.bin, binding.program] = abilities
+        return abilities
 
     def ask(self, plan: ProcessPlan, binding: Binding, words: Sequence[str], **env: str) -> Process:
-        """For --help and the like. No GPU is shown to it, since the rig may not be ours yet."""
+        """Run a program with --help or the like, to its end. It is shown no GPU, since the rig may not be ours yet."""
         command = Command(plan.name, plan.host, [binding.program, *words], environment(plan, binding) | NO_GPU | env)
         return self.run(plan, command, timeout=60)
 
     def start(self, plan: ProcessPlan, command: Command, log_path: Path | None = None) -> Process:
+        """Start a command of a process's build, and return without waiting for it."""
         return self.launcher(plan).start(plan, command, log_path)
 
     def run(self, plan: ProcessPlan, command: Command, timeout: float) -> Process:
+        """Run a command of a process's build to its end, under the floor, with its output kept in the result."""
         return self._processes.finish(self.start(plan, command), timeout)

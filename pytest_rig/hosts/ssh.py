@@ -34,9 +34,10 @@ _OPTIONS = (
 _LOGIN_TIMEOUT = 30.0
 
 
-def _as_a_command(python: str) -> str:
-    """PowerShell takes a word that begins with a quote for text, so a Windows path is quoted only where it must be."""
+def _quote_program(python: str) -> str:
+    """Return a program's path as the first word of a command, quoted for the login shell that the path suggests."""
     if has_drive(python):
+        # PowerShell takes a word that begins with a quote for text, so only the parts that need it are quoted.
         return re.sub(r"[^\w:\\.-]+", r'"\g<0>"', python.replace("/", "\\"))
     home = "~/" if python.startswith("~/") else ""
     return home + shlex.quote(python.removeprefix(home))
@@ -44,36 +45,42 @@ def _as_a_command(python: str) -> str:
 
 @dataclass(frozen=True)
 class Ssh:
+    """How to reach one host, and its Python."""
+
     destination: str
     args: Sequence[str]
     python: str
-    patience: float
-    """Of silence. ssh itself gives up later, which matters only once pytest is gone."""
+    link_timeout: float
+    """Seconds of silence after which we give the host up. ssh waits longer, which matters once pytest is gone."""
 
     def client(self, *options: str) -> list[str]:
-        fixed = (*_OPTIONS, f"ServerAliveInterval={math.ceil(self.patience)}")
-        words = [word for option in fixed for word in ("-o", option)]
+        """Return ssh's command line up to the destination: our fixed options, these, and then the user's."""
+        words = []
+        for option in (*_OPTIONS, f"ServerAliveInterval={math.ceil(self.link_timeout)}"):
+            words += ["-o", option]
         return ["ssh", "-T", *words, *options, *self.args, "--", self.destination]
 
     def argv(self, code: str, *options: str) -> list[str]:
-        """Runs Python code on the host. No word of a launch ever meets the host's shell: the agent starts those."""
+        """Return the command line that runs Python code on the host. Nothing else of ours meets the host's shell."""
         _, *switches, code = python_argv(self.python, code)
-        return [*self.client(*options), " ".join([_as_a_command(self.python), *switches, f'"{code}"'])]
+        remote_command = " ".join([_quote_program(self.python), *switches, f'"{code}"'])
+        return [*self.client(*options), remote_command]
 
-    def cancel(self, rule: str) -> None:
-        """If the user's shared connection carried a forward, it would keep it for as long as it lives."""
+    def cancel_forward(self, rule: str) -> None:
+        """Remove a forward from the user's shared connection, if there is one: it would keep the forward for life."""
 
         def ask(argv: Sequence[str]) -> str:
             return subprocess.run(argv, input="", capture_output=True, errors="replace", timeout=5).stdout
 
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            if shared := re.search(r"^controlpath (.+)", ask(self.client("-G")), re.MULTILINE):
+            shared = re.search(r"^controlpath (.+)", ask(self.client("-G")), re.MULTILINE)
+            if shared:
                 # Without the config, or the forwards that it names would be cancelled too.
                 ask(["ssh", "-F", os.devnull, "-S", shared[1].replace("%", "%%"), "-O", "cancel", "-L", rule, "host"])
 
 
-def detached(argv: Sequence[str], stderr: int | IO[bytes] = subprocess.PIPE) -> subprocess.Popen[bytes]:
-    """Outside pytest's process group and a CI runner's clean-up. It ends when its stdin does."""
+def start_detached(argv: Sequence[str], stderr: int | IO[bytes] = subprocess.PIPE) -> subprocess.Popen[bytes]:
+    """Start a process that neither Ctrl-C nor a CI runner's clean-up reaches. It must end when its stdin closes."""
     env = {name: value for name, value in os.environ.items() if name != "RUNNER_TRACKING_ID"}
     if argv[0] == "ssh":
         env["SSH_ASKPASS_REQUIRE"] = "never"  # the ssh that reaches a jump host does not inherit BatchMode
@@ -81,8 +88,8 @@ def detached(argv: Sequence[str], stderr: int | IO[bytes] = subprocess.PIPE) -> 
     return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=stderr, env=env, start_new_session=True)
 
 
-def kill(ssh: subprocess.Popen[bytes]) -> None:
-    """With its proxy command, which would otherwise go on waiting for a dead link."""
+def kill_group(ssh: subprocess.Popen[bytes]) -> None:
+    """Kill a process from `start_detached`, and with it ssh's proxy command, which would wait on a dead link."""
     if ssh.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(ssh.pid, signal.SIGKILL)
@@ -92,36 +99,42 @@ class Forward:
     """A port here that leads to one on the host, so that a remote server can stay on its loopback."""
 
     def __init__(self, ssh: Ssh, address: str, port: int, timeout: float) -> None:
+        """Open a forward to `address` and `port`, as the host sees them. Raises RigFault if it does not work."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port: int = probe.getsockname()[1]
-        self._ssh, self._rule = ssh, f"127.0.0.1:{self.port}:[{address}]:{port}"
+        self._ssh = ssh
+        self._rule = f"127.0.0.1:{self.port}:[{address}]:{port}"
         self._closed = threading.Event()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # Like the agent, the far end leaves when stdin closes or heartbeats stop.
+        # Like the agent, the far end exits when stdin closes or heartbeats stop. It has to be one line, so it
+        # reads stdin in `iter`, and uses faulthandler as a timer that each heartbeat sets anew.
         hold = (
             "import faulthandler,os;print('');print('forwarding');sys.stdout.flush();"
             f"all(iter(lambda:faulthandler.dump_traceback_later({timeout},exit=True) or os.read(0,4096),None))"
         )
         # A forward in the user's config may well be taken, by their own session. Only ours has to work.
         options = ("-o", "ExitOnForwardFailure=no", "-o", "LogLevel=INFO", "-L", self._rule)
-        self._process = detached(ssh.argv(hold, *options), self._log)
-        self._heart = in_background(self._beat, min(1.0, timeout / 4))
+        self._process = start_detached(ssh.argv(hold, *options), self._log)
+        self._heartbeats = in_background(self._send_heartbeats, min(1.0, timeout / 4))
         try:
-            if problem := self._problem(timeout):
-                raise RigFault.of(problem[0], f"{ssh.destination}: cannot forward port {port}: {problem[1]}")
+            problem = self._problem(timeout)
+            if problem:
+                cause, reason = problem
+                raise RigFault.of(cause, f"{ssh.destination}: cannot forward port {port}: {reason}")
         except BaseException:
             self.close()
             raise
 
-    def _beat(self, interval: float) -> None:
+    def _send_heartbeats(self, interval: float) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError):
             while not self._closed.wait(interval):
                 os.write(self._process.stdin.fileno(), b"\n")
 
     def _problem(self, timeout: float) -> tuple[Cause, str] | None:
+        """Wait for the login and try the forward. Returns the cause and the reason if it does not work."""
         assert self._process.stdout
-        timer = threading.Timer(max(timeout, _LOGIN_TIMEOUT), kill, [self._process])
+        timer = threading.Timer(max(timeout, _LOGIN_TIMEOUT), kill_group, [self._process])
         timer.daemon = True
         timer.start()
         try:
@@ -129,18 +142,19 @@ class Forward:
         finally:
             timer.cancel()
         if not ready:
-            return Cause.HOST_LOST, self._said().rpartition("\n")[2] or "no answer"
-        if f"cannot listen to port: {self.port}" in self._said():
+            return Cause.HOST_LOST, self._stderr().rpartition("\n")[2] or "no answer"
+        if f"cannot listen to port: {self.port}" in self._stderr():
             return Cause.PORT_IN_USE, f"port {self.port} on this machine was taken at the last moment"
         # Whether sshd allows it shows only at the first connection.
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port), timeout) as probe:
             probe.shutdown(socket.SHUT_WR)
             probe.recv(1)
-        if "administratively prohibited" in self._said():
+        if "administratively prohibited" in self._stderr():
             return Cause.RIG_UNFIT, "its sshd forbids that; set AllowTcpForwarding to yes or local there"
         return None
 
-    def _said(self) -> str:
+    def _stderr(self) -> str:
+        """Return what ssh has written to stderr so far."""
         return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").strip()
 
     @property
@@ -148,11 +162,12 @@ class Forward:
         return self._process.poll() is None
 
     def close(self) -> None:
+        """End the forward. A second call does nothing."""
         if self._closed.is_set():
             return
         self._closed.set()
-        kill(self._process)
-        self._heart.join()
+        kill_group(self._process)
+        self._heartbeats.join()
         with self._process, self._log:
-            pass
-        self._ssh.cancel(self._rule)
+            pass  # leaving the block closes the pipes and the log, and reaps ssh
+        self._ssh.cancel_forward(self._rule)

@@ -32,7 +32,10 @@ _KNOWN = {
 
 
 def status_of(code: int | None) -> Status | None:
-    """A router gives its child's as a negative number. None for an ordinary status, and for a signal."""
+    """Return what an exit code means if it is one of Windows' exceptions. None for an ordinary code or a signal.
+
+    The code may be signed: a router reports its child's as a negative number.
+    """
     if code is None or -256 < code < 0xC0000000:
         return None
     return _KNOWN.get(code & 0xFFFFFFFF, Status("an exception"))

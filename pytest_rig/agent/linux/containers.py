@@ -21,113 +21,167 @@ from ..wire import MARK, Json, Outbox, Refusal
 from . import procfs
 from .children import Child, kill_family, send
 
-_PATIENCE = 60
+_ENGINE_TIMEOUT = 60
+_ENGINE_FAILED = 125
 
 
-def _ask(engine: str, *words: str, timeout: float | None = _PATIENCE) -> subprocess.CompletedProcess[str]:
+def _ask(engine: str, *words: str, timeout: float | None = _ENGINE_TIMEOUT) -> subprocess.CompletedProcess[str]:
+    """Run a command of the engine. If it cannot be run or hangs, that is returned as an ordinary failure."""
     argv = [engine, *words]
     try:
         return subprocess.run(argv, input="", capture_output=True, errors="replace", timeout=timeout)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(argv, 125, "", str(error))
+        return subprocess.CompletedProcess(argv, _ENGINE_FAILED, "", str(error))
 
 
-def _last_line(done: subprocess.CompletedProcess[str]) -> str:
+def _last_error_line(done: subprocess.CompletedProcess[str]) -> str:
     return done.stderr.strip().rpartition("\n")[2]
 
 
 def find_image(engines: list[str], name: str, pull: bool) -> Json:
-    """In the first engine that has it. An engine that does not answer is named, since it may well have it."""
-    found = [path for path in map(shutil.which, engines) if path]
-    if not found:
+    """Describe an image from the first of the engines that has it. With `pull`, one that none has is fetched.
+
+    Raises Refusal otherwise. If no engine answers at all, that is the reason given, since it may well have the image.
+    """
+    installed = [path for path in map(shutil.which, engines) if path]
+    if not installed:
         raise Refusal("rig-unfit", f"{' or '.join(engines)} is not installed, and the image {name} needs it")
-    for engine in found:
-        if not (done := _ask(engine, "image", "inspect", name)).returncode:
-            return _image(engine, json.loads(done.stdout)[0])
-    answers = {engine: _ask(engine, "images", "--quiet") for engine in found}
-    if not (working := [engine for engine in found if not answers[engine].returncode]):
-        raise Refusal("rig-unfit", f"{found[0]} does not answer: {_last_line(answers[found[0]])}")
+    for engine in installed:
+        inspected = _ask(engine, "image", "inspect", name)
+        if inspected.returncode == 0:
+            return _describe_image(engine, json.loads(inspected.stdout)[0])
+    answers = {engine: _ask(engine, "images", "--quiet") for engine in installed}
+    working = [engine for engine in installed if answers[engine].returncode == 0]
+    if not working:
+        raise Refusal("rig-unfit", f"{installed[0]} does not answer: {_last_error_line(answers[installed[0]])}")
     if not pull:
         raise Refusal("wrong-build", f"{working[0]} has no image {name}; pull it, or set containers.pull = true")
-    if (done := _ask(working[0], "pull", name, timeout=None)).returncode:
-        raise Refusal("wrong-build", f"the image {name} could not be pulled: {_last_line(done)}")
+    pulled = _ask(working[0], "pull", name, timeout=None)
+    if pulled.returncode != 0:
+        raise Refusal("wrong-build", f"the image {name} could not be pulled: {_last_error_line(pulled)}")
     return find_image(working[:1], name, pull=False)
 
 
-def _image(engine: str, facts: Json) -> Json:
-    config, is_podman = facts.get("Config") or {}, "podman" in _ask(engine, "--version").stdout.lower()
-    is_rootless = bool(os.getuid()) and (is_podman or "rootless" in _ask(engine, "info").stdout)
+def _describe_image(engine: str, inspected: Json) -> Json:
+    """Return what we need to know of an image and of its engine, from the output of `image inspect`."""
+    config = inspected.get("Config") or {}
+    is_podman = "podman" in _ask(engine, "--version").stdout.lower()  # `docker` may be podman under another name
+    is_rootless = os.getuid() != 0 and (is_podman or "rootless" in _ask(engine, "info").stdout)
+    # An image that was built here has no digest from a registry.
+    digests = inspected.get("RepoDigests") or [inspected.get("Digest") or inspected["Id"]]
     return {
         "engine": engine,
         "is_podman": is_podman,
         "is_rootless": is_rootless,
-        "id": facts["Id"].rpartition(":")[2],
-        "digest": (facts.get("RepoDigests") or [facts.get("Digest") or facts["Id"]])[0].rpartition("@")[2],
+        "id": inspected["Id"].rpartition(":")[2],
+        "digest": digests[0].rpartition("@")[2],
         "command": (config.get("Entrypoint") or []) + (config.get("Cmd") or []),
         "workdir": config.get("WorkingDir") or "/",
     }
 
 
-def _fields(*fields: str) -> str:
-    """Both engines read such an option as a row of CSV."""
+def _csv_row(*fields: str) -> str:
+    """Join the fields of --mount or --gpus. Both engines read those as CSV, so a comma in a path is safe."""
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(fields)
     return row.getvalue()
 
 
-def _gpus(image: Json, gpus: list[Json]) -> list[str]:
-    nvidia = [gpu["uuid"] for gpu in gpus if gpu["vendor"] == "nvidia"]
-    words = ["--device=/dev/kfd"] * (len(nvidia) < len(gpus) and os.path.exists("/dev/kfd"))
-    words += ["--device=/dev/dri"] * (len(nvidia) < len(gpus))
-    if not nvidia:
-        return [*words, "--env=NVIDIA_VISIBLE_DEVICES=void"]  # an image asks for all, and a runtime may oblige
-    if image["is_podman"]:
-        return words + [f"--device=nvidia.com/gpu={uuid}" for uuid in nvidia]
-    return [*words, "--gpus", _fields(f"device={','.join(nvidia)}")]
-
-
-def _as_this_user(image: Json) -> list[str]:
-    """With the groups that open a GPU, and the limits that a native process would have."""
-    if image["is_rootless"]:
-        words = ["--user=0:0", *["--group-add=keep-groups"] * (image["is_podman"] and bool(shutil.which("crun")))]
+def _gpu_options(image: Json, gpus: list[Json]) -> list[str]:
+    """Return the options that give a container these cards and no others."""
+    options = []
+    amd_cards = [gpu for gpu in gpus if gpu["vendor"] == "amd"]
+    if amd_cards and os.path.exists("/dev/kfd"):
+        options.append("--device=/dev/kfd")
+    for card in amd_cards:
+        # Not the whole of /dev/dri: Vulkan would use every card there.
+        for node in sorted(os.listdir(f"{card['folder']}/drm")):
+            if node.startswith(("card", "renderD")):
+                options.append(f"--device=/dev/dri/{node}")
+    nvidia_uuids = [gpu["uuid"] for gpu in gpus if gpu["vendor"] == "nvidia"]
+    if not nvidia_uuids:
+        options.append("--env=NVIDIA_VISIBLE_DEVICES=void")  # an image asks for all, and a runtime may oblige
+    elif image["is_podman"]:
+        options += [f"--device=nvidia.com/gpu={uuid}" for uuid in nvidia_uuids]
     else:
-        words = [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
-    most = int(procfs.read("/proc/sys/kernel/pid_max") or 32768)  # podman lowers its own limit to this
-    processes = (most if limit < 0 else min(limit, most) for limit in resource.getrlimit(resource.RLIMIT_NPROC))
-    words.append("--ulimit=nofile={}:{}".format(*resource.getrlimit(resource.RLIMIT_NOFILE)))
-    words.append("--ulimit=nproc={}:{}".format(*processes))
-    return words
+        options += ["--gpus", _csv_row(f"device={','.join(nvidia_uuids)}")]
+    return options
+
+
+def _user_options(image: Json) -> list[str]:
+    """Return the options that run a container as this user, with the groups that open a GPU."""
+    if not image["is_rootless"]:
+        groups = [f"--group-add={group}" for group in os.getgroups()]
+        return [f"--user={os.getuid()}:{os.getgid()}", *groups]
+    options = ["--user=0:0"]  # root in a rootless container is this user outside it
+    if image["is_podman"] and shutil.which("crun"):
+        options.append("--group-add=keep-groups")
+    return options
+
+
+def _limit_options() -> list[str]:
+    """Return the options that give a container the limits on files and processes that a native process would have."""
+    pid_max = int(procfs.read("/proc/sys/kernel/pid_max") or 32768)  # podman lowers its own limit to this
+
+    def capped(limit: int) -> int:
+        return pid_max if limit < 0 else min(limit, pid_max)  # "unlimited" is negative
+
+    soft_files, hard_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft_processes, hard_processes = resource.getrlimit(resource.RLIMIT_NPROC)
+    return [
+        f"--ulimit=nofile={soft_files}:{hard_files}",
+        f"--ulimit=nproc={capped(soft_processes)}:{capped(hard_processes)}",
+    ]
+
+
+def _mount_options(mounts: dict[str, bool]) -> list[str]:
+    """Return the options that mount each existing path at the same path. `mounts` says which are writable."""
+    options = []
+    for path, is_writable in sorted(mounts.items()):
+        if os.path.exists(path):
+            fields = ["type=bind", f"source={path}", f"target={path}"]
+            if not is_writable:
+                fields.append("readonly")
+            options += ["--mount", _csv_row(*fields)]
+    return options
 
 
 def run_line(spec: Json, name: str, argv: list[str], env: dict[str, str], env_file: str) -> list[str]:
-    """Values stay out of the command line, which every user of the host can read."""
+    """Write `env_file`, and return the engine's command that runs `argv` in a container called `name`.
+
+    Variables go through the file because every user of the host can read a command line.
+    """
     image = spec["image"]
     words = [image["engine"]]
     if image["is_podman"] and os.path.isdir("/sys/fs/cgroup/unified") and shutil.which("runc"):
         words.append("--runtime=runc")  # crun refuses cgroups in hybrid mode
     words += ["run", f"--name={name}", "--label=pytest-rig", "--pull=never", "--network=host", "--sig-proxy=false"]
-    words += ["--log-driver=none"] * (not image["is_podman"]) + ["--no-healthcheck", "--security-opt=label=disable"]
-    words += [*_as_this_user(image), *_gpus(image, spec["gpus"]), f"--env-file={env_file}"]
-    words += [f"--env={key}={value}" for key, value in env.items() if "\n" in value]
+    if not image["is_podman"]:
+        words.append("--log-driver=none")
+    words += ["--no-healthcheck", "--security-opt=label=disable"]
+    words += [*_user_options(image), *_limit_options(), *_gpu_options(image, spec["gpus"])]
+    words.append(f"--env-file={env_file}")
     with open(env_file, "w", encoding="utf-8", errors="surrogateescape") as file:
-        file.writelines(f"{key}={value}\n" for key, value in env.items() if "\n" not in value)
-    for path, is_writable in sorted(spec["mounts"].items()):
-        if os.path.exists(path):
-            words += [
-                "--mount",
-                _fields("type=bind", f"source={path}", f"target={path}", *["readonly"] * (not is_writable)),
-            ]
+        for variable, value in env.items():
+            if "\n" in value:  # which such a file cannot hold
+                words.append(f"--env={variable}={value}")
+            else:
+                file.write(f"{variable}={value}\n")
+    words += _mount_options(spec["mounts"])
     return [*words, *spec["args"], f"--entrypoint={argv[0]}", image["id"], *argv[1:]]
 
 
 def remove_container(entry: Json) -> bool:
-    """By the name that only we gave it. Returns whether it is known to be gone."""
-    done = _ask(entry["engine"], "rm", "--force", "--volumes", *["--time=0"] * entry["is_podman"], entry["name"])
-    return not done.returncode or "no such container" in done.stderr.lower()
+    """Remove the container of a journal's entry, by the name that only we gave it. Tells whether it is surely gone."""
+    words = ["rm", "--force", "--volumes"]
+    if entry["is_podman"]:
+        words.append("--time=0")
+    done = _ask(entry["engine"], *words, entry["name"])
+    return done.returncode == 0 or "no such container" in done.stderr.lower()
 
 
 class Container(Child):
-    """Its leader is the engine's client."""
+    """A child whose leader is the engine's client, and whose real process is inside a container."""
 
     def __init__(
         self,
@@ -140,48 +194,57 @@ class Container(Child):
         outbox: Outbox,
         spec: Json,
     ) -> None:
-        image, name = spec["image"], f"pytest-rig-{token}-{key.rpartition('#')[2]}"
+        image = spec["image"]
+        name = f"pytest-rig-{token}-{key.rpartition('#')[2]}"
         self._entry = {"engine": image["engine"], "is_podman": image["is_podman"], "name": name}
-        self._note, self._was_killed = note, False
-        line = run_line(
-            spec, name, argv, {**env, MARK: f"{token}/{key}/"}, os.path.join(spec["scratch"], f"{name}.env")
-        )
+        self._note = note
+        self._killed_by_us = False
+        env_file = os.path.join(spec["scratch"], f"{name}.env")
+        line = run_line(spec, name, argv, {**env, MARK: f"{token}/{key}/"}, env_file)
         note("container", **self._entry)
         super().__init__(key, line, dict(os.environ), cwd, token, note, outbox)
 
     def members(self) -> list[procfs.Stat]:
-        """Those inside."""
-        ours, found = os.readlink("/proc/self/ns/mnt"), []
+        """Return its processes inside the container, without the engine's client and helpers."""
+        our_namespace = os.readlink("/proc/self/ns/mnt")
+        inside = []
         for member in super().members():
             with contextlib.suppress(OSError):
-                is_inside = os.readlink(f"/proc/{member.pid}/ns/mnt") != ours
-                found += [member] * (is_inside and member.session != self.leader)
-        return found
+                # A rootless client has a mount namespace of its own too, but stays in the leader's session.
+                if os.readlink(f"/proc/{member.pid}/ns/mnt") != our_namespace and member.session != self.leader:
+                    inside.append(member)
+        return inside
 
     def kill(self) -> None:
-        self._was_killed = True
-        if self.real:
-            send([self.real], signal.SIGKILL)
+        """Kill the process inside directly, so that its memory is free at once, and then the client."""
+        self._killed_by_us = True
+        if self.port_owner:
+            send([self.port_owner], signal.SIGKILL)
         super().kill()
 
-    def lost_its_process(self) -> None:
-        """The client is about to say how it ended."""
+    def end_wrapper(self) -> None:
+        """Do nothing: the client is about to exit by itself, with the status of the process inside."""
 
     def catch_up(self) -> None:
-        if self.real and (not procfs.is_running(self.real.pid, self.real.start) or procfs.is_doomed(self.pid)):
-            self.gone.wait(_PATIENCE)
+        """As for any child, but if the process inside is dying, first give the client time to report how."""
+        owner = self.port_owner
+        if owner and (not procfs.is_running(owner.pid, owner.start) or procfs.is_doomed(self.pid)):
+            self.gone.wait(_ENGINE_TIMEOUT)
         super().catch_up()
 
-    def ending(self, code: int) -> Json:
-        """The engine gives a signal as 128 and more."""
-        oom = super().ending(code)["oom"] and not self._was_killed
-        if code == 128 + signal.SIGKILL and not self._was_killed and not oom:
+    def exit_facts(self, code: int) -> Json:
+        """Remove the container, and return the exit's `code` and whether the OOM killer caused it."""
+        oom = super().exit_facts(code)["oom"] and not self._killed_by_us
+        if code == 128 + signal.SIGKILL and not self._killed_by_us and not oom:
             words = ["container", "inspect", "--format={{.State.OOMKilled}}", self._entry["name"]]
             oom = _ask(self._entry["engine"], *words).stdout.strip() == "true"
         if remove_container(self._entry):
             self._note("removed", name=self._entry["name"])
         self.survivors = kill_family({self.leader: self.start}, self._mark)
-        return {"code": 128 - code if code > 128 else code, "oom": oom}
+        if code > 128:  # the engine reports signal N as 128 + N, and we as -N
+            code = 128 - code
+        return {"code": code, "oom": oom}
 
     def describe(self) -> Json:
-        return {**super().describe(), "root": f"/proc/{self.subject}/root"}
+        """As for any child, with the `root` below which the host sees the container's files."""
+        return {**super().describe(), "root": f"/proc/{self.measured_pid}/root"}

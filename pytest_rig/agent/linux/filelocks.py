@@ -12,21 +12,23 @@ STATE_DIR = "/var/tmp/pytest-rig"
 
 
 def try_lock(descriptor: int, *, shared: bool = False) -> bool:
+    """Lock an open file without waiting, and tell whether that worked."""
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
 def unlock_and_close(descriptor: int) -> None:
-    """For the guardian too, which holds the same file open."""
+    """Drop the lock and close the file. Closing alone would not do, since the guardian has the same file open."""
     fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
 
 
 def open_shared(path: str) -> int:
-    """Makes it if need be, for any user to write. Nobody can lead us to another file through it."""
+    """Open a file that any user may write, and make it if need be. A link is refused: it could lead to our files."""
     flags = os.O_RDWR | os.O_NOFOLLOW
     try:
         descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
@@ -41,7 +43,7 @@ def open_shared(path: str) -> int:
 
 
 def open_private(path: str, flags: int) -> int:
-    """Raises OSError unless nobody else can have written it."""
+    """Open a file that only this user may write. Raises OSError if anybody else could have written it."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
     info = os.fstat(descriptor)
     if info.st_uid != os.geteuid() or info.st_mode & 0o022:
@@ -51,6 +53,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 def sync_folder(path: str) -> None:
+    """Write a folder's list of files to disk, so that a new file in it survives a power cut."""
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)

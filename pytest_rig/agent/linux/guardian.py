@@ -18,51 +18,60 @@ class Guardian:
     """
 
     def __init__(self, clean_up: Callable[[int], None], journal: int, patience: float) -> None:
-        agent = os.getpid(), procfs.start_time(os.getpid())
-        self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        """Fork it. It calls `clean_up(journal)` if we die, or send no pulse for `patience` seconds."""
+        agent = (os.getpid(), procfs.start_time(os.getpid()))
+        self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.pid = os.fork()
         if self.pid:
             theirs.close()
-            self._line.setblocking(False)
+            self._channel.setblocking(False)
             return
         try:
-            self._line.close()
+            self._channel.close()
             _guard(theirs, lambda: clean_up(journal), agent, patience)
         finally:
             os._exit(0)
 
     def pulse(self) -> None:
+        """Tell it that we are alive."""
         with contextlib.suppress(OSError):
-            self._line.send(b"pulse")
+            self._channel.send(b"pulse")
 
     def share(self, descriptors: list[int]) -> None:
+        """Pass it these locked files, so that they stay locked while it cleans up."""
         with contextlib.suppress(OSError):
-            socket.send_fds(self._line, [b"hold"], descriptors)
+            socket.send_fds(self._channel, [b"hold"], descriptors)
 
     def relieve(self) -> None:
-        """The clean-up is over. The guardian stays until we exit, because we could still freeze."""
+        """Tell it that the clean-up is done. It stays until we exit, because we could still freeze."""
         with contextlib.suppress(OSError):
             os.kill(self.pid, signal.SIGCONT)  # our own child, never reaped; if stopped, it would not see us go
-            self._line.send(b"relieved")
+            self._channel.send(b"relieved")
 
 
-def _guard(line: socket.socket, clean_up: Callable[[], None], agent: tuple[int, int], patience: float) -> None:
+def _guard(channel: socket.socket, clean_up: Callable[[], None], agent: tuple[int, int], patience: float) -> None:
+    """The guardian's life: wait until the agent exits or falls silent, kill it, and clean up unless it has."""
     os.setsid()
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
         os.dup2(nowhere, descriptor)
-    line.settimeout(patience)
-    held: list[int] = []
+    channel.settimeout(patience)
+    held_locks: list[int] = []
     is_relieved = False
-    with contextlib.suppress(OSError):
-        while (message := socket.recv_fds(line, 16, 250))[0]:
-            is_relieved |= message[0] == b"relieved"
-            if message[1]:  # the newest locks stay open, and so held, until we exit
-                for descriptor in held:
+    with contextlib.suppress(OSError):  # the time-out
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(channel, 16, 250)
+            if not message:
+                break
+            if message == b"relieved":
+                is_relieved = True
+            if descriptors:  # the newest locks stay open, and so held, until we exit
+                for descriptor in held_locks:
                     os.close(descriptor)
-                held = message[1]
+                held_locks = descriptors
+    agent_pid, agent_start = agent
     with contextlib.suppress(ProcessLookupError):  # a dying agent may go between the look and the signal
-        if procfs.is_running(*agent):
-            os.kill(agent[0], signal.SIGKILL)
+        if procfs.is_running(agent_pid, agent_start):
+            os.kill(agent_pid, signal.SIGKILL)
     if not is_relieved:
         clean_up()

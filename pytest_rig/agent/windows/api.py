@@ -12,6 +12,9 @@ SELF = -1
 """The handle by which a process means itself."""
 INVALID_HANDLE = HANDLE(-1).value
 ALREADY_EXISTS = 183
+_INFINITE = 0xFFFFFFFF
+_DUPLICATE_CLOSE_SOURCE = 1
+_DUPLICATE_SAME_ACCESS = 2
 
 
 def _check(result: Any, *_: object) -> Any:
@@ -21,8 +24,10 @@ def _check(result: Any, *_: object) -> Any:
 
 
 def _call(name: str, result: Any, *arguments: Any, library: str = "kernel32", checked: bool = True) -> Any:
+    """Return the function of this name from a DLL, with the types of its result and of its arguments."""
     function = ctypes.WinDLL(library, use_last_error=True)[name]
-    function.restype, function.argtypes = result, arguments
+    function.restype = result
+    function.argtypes = arguments
     if checked:
         function.errcheck = _check
     return function
@@ -87,32 +92,36 @@ OpenProcessToken = _call("OpenProcessToken", BOOL, HANDLE, DWORD, LPVOID, librar
 
 
 def packed(layout: str, *values: int) -> ctypes.Array[ctypes.c_char]:
-    """A structure that Windows may write to. `layout` is in the notation of `struct`; fields left out are zero."""
-    data = struct.pack(layout, *values, *struct.unpack(layout, bytes(struct.calcsize(layout)))[len(values) :])
+    """Return a structure that Windows may write to. `layout` is a `struct` format; fields left out are zero."""
+    zeros = struct.unpack(layout, bytes(struct.calcsize(layout)))
+    data = struct.pack(layout, *values, *zeros[len(values) :])
     return ctypes.create_string_buffer(data, len(data))
 
 
 def first_signalled(handles: list[int], seconds: float | None) -> int | None:
-    """The place in `handles`; None if the time runs out."""
-    milliseconds = 0xFFFFFFFF if seconds is None else int(seconds * 1000)
-    place: int = WaitForMultipleObjects(len(handles), (HANDLE * len(handles))(*handles), False, milliseconds)
-    return place if place < len(handles) else None
+    """Wait until one of the handles is signalled, and return its index. None if the time runs out."""
+    milliseconds = _INFINITE if seconds is None else int(seconds * 1000)
+    array = (HANDLE * len(handles))(*handles)
+    index: int = WaitForMultipleObjects(len(handles), array, False, milliseconds)
+    return index if index < len(handles) else None
 
 
 def duplicate(handle: int, into: int = SELF, *, inheritable: bool = False) -> int:
-    """Returns its number in the process `into`."""
+    """Give the process `into` a copy of one of our handles, and return the copy's number there."""
     copy = HANDLE()
-    DuplicateHandle(SELF, handle, into, ctypes.byref(copy), 0, inheritable, 2)  # DUPLICATE_SAME_ACCESS
+    DuplicateHandle(SELF, handle, into, ctypes.byref(copy), 0, inheritable, _DUPLICATE_SAME_ACCESS)
     return copy.value or 0
 
 
 def close_in(process: int, handle: int) -> None:
-    DuplicateHandle(process, handle, SELF, ctypes.byref(copy := HANDLE()), 0, False, 1)  # DUPLICATE_CLOSE_SOURCE
+    """Close a handle that belongs to another process, or to this one."""
+    copy = HANDLE()
+    DuplicateHandle(process, handle, SELF, ctypes.byref(copy), 0, False, _DUPLICATE_CLOSE_SOURCE)
     CloseHandle(copy)
 
 
-class Owner:
-    """Closes its handle when it is dropped. Until then, the id of a process that it holds is nobody else's."""
+class HandleOwner:
+    """Closes its handle when it is dropped. While it holds a process's handle, that pid cannot be reused."""
 
     handle = 0
 

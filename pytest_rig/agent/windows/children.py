@@ -20,7 +20,10 @@ from . import api, jobs, memory, pe, tasks, tcp
 from .host import forward_slashes
 from .tasks import Task
 
-_STILL_ACTIVE, _DLL_NOT_FOUND = 259, 0xC0000135
+_STILL_ACTIVE = 259
+_DLL_NOT_FOUND = 0xC0000135
+_KILL_TIMEOUT = 60
+"""Seconds that a killed process may take to go. A GPU driver can hold it for a long time."""
 # llama-server stops in good order on Ctrl-C alone, and that can be sent only to one's own console.
 _CTRL_C = (
     "import ctypes, sys; calls = ctypes.windll.kernel32; calls.AttachConsole(int(sys.argv[1])) or sys.exit(1); "
@@ -28,8 +31,8 @@ _CTRL_C = (
 )
 
 
-def _end_all(members: Callable[[], list[Task]], patience: float = 60) -> list[int]:
-    """Returns the pids that would not end."""
+def _end_all(members: Callable[[], list[Task]]) -> list[int]:
+    """Kill every process that `members` returns, until all have ended. Returns the pids that would not end."""
     known: dict[int, Task] = {}
 
     def all_gone() -> bool:
@@ -38,11 +41,27 @@ def _end_all(members: Callable[[], list[Task]], patience: float = 60) -> list[in
             task.kill()
         return all(task.has_ended() for task in known.values())
 
-    wait_until(all_gone, patience, step=0.005)
+    wait_until(all_gone, _KILL_TIMEOUT, step=0.005)
     return [pid for pid, task in known.items() if not task.has_ended()]
 
 
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    """Return the variables as Windows needs them: in capitals, and adjusted for CUDA."""
+    adjusted = {name.upper(): value for name, value in env.items()}
+    if adjusted.get("CUDA_VISIBLE_DEVICES") == "":  # here an empty variable is an unset one
+        adjusted["CUDA_VISIBLE_DEVICES"] = "-1"
+    if "APPDATA" in os.environ:  # the process gets another, and CUDA would compile its kernels again
+        adjusted.setdefault("CUDA_CACHE_PATH", os.path.join(os.environ["APPDATA"], "NVIDIA", "ComputeCache"))
+    return adjusted
+
+
 class Child:
+    """A process that we started, with its descendants. Three of them matter, and are often one and the same.
+
+    `_leader` is the one that we started, which may be a launcher. `_port_owner` listens on the port. `_measured` is
+    the one whose memory and files are reported.
+    """
+
     def __init__(
         self,
         key: str,
@@ -53,58 +72,66 @@ class Child:
         note: Callable[..., None],
         outbox: Outbox,
     ) -> None:
-        self.key, self._outbox, self._program = key, outbox, argv[0]
+        """Start it. `note` writes to the journal with this `token`. Call `attend` next."""
+        self.key = key
+        self._outbox = outbox
+        self._program = argv[0]
         if os.path.splitext(argv[0])[1].lower() in (".bat", ".cmd"):
             raise ValueError("cmd.exe would read its arguments as commands; name an .exe")
-        self._env = {name.upper(): value for name, value in {**env, MARK: f"{token}/{key}/"}.items()}
-        if self._env.get("CUDA_VISIBLE_DEVICES") == "":  # here an empty variable is an unset one
-            self._env["CUDA_VISIBLE_DEVICES"] = "-1"
-        if "APPDATA" in os.environ:  # the process gets another, and CUDA would compile its kernels again
-            self._env.setdefault("CUDA_CACHE_PATH", os.path.join(os.environ["APPDATA"], "NVIDIA", "ComputeCache"))
+        self._env = _environment({**env, MARK: f"{token}/{key}/"})
         self._job = jobs.Job.create(jobs.ENDS_WITH_US | jobs.NO_CRASH_DIALOG)
         reading, writing = jobs.pipe()
         self._pipe = os.fdopen(reading, "rb", buffering=0)
         try:
             line = subprocess.list2cmdline([os.path.normpath(argv[0]), *argv[1:]])
-            self._leader = self._real = jobs.start(line, self._env, cwd, output=writing, job=self._job)
+            self._leader = jobs.start(line, self._env, cwd, output=writing, job=self._job)
         except BaseException:
             self._pipe.close()
             raise
         finally:
             os.close(writing)
         self.leader = self._leader.pid
+        self._port_owner = self._leader
         self._followed: Task | None = None
-        self._note, self._was_outlived = note, False
+        self._note = note
+        self._was_outlived = False
         self._ports: set[int] = set()
         self._seen: dict[int, Task] = {}
-        """A process may leave its job's list before it has given its memory back."""
-        self._members()
-        memory.OURS.add(self._job)
+        """Its processes by pid, until they have ended. One may leave the job's list before its memory is free."""
+        self._members()  # which puts the leader in the journal
+        memory.RUNNING_JOBS.add(self._job)
         self.survivors: list[int] = []
         self.gone = threading.Event()
         self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), True)
         self._reading = threading.Lock()
 
     @property
-    def _subject(self) -> Task:
-        """The process that is measured: under a router, the child that serves the model."""
-        return self._followed or self._real
+    def _measured(self) -> Task:
+        """The port's owner, or under a router the child that serves the model."""
+        return self._followed or self._port_owner
 
     def _members(self) -> list[Task]:
-        listed, before = {task.pid: task for task in self._job.members()}, self._seen
+        """Return its living processes, and put those that are new in the journal."""
+        listed = {task.pid: task for task in self._job.members()}
+        before = self._seen
         for pid in listed.keys() - before.keys():
             self._note("process", pid=pid, start=listed[pid].start)
-        self._seen = seen = {pid: task for pid, task in before.items() if not task.has_ended()} | listed
+        seen = {pid: task for pid, task in before.items() if not task.has_ended()}
+        seen.update(listed)
+        self._seen = seen
         return list(seen.values())
 
     def attend(self) -> None:
-        in_background(self._pump)
+        """Start the threads that forward its output and report its exit."""
+        in_background(self._forward_output)
         in_background(self._await_exit)
 
     def kill(self) -> None:
+        """Kill all its processes in one call, without waiting."""
         self._job.kill()
 
     def stop(self, grace: float) -> None:
+        """Send it Ctrl-C, kill it after `grace` seconds, and wait until it is gone."""
         if grace and not self.gone.is_set():
             with contextlib.suppress(OSError):
                 line = jobs.python_line(_CTRL_C, str(self.leader))
@@ -112,10 +139,10 @@ class Child:
                 if sender.has_ended(grace) and not sender.status():
                     self.gone.wait(grace)
         self.kill()
-        self.gone.wait(65)
+        self.gone.wait(_KILL_TIMEOUT + 5)
 
     def flush(self) -> bool:
-        """Forwards what the process has written so far; false at the end of its output."""
+        """Forward what it has written so far. Returns False at the end of its output."""
         with self._reading:
             waiting = DWORD()
             try:
@@ -126,7 +153,7 @@ class Child:
                 self._outbox.event("log", key=self.key, text=self._decoder.decode(self._pipe.read(waiting.value)))
             return True
 
-    def _pump(self) -> None:
+    def _forward_output(self) -> None:
         while self.flush():
             time.sleep(0.02)  # an anonymous pipe cannot be waited for
             self._outbox.wait_for_room()
@@ -134,88 +161,111 @@ class Child:
             self._pipe.close()
 
     def _await_exit(self) -> None:
-        self._leader.has_ended(None)
-        died, code = time.monotonic(), self._leader.status()
+        """When the leader exits, kill all the rest, and send the last output and then the "exit" event."""
+        self._leader.has_ended(within=None)
+        died_at = time.monotonic()
+        code = self._leader.status()
         self.survivors = _end_all(self._members)
         # Under Wine a port outlives its process for a moment, and the next boot or production may want it.
-        wait_until(lambda: not any(map(tcp.listeners, tuple(self._ports))), 2, step=0.005)
-        memory.OURS.discard(self._job)
+        wait_until(lambda: not any(tcp.listeners(port) for port in tuple(self._ports)), 2, step=0.005)
+        memory.RUNNING_JOBS.discard(self._job)
         self.flush()
         missing = pe.missing_libraries(self._program, self._env) if code == _DLL_NOT_FOUND else []
         outlived = self._was_outlived and code == tasks.KILLED
-        self._outbox.event("exit", key=self.key, t=died, code=code, missing=missing, outlived=outlived)
+        self._outbox.event("exit", key=self.key, t=died_at, code=code, missing=missing, outlived=outlived)
         self.gone.set()
 
     def look(self) -> None:
-        """Notices a process that died behind a launcher that lives on."""
+        """Notice new processes, and one that died behind a launcher that lives on. It is called at every tick."""
         self._members()
-        if self._real.pid != self.leader and self._real.has_ended():
-            self._was_outlived = self._was_outlived or not self._leader.has_ended()
+        if self._port_owner.pid != self.leader and self._port_owner.has_ended():
+            if not self._leader.has_ended():
+                self._was_outlived = True
             self.kill()
 
-    def _listening(self, port: int) -> Task | None:
-        """llama.cpp sets SO_REUSEADDR, with which Windows lets it share a taken address. That is not owning it."""
-        ours, listeners = {task.pid: task for task in self._members()}, tcp.listeners(port)
-        others = [each.address for each in listeners if each.pid not in ours]
-        alone = (each for each in listeners if each.pid in ours and not tcp.overlaps(each.address, others))
-        return next((ours[each.pid] for each in alone), None)
+    def _find_listener(self, port: int) -> Task | None:
+        """Return the one among its processes that listens on the port, unless a stranger listens there too.
+
+        llama.cpp sets SO_REUSEADDR, with which Windows lets it share a taken address. That is not owning it.
+        """
+        ours = {task.pid: task for task in self._members()}
+        listeners = tcp.listeners(port)
+        foreign_addresses = [listener.address for listener in listeners if listener.pid not in ours]
+        for listener in listeners:
+            if listener.pid in ours and not tcp.overlaps(listener.address, foreign_addresses):
+                return ours[listener.pid]
+        return None
 
     def listener(self, port: int) -> int | None:
-        """The pid of the one among its processes that listens on the port."""
-        if found := self._listening(port):
-            self._real = found
-            self._ports.add(port)
-        return found.pid if found else None
+        """Return the pid of its process that listens on the port, and from now on take that for the real one."""
+        found = self._find_listener(port)
+        if found is None:
+            return None
+        self._port_owner = found
+        self._ports.add(port)
+        return found.pid
 
     def follow(self, port: int) -> int:
-        """From now on, the one that listens on this port is measured."""
-        self._followed = self._listening(port)
-        return self._subject.pid
+        """From now on, measure its process that listens on this port. Returns the measured pid."""
+        self._followed = self._find_listener(port)
+        return self._measured.pid
 
     def kill_listener(self, port: int) -> None:
-        if found := self._listening(port):
+        """Kill only its process that listens on this port."""
+        found = self._find_listener(port)
+        if found:
             found.kill()
 
     def family(self) -> dict[str, int]:
-        """How many processes it has, and the private bytes of all. Each console has a host, which is Windows' own."""
-        members = []
+        """Return how many `processes` it has, and the `private` bytes of them all."""
+        private_sizes = []
         for task in self._job.members():
             with contextlib.suppress(OSError):
-                if os.path.basename(task.executable()).lower() != "conhost.exe":
-                    members.append(task.memory()["private"])
-        return {"processes": len(members), "private": sum(members)}
+                if os.path.basename(task.executable()).lower() != "conhost.exe":  # Windows adds one to each console
+                    private_sizes.append(task.memory()["private"])
+        return {"processes": len(private_sizes), "private": sum(private_sizes)}
 
     def describe(self) -> Json:
-        """What it really runs, whichever folder of PATH gave a DLL. Its environment is the one that we gave it."""
+        """Return what the measured process really runs, whichever folder gave a DLL, and the variables we gave it."""
+        task = self._measured
         try:
-            executable, modules = self._subject.executable(), self._subject.modules()
+            executable = task.executable()
+            modules = task.modules()
         except OSError:
-            raise Refusal("harness-error", f"process {self._subject.pid} is gone") from None
+            raise Refusal("harness-error", f"process {task.pid} is gone") from None
         return {"exe": forward_slashes(executable), "mapped": sorted(map(forward_slashes, modules)), "env": self._env}
 
     def memory(self) -> dict[str, int]:
-        """Windows does not say how much of a process is pinned or paged out."""
+        """Return the measured process's resident bytes. Windows does not say how many are pinned or paged out."""
         with contextlib.suppress(OSError):
-            return {"rss": self._subject.memory()["rss"]}
+            return {"rss": self._measured.memory()["rss"]}
         return {}
 
     def usage(self, of_router: bool = False) -> dict[str, float]:
-        """The CPU seconds of all its processes, and what the real one holds. Handles stand for open files."""
-        task = self._real if of_router else self._subject
-        sizes, handles = task.memory(), task.handles()
-        held = {"peak": sizes["peak"], "private": sizes["private"], "threads": task.threads()}
-        return {"cpu": sum(each.cpu for each in self._job.members()), **held, **({"files": handles} if handles else {})}
+        """Return the `cpu` seconds of all its processes, and the resources of the measured one or of the router."""
+        task = self._port_owner if of_router else self._measured
+        sizes = task.memory()
+        usage = {
+            "cpu": sum(member.cpu for member in self._job.members()),
+            "peak": sizes["peak"],
+            "private": sizes["private"],
+            "threads": task.threads(),
+        }
+        handles = task.handles()
+        if handles:
+            usage["files"] = handles  # the nearest thing that Windows counts
+        return usage
 
     def hold_to_one_core(self, is_held: bool) -> None:
-        """It stays where Windows puts it, on both sides of a comparison."""
+        """Do nothing: the process stays where Windows puts it, on both sides of a comparison."""
 
     def connections(self) -> list[Json]:
-        """Windows counts a connection's traffic only once an administrator has asked it to."""
+        """Return no counters: Windows counts a connection's traffic only once an administrator has asked it to."""
         return []
 
     def catch_up(self) -> None:
-        """Sends its lines until now, and its death if that is under way."""
-        if self._real.status() != _STILL_ACTIVE:
+        """Send its output until now, and if it is dying, wait until its exit has been sent too."""
+        if self._port_owner.status() != _STILL_ACTIVE:
             self.gone.wait(1)
             self.look()
             self.stop(0)
@@ -223,19 +273,30 @@ class Child:
 
 
 class Container(Child):
+    """Always refused on Windows."""
+
     def __init__(self, *_: object) -> None:
         raise ValueError("containers are run only on Linux hosts")
 
 
 def find_image(engines: list[str], name: str, pull: bool) -> Json:
+    """Raise Refusal, since no image can be run here."""
     raise Refusal("rig-unfit", f"the image {name} needs a Linux host; on Windows, give a `bin`, or use WSL as the host")
 
 
 def remove_container(entry: Json) -> bool:
-    """There never is one."""
+    """Say that it is gone, since there never is a container here."""
     return True
 
 
 def kill_children(token: str, notes: list[Json]) -> list[int]:
-    """A dead agent's jobs end by themselves, but production must not start before their memory is free."""
-    return _end_all(lambda: list(filter(None, (tasks.find(note["pid"], note["start"]) for note in notes))))
+    """Kill the processes in a journal's notes, and wait for them. Returns the pids that would not end.
+
+    A dead agent's jobs end by themselves, but production must not start before their memory is free.
+    """
+
+    def still_running() -> list[Task]:
+        found = [tasks.find(note["pid"], note["start"]) for note in notes]
+        return [task for task in found if task]
+
+    return _end_all(still_running)

@@ -9,28 +9,32 @@ from ..wire import Json
 from . import api
 from .jobs import Job
 
-OURS: set[Job] = set()
-"""The jobs that are running."""
+RUNNING_JOBS: set[Job] = set()
+"""The job of each of our children, for as long as it runs."""
 _STATUS = "2I7Q"
 """MEMORYSTATUSEX."""
 
 
 def _mapped_by_us() -> int:
-    """By the process that maps most, since several may map one file."""
+    """Return the most bytes of files that any one of our processes has in memory. Several may map the same file."""
     mapped = 0
-    for job in list(OURS):
+    for job in list(RUNNING_JOBS):
         with contextlib.suppress(OSError):
-            mapped = max([mapped, *(task.memory()["mapped"] for task in job.members())])
+            for task in job.members():
+                mapped = max(mapped, task.memory()["mapped"])
     return mapped
 
 
 class HostMemory:
+    """The sensor of the host's own memory."""
+
     def read(self) -> tuple[int, int]:
-        """Free is the lesser of the physical memory that is available, and what can still be committed.
+        """Return free and total bytes. Free is the lesser of what is available and what can still be committed.
 
         Windows counts the pages of a mapped model as in use, but drops them when memory is short, as Linux does.
         """
-        api.GlobalMemoryStatusEx(status := api.packed(_STATUS, struct.calcsize(_STATUS)))
+        status = api.packed(_STATUS, struct.calcsize(_STATUS))
+        api.GlobalMemoryStatusEx(status)
         total, available, _, can_commit = struct.unpack(_STATUS, status)[2:6]
         return min(total, available + _mapped_by_us(), can_commit), total
 

@@ -17,39 +17,48 @@ _LONGEST_PATH = 1 << 15
 _COUNTERS = "II9N"
 """PROCESS_MEMORY_COUNTERS_EX. That of _EX2, since Windows 10 22H2, goes on with two more sizes."""
 _ENTRY = "3IP3IiI520s0P"
-"""PROCESSENTRY32W."""
+"""PROCESSENTRY32W. Its third field is the pid, and its sixth the number of threads."""
+_LIST_MODULES_ALL = 3
+_TH32CS_SNAPPROCESS = 2
 
 
-class Task(api.Owner):
+class Task(api.HandleOwner):
+    """A process, held open."""
+
     def __init__(self, pid: int, handle: int = 0) -> None:
         """Raises OSError if there is no such process, or it is not ours to end."""
-        self.pid, self.handle = pid, handle or api.OpenProcess(_RIGHTS, False, pid)
+        self.pid = pid
+        self.handle = handle or api.OpenProcess(_RIGHTS, False, pid)
 
     def _times(self) -> list[int]:
-        """Of its creation and its exit, and in the kernel and outside it: in tenths of a microsecond."""
+        """Return when it began and ended, and its time in the kernel and outside it, in tenths of a microsecond."""
         times = [ctypes.c_uint64() for _ in range(4)]
         api.GetProcessTimes(self.handle, *map(ctypes.byref, times))
         return [each.value for each in times]
 
     @property
     def start(self) -> int:
-        """With the pid, this names one process for good, whichever boot it is of."""
+        """When it began. With the pid, this names one process for good, even across reboots."""
         return self._times()[0]
 
     @property
     def cpu(self) -> float:
-        return sum(self._times()[2:]) / 1e7
+        """The CPU seconds that it has used."""
+        _, _, in_kernel, in_user = self._times()
+        return (in_kernel + in_user) / 1e7
 
     def has_ended(self, within: float | None = 0) -> bool:
-        """Only then are its memory and its handles given back."""
+        """Tell whether it has ended and given its memory back, waiting that many seconds; None waits for ever."""
         return api.first_signalled([self.handle], within) is not None
 
     def status(self) -> int:
-        """259 until it begins to end."""
-        api.GetExitCodeProcess(self.handle, ctypes.byref(code := DWORD()))
+        """Return its exit status, which is 259 (STILL_ACTIVE) until it begins to end."""
+        code = DWORD()
+        api.GetExitCodeProcess(self.handle, ctypes.byref(code))
         return code.value
 
     def poll(self) -> int | None:
+        """Return its exit status, or None while it runs, as `subprocess.Popen` does."""
         return self.status() if self.has_ended() else None
 
     returncode = property(poll)
@@ -58,13 +67,17 @@ class Task(api.Owner):
         api.TerminateProcess(self.handle, KILLED)
 
     def executable(self) -> str:
+        """Return the path of its program."""
         name = ctypes.create_unicode_buffer(_LONGEST_PATH)
         api.QueryFullProcessImageName(self.handle, 0, name, ctypes.byref(DWORD(len(name))))
         return name.value
 
     def modules(self) -> list[str]:
-        handles, size, name = (HANDLE * 4096)(), DWORD(), ctypes.create_unicode_buffer(_LONGEST_PATH)
-        api.EnumProcessModulesEx(self.handle, handles, ctypes.sizeof(handles), ctypes.byref(size), 3)
+        """Return the paths of its program and of every DLL that it has loaded."""
+        handles = (HANDLE * 4096)()
+        size = DWORD()
+        name = ctypes.create_unicode_buffer(_LONGEST_PATH)
+        api.EnumProcessModulesEx(self.handle, handles, ctypes.sizeof(handles), ctypes.byref(size), _LIST_MODULES_ALL)
         found = []
         for module in handles[: size.value // ctypes.sizeof(HANDLE)]:
             with contextlib.suppress(OSError):  # unloaded since
@@ -73,35 +86,45 @@ class Task(api.Owner):
         return found
 
     def memory(self) -> dict[str, int]:
-        """`private` is what it has committed. `mapped` is the part of its working set that is surely of files."""
+        """Return its `peak` and present (`rss`) working set, and its committed (`private`) bytes.
+
+        `mapped` is the part of the working set that is surely of files.
+        """
         counters = api.packed(f"{_COUNTERS}NQ", struct.calcsize(f"{_COUNTERS}NQ"))
         try:
             api.GetProcessMemoryInfo(self.handle, counters, len(counters))
-        except OSError:
+        except OSError:  # an older Windows knows only the shorter structure
             api.GetProcessMemoryInfo(self.handle, counters, struct.calcsize(_COUNTERS))
-        _, _, peak, resident, *_, committed, _, _, own, shared = struct.unpack(f"{_COUNTERS}NQ", counters)
-        mapped = max(0, resident - (own or committed) - shared)
+        _, _, peak, resident, *_, committed, _, _, private_resident, shared = struct.unpack(f"{_COUNTERS}NQ", counters)
+        mapped = max(0, resident - (private_resident or committed) - shared)
         return {"peak": peak, "rss": resident, "private": committed, "mapped": mapped}
 
     def handles(self) -> int:
-        api.GetProcessHandleCount(self.handle, ctypes.byref(count := DWORD()))
+        """Return how many handles it has open."""
+        count = DWORD()
+        api.GetProcessHandleCount(self.handle, ctypes.byref(count))
         return count.value
 
     def threads(self) -> int:
-        snapshot = api.CreateToolhelp32Snapshot(2, 0)  # TH32CS_SNAPPROCESS
+        """Return how many threads it has, or 0 if it is gone. Only a list of all processes tells."""
+        snapshot = api.CreateToolhelp32Snapshot(_TH32CS_SNAPPROCESS, 0)
         entry = ctypes.create_string_buffer(struct.pack("I", struct.calcsize(_ENTRY)), struct.calcsize(_ENTRY))
         try:
-            more = api.Process32First(snapshot, entry)
-            while more and struct.unpack(_ENTRY, entry)[2] != self.pid:
-                more = api.Process32Next(snapshot, entry)
-            return struct.unpack(_ENTRY, entry)[5] if more else 0
+            has_entry = api.Process32First(snapshot, entry)
+            while has_entry:
+                _, _, pid, _, _, threads, *_ = struct.unpack(_ENTRY, entry)
+                if pid == self.pid:
+                    return int(threads)
+                has_entry = api.Process32Next(snapshot, entry)
+            return 0
         finally:
             api.CloseHandle(snapshot)
 
 
 def find(pid: int, start: int) -> Task | None:
-    """That very process, if it still runs."""
+    """Return the very process with this pid and start time, if it still runs."""
     with contextlib.suppress(OSError):
-        if (task := Task(pid)).start == start and not task.has_ended():
+        task = Task(pid)
+        if task.start == start and not task.has_ended():
             return task
     return None

@@ -1,0 +1,88 @@
+"""Production is a real llama-server, stopped and started by scripts."""
+
+import json
+import os
+
+import pytest
+from faults import ON_A_CARD
+from services import taken_port
+from support import ending, eventually
+
+from pytest_rig import Cause
+
+QUICK = 'timeouts = { restore = "3 s", drain = "3 s" }\n'
+
+
+def test_one_that_was_down_stays_down(bench, production):
+    production.kill()
+    b = bench(production.table())
+    b.serve()
+    b.session.release()
+    assert (production.steps, production.is_up(), b.session.lease.problems) == ([], False, [])
+    assert "was down before" in b.session.lease.notes[0]
+
+
+@pytest.mark.parametrize(
+    "flaw", ['model = "none.gguf"', 'args = "--no-such-flag"', "server.gpu = 7", "server.port = {}"]
+)
+def test_nothing_is_stopped_for_a_run_that_could_be_refused(bench, production, flaw):
+    with taken_port() as port:
+        b = bench(f"{flaw.format(port)}\n{production.table()}")
+        assert ending(b.serve).verdict == "error"
+    b.session.release()
+    assert production.steps == []
+
+
+def test_a_stop_that_does_not_work_boots_nothing(bench, production):
+    production.script("stop", "echo no such pod; exit 3")
+    b = bench(QUICK + production.table())
+    finding = ending(b.serve)
+    assert "still up after `stop` (exit 3)" in finding.message
+    assert finding.lines == ("no such pod",)
+    b.session.release()
+    assert (production.steps, len(production.pids), b.session.boots) == (["stop"], 1, [])
+
+
+def test_one_that_comes_back_without_its_gpu_memory_is_not_restored(bench, production, cards):
+    cards.set(free_mib=1000)
+    freed = json.dumps(json.loads(open(os.environ["FAKE_NVML"]).read())).replace("1000", "15000", 1)  # noqa: SIM115
+    (production.folder / "freed").write_text(freed)
+    production.script("stop", 'kill -9 $(tail -n 1 pids); sleep 0.2; cp freed new; mv new "$FAKE_NVML"')
+    b = bench(ON_A_CARD + "timeouts.drain = '3 s'\n" + production.table())
+    b.session.take()
+    b.session.release()
+    (problem,) = b.session.lease.problems
+    assert problem.cause is Cause.RESTORE_FAILED
+    assert "holds 0 MiB of gpu0, not 13.67 GiB" in problem.message
+
+
+def test_without_stop_it_keeps_running_and_is_checked_afterwards(bench, production):
+    b = bench(production.table(stop=False))
+    b.serve()
+    assert production.is_up()
+    production.kill()
+    b.session.release()
+    assert [problem.cause for problem in b.session.lease.problems] == [Cause.PRODUCTION_UNHEALTHY]
+    assert production.steps == []
+
+
+def test_one_that_was_paused_and_so_never_answers_is_started(bench, production):
+    production.script("stop", "kill -STOP $(tail -n 1 pids)")
+    production.script("start", "kill -CONT $(tail -n 1 pids)")
+    b = bench(production.table())
+    b.session.take()
+    b.session.release()
+    assert (production.steps, production.is_up(), b.session.lease.problems) == (["stop", "start"], True, [])
+
+
+@pytest.mark.parametrize("boots_again", [False, True])
+def test_one_that_dies_after_it_was_restored_in_mid_run_is_reported(bench, production, boots_again):
+    b = bench(production.table())
+    b.session.take()
+    b.session.lease.restore()
+    production.kill()
+    eventually(lambda: not production.is_up())
+    found = [ending(b.serve)] if boots_again else []
+    b.session.release()
+    assert [finding.cause for finding in (*found, *b.session.lease.problems)] == [Cause.PRODUCTION_UNHEALTHY]
+    assert (b.session.lease.production["was_up"], b.session.lease.production["is_up"]) == (True, False)
