@@ -4,11 +4,13 @@
 #   PYTEST_RIG_SOURCE   where pip finds pytest-rig: git+URL@REF, or a folder on the runner (required)
 #   RIGS                the rigs of the nightly run, as JSON: ["2xrtx", "sparks"]. Without it, nothing is scheduled
 #   RIG_GATES           default: gate_release. A gate brings in those that it needs
-#   RIG_BASELINE_REF    default: master
+#   RIG_BASELINE_REF    default: master. The job fails at once if this is the candidate's own commit
 #   RIG_CANDIDATE_REF   default: the commit that this workflow runs from
 #   RIG_BASELINE_GIT, RIG_CANDIDATE_GIT   default: this repository
 #
-# A rig's runner has the label rig-NAME. Its own .env file may set:
+# A rig's runner has the label rig-NAME and no other: register it with `--no-default-labels --labels rig-NAME`.
+# With the default labels it would also take the self-hosted jobs that a fork inherits from llama.cpp.
+# Its own .env file may set:
 #   RIG_BUILD           options for `pytest-rig setup`; default: --cmake=-DGGML_CUDA=ON
 #   RIG_HOME            for runs, binaries and history; default: ~/.local/state/pytest-rig
 #   RIG_PYTHON          3.11 or newer; default: python3
@@ -47,7 +49,7 @@ jobs:
       fail-fast: false
       matrix:
         rig: ${{ fromJSON(inputs.rig && format('[{0}]', toJSON(inputs.rig)) || vars.RIGS) }}
-    runs-on: [self-hosted, "rig-${{ matrix.rig }}"]
+    runs-on: rig-${{ matrix.rig }}
     concurrency:
       group: rig-${{ matrix.rig }}
       cancel-in-progress: false
@@ -96,13 +98,38 @@ jobs:
           "$STORE/venv/bin/pip" install --quiet "${wheel[0]}[local]"
           npm install --prefix "$STORE" --no-audit --no-fund allure@3
 
+      - name: Make sure that the two sides differ
+        id: sides
+        timeout-minutes: 5
+        run: |
+          sides=$(mktemp --directory)
+          trap 'rm -rf "$sides"' EXIT
+          git init --quiet --bare "$sides"
+          commit_of() {
+            if git -C "$sides" fetch --quiet --depth=1 --no-tags -- "$1" "$2" 2> /dev/null; then
+              git -C "$sides" rev-parse 'FETCH_HEAD^{commit}'
+            else
+              printf '%s' "$2"  # a short hash, which cannot be fetched; or a wrong ref, which the build reports
+            fi
+          }
+          baseline=$(commit_of "$BASELINE_GIT" "$BASELINE_REF")
+          candidate=$(commit_of "$CANDIDATE_GIT" "$CANDIDATE_REF")
+          if [[ $baseline == "$candidate"* || $candidate == "$baseline"* ]]; then
+            echo "The baseline and the candidate are the same commit, so comparing them would show nothing." \
+              "Set RIG_BASELINE_REF to what production runs, or RIG_CANDIDATE_REF to your branch." \
+              | tee --append "$GITHUB_STEP_SUMMARY" >&2
+            exit 1
+          fi
+
       - name: Build the baseline and the candidate
         id: build
         timeout-minutes: 90
+        # Production is up, so the compilers run under the rig's floor, and yield the CPU to it.
         run: |
           read -ra options <<< "${RIG_BUILD:---cmake=-DGGML_CUDA=ON}"
-          pytest-rig setup --no-models "${options[@]}" --git="$BASELINE_GIT" --ref="$BASELINE_REF" --out="$STORE/baseline"
-          pytest-rig setup --no-models "${options[@]}" --git="$CANDIDATE_GIT" --ref="$CANDIDATE_REF" --out="$STORE/candidate"
+          build() { nice pytest-rig guard --rig="$RIG" -- pytest-rig setup --no-models "${options[@]}" "$@"; }
+          build --git="$BASELINE_GIT" --ref="$BASELINE_REF" --out="$STORE/baseline"
+          build --git="$CANDIDATE_GIT" --ref="$CANDIDATE_REF" --out="$STORE/candidate"
 
       - name: Run the gates
         id: gates
