@@ -94,8 +94,8 @@ class Checker:
         except NotApplicable as reason:
             if not self.result.findings:
                 raise
-            # A skip would throw away what has been found.
-            self.result.notes.append(f"the rest of this check does not apply: {reason}")
+            # A skip would throw away what has been found, and a note would hide that the baseline may get further.
+            self.fail("rest-skipped", f"the rest of this check does not apply: {reason}", None, lines=())
 
     def fail(
         self,

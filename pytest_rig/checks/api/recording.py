@@ -75,10 +75,11 @@ def _parse(number: int, line: str) -> Recorded:
     if not isinstance(entry, dict):
         raise ValueError("is no request: it must be a JSON object; put one whole request on each line")
 
+    body = entry.get("body", entry)
+    url = entry.get("url")
     if "custom_id" in entry and "params" in entry:  # a line of an Anthropic batch
-        body, url = entry["params"], ANTHROPIC.path
-    else:
-        body, url = entry.get("body", entry), entry.get("url")
+        body = entry["params"]
+        url = ANTHROPIC.path
     if not isinstance(body, dict):
         raise ValueError("is no request: its body must be a JSON object")
     return Recorded(number, form_of(body, url), body)

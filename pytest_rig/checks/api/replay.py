@@ -97,18 +97,19 @@ def replayed_body(request: Recorded) -> Json:
     body = dict(request.body)
     body.pop("model", None)  # it was recorded for whichever model ran then
     body["cache_prompt"] = False
-    if not _is_count(body.get("seed")):
+    if _is_unset(body.get("seed")):
         body["seed"] = 0
     for name in _LIMIT_FIELDS:
-        if not _is_count(body.get(name)):  # clients write null or -1 for no limit
+        if _is_unset(body.get(name)):
             body.pop(name, None)
     limits = [body[name] for name in _LIMIT_FIELDS if name in body]
-    body.setdefault(request.form.limit_field, min(limits, default=_DEFAULT_LIMIT))
+    body.setdefault(request.form.limit_field, limits[0] if limits else _DEFAULT_LIMIT)
     return body
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, int | float) and value >= 0
+def _is_unset(value: object) -> bool:
+    """Clients write null or -1 for a random seed, and for no limit."""
+    return value is None or (isinstance(value, int | float) and value < 0)
 
 
 def _send_all(server: Server, path: Path, count: int, *, show: bool) -> list[Outcome]:

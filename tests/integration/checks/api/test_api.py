@@ -399,8 +399,10 @@ def test_a_skip_does_not_throw_away_an_earlier_fault(bench, monkeypatch):
     monkeypatch.setattr(structure, "takes_tools", lambda _: False)
     fail_when(monkeypatch, lambda body: "max_tokens" in body)
     result = pytest_rig.tool_requests(server)
-    assert keys(result) == {"tool-requests/a-chat-with-tools/status[/v1/chat/completions]=500"}
-    assert "leaves tools out" in result.notes[0]
+    assert [(finding.key, finding.cause) for finding in result.findings] == [
+        ("tool-requests/a-chat-with-tools/status[/v1/chat/completions]=500", Cause.API_BROKEN),
+        ("tool-requests/rest-skipped", None),
+    ]
 
 
 def test_a_context_that_is_too_small_is_no_fault_of_the_api(bench):

@@ -83,3 +83,13 @@ def test_it_is_as_private_when_the_baseline_takes_the_candidates_place(bench, sa
     b.serve().complete("wombat", 1)  # a later test's server has its log again
     logs = "".join(path.read_text() for path in (sandbox / "logs").rglob("*.log"))
     assert ("quokka" in logs, "wombat" in logs) == (False, True)
+
+
+def test_it_is_as_private_through_a_router(bench, sandbox):
+    record(sandbox, [body | {"user": "quokka"} for body in IN_EVERY_FORM])
+    (sandbox / "models.ini").write_text("[chat]\nmodel = builtin:tiny\n")
+    b = bench(ALONE + 'args = "-v"\nrouter = { preset = "models.ini" }')
+    run = replay(b.rig)
+    assert (run.findings, run.notes) == ([], [])
+    assert all(boot.launch.router for boot in b.session.boots)
+    assert not any("quokka" in path.read_text() for path in (sandbox / "logs").rglob("*.log"))
