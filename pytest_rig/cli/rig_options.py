@@ -18,6 +18,7 @@ from pytest_rig.plan.launch import with_variables
 
 
 def add_rig_options(parser: argparse.ArgumentParser, *, binaries: bool = False) -> None:
+    """Add --rig and --config; with `binaries`, also --baseline and --candidate."""
     parser.add_argument("--rig", metavar="NAME[,NAME]", default=os.environ.get("PYTEST_RIG"), help="or PYTEST_RIG")
     parser.add_argument("--config", type=Path, metavar="FILE", help="default: the nearest rigs.toml")
     if binaries:
@@ -26,6 +27,7 @@ def add_rig_options(parser: argparse.ArgumentParser, *, binaries: bool = False) 
 
 
 def duration(text: str) -> float:
+    """An argparse type: seconds, from text such as "10 min"."""
     try:
         return parse_duration(text)
     except ValueError as error:
@@ -33,7 +35,10 @@ def duration(text: str) -> float:
 
 
 def rigs_of(args: argparse.Namespace, *, default_local: bool = False) -> list[RigConfig]:
-    """With `default_local` and no --rig: every rig that lies wholly on this machine. No host is reached unasked."""
+    """The rigs that --rig names, with their variables filled in.
+
+    With `default_local` and no --rig: every rig that lies wholly on this machine, so that no host is reached unasked.
+    """
     config = load_config(args.config or nearest_config())
     if args.rig:
         bins = {variant: getattr(args, variant, None) for variant in (BASELINE, CANDIDATE)}
@@ -41,15 +46,16 @@ def rigs_of(args: argparse.Namespace, *, default_local: bool = False) -> list[Ri
     if not default_local:
         raise InputError(f"give --rig=NAME; {config.path} has: {', '.join(config.rigs)}")
     rigs = []
-    for rig in (rig for rig in config.rigs.values() if rig.hosts == [None]):
-        with contextlib.suppress(InputError):
-            rigs.append(with_variables(rig))
+    for rig in config.rigs.values():
+        if rig.hosts == [None]:
+            with contextlib.suppress(InputError):  # it needs a variable that is not set
+                rigs.append(with_variables(rig))
     return rigs
 
 
 @contextlib.contextmanager
 def hosts_of(rig: RigConfig) -> Iterator[Hosts]:
-    """Not yet connected. What it logs is thrown away."""
+    """The rig's hosts, not yet connected, with a temporary folder for their logs."""
     with tempfile.TemporaryDirectory(prefix="pytest-rig-") as folder:
         hosts = Hosts(rig, Path(folder))
         try:

@@ -23,12 +23,14 @@ class RigsToml(Document):
 
 
 class _ForToml(GenerateJsonSchema):
+    """Makes a schema of what people write in the file, not of the objects that it becomes."""
+
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
-        """TOML has no null."""
+        """Leave null out, since TOML has none."""
         return self.generate_inner(schema["schema"])
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """Defaults are kept in bytes and seconds, which an editor must not offer."""
+        """Leave defaults out: they are kept in bytes and seconds, which an editor must not offer."""
         return self.generate_inner(schema["schema"])
 
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -37,18 +39,20 @@ class _ForToml(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         table = super().model_schema(schema)
         table.pop("required", None)  # `extends` may supply any key
-        for each in table["properties"].values():
-            each |= {"description": " ".join(each["description"].split())} if "description" in each else {}
+        for key in table["properties"].values():
+            if "description" in key:
+                key["description"] = " ".join(key["description"].split())
         return table
 
 
 def schema() -> str:
+    """The text of rigs.schema.json."""
     body = RigsToml.model_json_schema(schema_generator=_ForToml)
     return json.dumps({"$schema": _ForToml.schema_dialect, **body, "title": "rigs.toml"}, indent=2) + "\n"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no options."""
 
 
 def run(args: argparse.Namespace) -> int:

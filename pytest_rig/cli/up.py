@@ -22,8 +22,6 @@ from pytest_rig.runtime import watch
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.standalone import hold
 
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rig_options(parser, binaries=True)
@@ -39,10 +37,13 @@ def _say(text: str) -> None:
 
 
 def _serve(rig: Rig, request: Request) -> None:
-    """Ends only by an interrupt or a fault."""
+    """Boot the launch, print its URL, and watch it until an interrupt or a fault."""
     deployment = rig.serve(rig.resolve(request)).deployment
     for name, process in deployment.processes.items():
-        _say(f"{name}: pid {process.pid}" + (f", {deployment.endpoints[name]}" if name in deployment.endpoints else ""))
+        line = f"{name}: pid {process.pid}"
+        if name in deployment.endpoints:
+            line += f", {deployment.endpoints[name]}"
+        _say(line)
     for note in (*rig.session.lease.notes, *deployment.notes, f"logs: {deployment.folder}"):
         _say(note)
     _say("ready; Ctrl-C gives the rig back")
@@ -52,23 +53,32 @@ def _serve(rig: Rig, request: Request) -> None:
         time.sleep(0.1)
 
 
+def _treat_signals_as_ctrl_c() -> None:
+    """Make SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt. Under nohup, SIGHUP stays ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
 def run(args: argparse.Namespace) -> int:
+    """Hold one rig's launch. Returns 1 if it ended with a fault."""
     rig, *others = rigs_of(args)
     if others:
         raise InputError("`up` holds one rig; name only one in --rig")
     if rig.server.attached:
         raise InputError(f"{rig.where('server.url')}: the server is attached, so there is nothing to start")
     request = Request(args.variant, args.cell)
-    resolve(rig, request)
-    for number in _ENDINGS:
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup means what it says
-            signal.signal(number, signal.default_int_handler)
-    secrets, said = Secrets(), set[str]()
+    resolve(rig, request)  # a mistake in rigs.toml is reported before a folder is made
+    _treat_signals_as_ctrl_c()
+    secrets = Secrets()
     secrets.learn(rig.model_dump())
+    reported: set[str] = set()
 
     def report(fault: RigFault) -> None:
-        if str(fault) not in said:
-            said.add(str(fault))
+        """Print a fault once. `hold` raises it again when it gives the rig back."""
+        if str(fault) not in reported:
+            reported.add(str(fault))
             _say(secrets.hide(str(fault)))
 
     try:
@@ -81,4 +91,4 @@ def run(args: argparse.Namespace) -> int:
                 _say("giving the rig back")
     except RigFault as fault:
         report(fault)
-    return int(bool(said))
+    return 1 if reported else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Self
 
 from pydantic import model_validator
@@ -10,6 +11,8 @@ from pytest_rig.config.fields import Limit, Table
 
 
 class Bar(Table):
+    """The limits within which a metric must lie."""
+
     min: Limit | None = None
     max: Limit | None = None
     reference: Limit | None = None
@@ -21,8 +24,7 @@ class Bar(Table):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        tolerances = [share for share in (self.below, self.above) if share is not None]
-        if self.reference is None and tolerances:
+        if self.reference is None and (self.below is not None or self.above is not None):
             raise ValueError("`below` and `above` are tolerances of a `reference`; add one")
         if self.below is not None and self.below > 1:
             raise ValueError(f'`below` is a share of the reference; write "{self.below:g}%"')
@@ -37,22 +39,27 @@ class Bar(Table):
 
     @property
     def lowest(self) -> float | None:
-        return max(self._limits(self.min, self.below, -1), default=None)
+        """The least value that passes: the stricter of `min` and the reference less `below`."""
+        limits = [] if self.min is None else [self.min]
+        if self.reference is not None and self.below is not None:
+            limits.append(self.reference - abs(self.reference) * self.below)
+        return max(limits, default=None)
 
     @property
     def highest(self) -> float | None:
-        return min(self._limits(self.max, self.above, +1), default=None)
-
-    def _limits(self, plain: float | None, tolerance: float | None, sign: int) -> list[float]:
-        limits = [] if plain is None else [plain]
-        if self.reference is not None and tolerance is not None:
-            limits.append(self.reference + sign * abs(self.reference) * tolerance)
-        return limits
+        """The greatest value that passes: the stricter of `max` and the reference plus `above`."""
+        limits = [] if self.max is None else [self.max]
+        if self.reference is not None and self.above is not None:
+            limits.append(self.reference + abs(self.reference) * self.above)
+        return min(limits, default=None)
 
     def holds(self, value: float) -> bool:
-        """Written so that NaN holds nothing."""
-        low, high = self.lowest, self.highest
-        return value == value and (low is None or value >= low) and (high is None or value <= high)
+        """Whether a value lies within the limits. NaN never does."""
+        if math.isnan(value):
+            return False
+        if self.lowest is not None and value < self.lowest:
+            return False
+        return self.highest is None or value <= self.highest
 
     def __str__(self) -> str:
         limits = {"at least": self.lowest, "at most": self.highest, "reference": self.reference}
@@ -61,12 +68,15 @@ class Bar(Table):
 
 
 def at_least(limit: float | str, *, gating: bool = True) -> Bar:
+    """A bar with a lower limit: a number, a share such as "80%", or a size."""
     return Bar.model_validate({"min": limit, "gating": gating})
 
 
 def at_most(limit: float | str, *, gating: bool = True) -> Bar:
+    """A bar with an upper limit: a number, a share such as "80%", or a size."""
     return Bar.model_validate({"max": limit, "gating": gating})
 
 
 def near(reference: float, *, below: float | None = None, above: float | None = None, gating: bool = True) -> Bar:
+    """A bar around a usual value. `below` and `above` are the shares of it by which a metric may differ."""
     return Bar(reference=reference, below=below, above=above, gating=gating)

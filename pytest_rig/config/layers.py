@@ -16,6 +16,8 @@ IMAGE = r"^[^-\s]\S*$"
 
 
 class FlagEdits(Table):
+    """Flags to add to the earlier layers, and names to take out of them."""
+
     args: Arguments = ()
     unset: Arguments = ()
     """Flags, or environment variables, to take out of the earlier layers."""
@@ -23,6 +25,8 @@ class FlagEdits(Table):
 
 
 class Layer(FlagEdits):
+    """The keys that a rig, a variant and a cell all take."""
+
     model: str | None = None
     env: Environment = Field(default_factory=dict)
     """For every process."""
@@ -32,6 +36,7 @@ class Layer(FlagEdits):
 
     @property
     def edits(self) -> tuple[FlagEdits, ...]:
+        """The inherited edits and then its own, in the order in which they apply."""
         return (*self.inherited, self)
 
 
@@ -45,6 +50,8 @@ class Tolerances(Table):
 
 
 class Variant(Layer):
+    """A build, with the arguments that go with it."""
+
     bin: str | None = None
     image: str | None = Field(default=None, pattern=IMAGE)
     """In place of `bin`: the processes run in containers of this image."""
@@ -86,22 +93,30 @@ class Overrides(Layer):
 
 
 class Switch(Overrides):
+    """One position of an axis in a cell's matrix."""
+
     variant: Name | None = None
 
 
 class Sweep(Table):
+    """The values of one flag, or the depths, at which a cell is measured."""
+
     flag: str | None = Field(default=None, pattern=r"^-")
     values: Texts = ()
     depths: tuple[Count, ...] = ()
 
     @model_validator(mode="after")
     def _one_axis(self) -> Self:
-        if bool(self.flag) != bool(self.values) or bool(self.flag) == bool(self.depths):
+        sweeps_a_flag = self.flag and self.values and not self.depths
+        sweeps_depths = self.depths and not self.flag and not self.values
+        if not (sweeps_a_flag or sweeps_depths):
             raise ValueError("a sweep has either `flag` and `values`, or `depths`")
         return self
 
 
 class Cell(Overrides):
+    """A named change of the launch, with its own sizes and bars."""
+
     extends: Name | None = None
     description: str = ""
     sizes: Sizes = Field(default_factory=Sizes)
@@ -112,6 +127,11 @@ class Cell(Overrides):
 
     def combinations(self) -> dict[str, tuple[Switch, ...]]:
         """Every way to set the matrix's switches, by a name such as "speculation=on,worker=off"."""
-        axes = [[(f"{axis}={name}", switch) for name, switch in of.items()] for axis, of in self.matrix.items()]
-        points = itertools.product(*axes) if axes else ()
-        return {",".join(name for name, _ in point): tuple(switch for _, switch in point) for point in points}
+        if not self.matrix:
+            return {}
+        combinations = {}
+        for positions in itertools.product(*self.matrix.values()):
+            chosen = list(zip(self.matrix, positions, strict=True))
+            name = ",".join(f"{axis}={position}" for axis, position in chosen)
+            combinations[name] = tuple(self.matrix[axis][position] for axis, position in chosen)
+        return combinations

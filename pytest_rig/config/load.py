@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import graphlib
 import os
@@ -10,7 +11,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -19,13 +20,13 @@ from pytest_rig.config.extends import BadExtends, flatten
 from pytest_rig.config.fields import Name, Table, Texts, suggest
 from pytest_rig.config.gates import STANDARD_GATES, Gate, declared_by_user, in_order, with_needs
 from pytest_rig.config.layers import IMAGE, IMAGE_PREFIX, Variant
-from pytest_rig.config.rig import RigConfig
+from pytest_rig.config.rig import RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.variables import has_drive
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.core.text import read_text
 
 FORMAT = 1
-_DEEPEST = 20
+_DEEPEST_KEY = 20
 
 
 class GateTable(Table):
@@ -45,6 +46,8 @@ class Document(Table):
 
 @dataclass(frozen=True)
 class Config:
+    """A whole rigs.toml."""
+
     path: Path
     rigs: dict[str, RigConfig]
     gates: dict[str, Gate]
@@ -64,27 +67,42 @@ class Config:
         return rigs
 
 
+_Process = TypeVar("_Process", ServerProcess, WorkerProcess)
+
+
 def _with_bin(rig: RigConfig, name: str, folder: str) -> RigConfig:
+    """The rig, with every process of one variant running a build from the command line: a folder or `image:NAME`."""
     if folder.startswith(IMAGE_PREFIX) and not re.match(IMAGE, folder.removeprefix(IMAGE_PREFIX)):
         raise InputError(f"{folder!r} names no image; write it like image:localhost/llama:b1234")
     if folder != "builtin" and not folder.startswith(("~", IMAGE_PREFIX)) and not has_drive(folder):
         folder = os.path.abspath(folder)
-    variant = rig.variants.get(name, Variant()).model_copy(update={"bin": folder.replace("${", "$${"), "image": None})
-
-    def others(builds: Mapping[str, str]) -> dict[str, str]:
-        return {key: own for key, own in builds.items() if key != name}
-
-    server, *workers = (p.model_copy(update={"bin": others(p.bin), "image": others(p.image)}) for p in rig.processes)
-    changes = {"variants": rig.variants | {name: variant}, "server": server, "workers": tuple(workers)}
+    folder = folder.replace("${", "$${")  # the shell has filled in its variables already
+    variant = rig.variants.get(name, Variant()).model_copy(update={"bin": folder, "image": None})
+    changes = {
+        "variants": rig.variants | {name: variant},
+        "server": _without_own_build(rig.server, name),
+        "workers": tuple(_without_own_build(worker, name) for worker in rig.workers),
+    }
     return rig.model_copy(update=changes)
 
 
+def _without_own_build(process: _Process, variant: str) -> _Process:
+    """The process without the `bin` or `image` that its own table gives for this variant."""
+    folders = {name: folder for name, folder in process.bin.items() if name != variant}
+    images = {name: image for name, image in process.image.items() if name != variant}
+    return process.model_copy(update={"bin": folders, "image": images})
+
+
 def nearest_config() -> Path:
-    places = (folder / "rigs.toml" for folder in (Path.cwd(), *Path.cwd().parents))
-    return next(filter(Path.exists, places), Path("rigs.toml"))
+    """The rigs.toml in the current folder or the nearest one above it. If there is none, the path where it would be."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "rigs.toml").exists():
+            return folder / "rigs.toml"
+    return Path("rigs.toml")
 
 
 def load_config(path: Path) -> Config:
+    """Read and validate a rigs.toml. Raises InputError with the place and a likely fix."""
     path = Path(os.path.abspath(path))
     if not os.path.exists(path):
         raise InputError(f"{path}: does not exist; write one with `pytest-rig init`, or name another file")
@@ -92,6 +110,28 @@ def load_config(path: Path) -> Config:
 
 
 def parse_config(text: str, path: Path) -> Config:
+    """Validate the text of a rigs.toml. `path` is for messages, and relative paths start in its folder."""
+    raw = _parse_toml(text, path)
+    with _mistakes_at(path, text, []):
+        document = Document.model_validate(raw)
+    with _mistakes_at(path, text, ["gates"]):
+        gates = _gates(document.gates)
+    with _mistakes_at(path, text, ["rigs"]):
+        if not document.rigs:
+            raise ValueError("no rig is defined; add a table such as [rigs.mine]")
+        tables = flatten(document.rigs, "rigs")
+    # Parents come first, so that a mistake is reported in the table that holds it.
+    rigs = {name: _parse_rig(path, text, name, table) for name, table in tables.items()}
+
+    cells = [name for rig in rigs.values() for name in rig.cells]
+    variants = [name for rig in rigs.values() for name in rig.variant_names]
+    for rig in rigs.values():
+        rig.know_names({"cell": cells, "variant": variants})
+    return Config(path, {name: rigs[name] for name in document.rigs}, gates)
+
+
+def _parse_toml(text: str, path: Path) -> dict[str, Any]:
+    """The file as plain values, if it is TOML in our format."""
     try:
         raw = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -100,32 +140,37 @@ def parse_config(text: str, path: Path) -> Config:
         raise InputError(f"{path}: is nested too deeply to be a rigs.toml") from None
     except ValueError:
         raise InputError(f"{path}: holds a number that is too long to be read") from None
-    if garbled := next(_garbled(raw, ()), None):
+    for key in _garbled_keys(raw, ()):
         problem = "a backslash in double quotes became a control character; use single quotes, as in 'D:\\new'"
-        raise messages.value_error(path, text, garbled, problem)
-    if raw.get("format", FORMAT) != FORMAT:
-        problem = f"this pytest-rig reads format {FORMAT}, not {raw['format']!r}; upgrade it, or write format = 1"
-        problem = "write format = 1, without quotes" if raw["format"] == str(FORMAT) else problem
-        raise messages.value_error(path, text, ["format"], problem)
+        raise messages.value_error(path, text, key, problem)
 
-    key: list[str] = []
+    given_format = raw.get("format", FORMAT)
+    if given_format == str(FORMAT):
+        raise messages.value_error(path, text, ["format"], "write format = 1, without quotes")
+    if given_format != FORMAT:
+        problem = f"this pytest-rig reads format {FORMAT}, not {given_format!r}; upgrade it, or write format = 1"
+        raise messages.value_error(path, text, ["format"], problem)
+    return raw
+
+
+def _parse_rig(path: Path, text: str, name: str, table: dict[str, Any]) -> RigConfig:
+    """Validate one rig, into which the rig that it extends is already merged."""
+    for our_key in ("name", "file"):
+        if our_key in table:
+            problem = "unknown key; a rig is named by its table, as in [rigs.mine]"
+            raise messages.value_error(path, text, ["rigs", name, our_key], problem)
+    if isinstance(table.get("cells"), dict):
+        with _mistakes_at(path, text, ["rigs", name, "cells"]):
+            table = table | {"cells": flatten(table["cells"], "cells")}
+    with _mistakes_at(path, text, ["rigs", name]):
+        return RigConfig.model_validate(table | {"name": name, "file": path})
+
+
+@contextlib.contextmanager
+def _mistakes_at(path: Path, text: str, key: messages.Key) -> Iterator[None]:
+    """Turn what validating the table at `key` raises into an InputError with the file and the line."""
     try:
-        document = Document.model_validate(raw)
-        key = ["gates"]
-        gates = _gates(document.gates)
-        key = ["rigs"]
-        if not document.rigs:
-            raise ValueError("no rig is defined; add a table such as [rigs.mine]")
-        rigs = {}
-        for name, table in flatten(document.rigs, "rigs").items():
-            if "name" in table or "file" in table:
-                key = ["rigs", name, "name" if "name" in table else "file"]
-                raise ValueError("unknown key; a rig is named by its table, as in [rigs.mine]")
-            key = ["rigs", name, "cells"]
-            if isinstance(table.get("cells"), dict):
-                table = table | {"cells": flatten(table["cells"], "cells")}
-            key = ["rigs", name]
-            rigs[name] = RigConfig.model_validate(table | {"name": name, "file": path})
+        yield
     except ValidationError as error:
         raise messages.validation_error(path, text, key, error) from None
     except BadExtends as error:
@@ -134,25 +179,27 @@ def parse_config(text: str, path: Path) -> Config:
         raise messages.value_error(path, text, key, str(error)) from None
     except RecursionError:
         raise messages.value_error(path, text, key, "this chain of `extends` is too long") from None
-    cells = [name for rig in rigs.values() for name in rig.cells]
-    variants = [name for rig in rigs.values() for name in rig.variant_names]
-    for rig in rigs.values():
-        rig.know_names({"cell": cells, "variant": variants})
-    return Config(path, {name: rigs[name] for name in document.rigs}, gates)
 
 
-def _garbled(value: Any, key: tuple[str | int, ...]) -> Iterator[messages.Key]:
-    """The path "D:\\tmp\\new.gguf" is valid TOML, with a tab and a newline in it."""
-    if isinstance(value, dict | list) and len(key) < _DEEPEST:
-        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _garbled(each, (*key, name))
+def _garbled_keys(value: Any, key: tuple[str | int, ...]) -> Iterator[messages.Key]:
+    """Yield the key of each string in which a backslash has become a control character.
+
+    The path "D:\\tmp\\new.gguf" is valid TOML, with a tab and a newline in it.
+    """
+    if isinstance(value, dict | list) and len(key) < _DEEPEST_KEY:
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for name, child in children:
+            yield from _garbled_keys(child, (*key, name))
     elif isinstance(value, str):
         is_path = key[-1] in ("model", "bin", "source") or key[-2:-1] == ("bin",)
-        if re.search(r"[\0-\x1f]" if is_path else r"[\0\b\f]|(?:^|[ =])[A-Z]:[\t\n\r]\S", value):
+        # Other text may hold tabs and newlines, but hardly right after a drive letter.
+        pattern = r"[\0-\x1f]" if is_path else r"[\0\b\f]|(?:^|[ =])[A-Z]:[\t\n\r]\S"
+        if re.search(pattern, value):
             yield key
 
 
 def _gates(tables: Mapping[str, GateTable]) -> dict[str, Gate]:
+    """The standard gates with the user's tables applied, in the order in which they run."""
     gates = dict(STANDARD_GATES)
     for name, table in tables.items():
         gates[name] = declared_by_user(gates.get(name, Gate(name)), table.title, table.needs, table.required)
@@ -161,9 +208,11 @@ def _gates(tables: Mapping[str, GateTable]) -> dict[str, Gate]:
             if need not in gates:
                 raise ValueError(f"{name} needs {need!r}, which is no gate; {suggest(need, gates, 'gates')}")
     try:
-        for name in (name for name, gate in gates.items() if gate.decides):
-            ordered = {each: gates[each] for each in in_order(gates)}
-            needs = tuple(each for each in gates if name not in with_needs(ordered, [each]))
+        deciding = [name for name, gate in gates.items() if gate.decides]
+        for name in deciding:
+            # A gate that decides needs every gate that does not itself need it.
+            ordered = {other: gates[other] for other in in_order(gates)}
+            needs = tuple(other for other in gates if name not in with_needs(ordered, [other]))
             gates[name] = dataclasses.replace(gates[name], needs=needs)
         return {name: gates[name] for name in in_order(gates)}
     except graphlib.CycleError as error:

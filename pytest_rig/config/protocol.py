@@ -1,4 +1,4 @@
-"""What a rig expects of a build and its feature: the tables that gates B, T, R and G read."""
+"""What a rig expects of a build and its feature: the `build`, `kv_types`, `feature`, `state` and `logs` tables."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class BuildExpectation(Table):
 
 
 class KvPair(Table):
+    """A pair of KV cache types, and how attention is expected to run with it."""
+
     k: str
     v: str
     draft: bool = False
@@ -43,15 +45,18 @@ class KvPair(Table):
     """One mode for all, or a table by process."""
 
     def __str__(self) -> str:
-        return f"{'draft-' if self.draft else ''}{self.k}-{self.v}"
+        pair = f"{self.k}-{self.v}"
+        return f"draft-{pair}" if self.draft else pair
 
 
 class Feature(Table):
+    """The change under test, and how a log shows that it is active."""
+
     name: str = "the feature"
     evidence: Regex
     """A log line that appears only when the feature is active."""
     processes: tuple[Name, ...] | None = Field(default=None, min_length=1)
-    """Where it is active, if not everywhere: a restricted shape."""
+    """Where it is active, if not in every process."""
 
 
 class State(Table):
@@ -62,6 +67,8 @@ class State(Table):
 
 
 class LogPattern(Table):
+    """A log line that is a sign of trouble."""
+
     pattern: Regex
     cause: Cause
     fatal: bool = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -13,21 +13,39 @@ from pydantic.json_schema import SkipJsonSchema
 from pytest_rig.config.bars import Bar
 from pytest_rig.config.checks import Cost, Mode, Perf, Quality, ReplayFile, Soak
 from pytest_rig.config.fields import Arguments, Duration, Environment, Limit, Name, Size, Table, Texts, suggest
-from pytest_rig.config.layers import IMAGE, Cell, Layer, Sizes, Variant
+from pytest_rig.config.layers import IMAGE, Cell, Layer, Sizes, Switch, Variant
 from pytest_rig.config.protocol import BuildExpectation, Feature, KnownFailure, KvPair, Logs, State
 from pytest_rig.config.units import GIB
 
 SERVER = "server"
-CANDIDATE, BASELINE, CONTROL = "candidate", "baseline", "control"
+CANDIDATE = "candidate"
+BASELINE = "baseline"
+CONTROL = "control"
+EVERY_INTERFACE = ("0.0.0.0", "::")
+
+_SHIPPED_CELLS = ("a", "b", "c", "d", "e", "f")
+_ENGINE_OPTIONS_OF_OURS = (
+    "--name",
+    "--replace",
+    "--restart",
+    "--rm",
+    "-d",
+    "--detach",
+    "--network",
+    "--net",
+    "--entrypoint",
+)
 
 
-def _destination(host: str) -> str:
+def _valid_destination(host: str) -> str:
+    """Refuse what ssh would take for an option, or for several words."""
     if not host or host.startswith("-") or any(character.isspace() for character in host):
         raise ValueError(f"{host!r} is not an ssh destination; write it like user@box, and options in `ssh_args`")
     return host
 
 
-def _url(url: str) -> str:
+def _valid_url(url: str) -> str:
+    """Refuse what is no HTTP URL. One with a variable in it can be judged only once that is filled in."""
     if not url.startswith(("http://", "https://", "${")):
         raise ValueError("this is not an http or https URL; write it like http://127.0.0.1:8080")
     if "${" not in url:
@@ -38,8 +56,8 @@ def _url(url: str) -> str:
     return url
 
 
-Destination = Annotated[str, AfterValidator(_destination)]
-Url = Annotated[str, AfterValidator(_url)]
+Destination = Annotated[str, AfterValidator(_valid_destination)]
+Url = Annotated[str, AfterValidator(_valid_url)]
 
 
 class Timeouts(Table):
@@ -61,9 +79,15 @@ class Timeouts(Table):
 
 
 class ProcessTable(Table):
+    """The keys that a server and a worker share."""
+
     host: Destination | None = None
     address: str | None = None
+    """Where the server finds a worker on another host. Our other processes listen on loopback."""
     port: int | None = Field(default=None, ge=1, le=65535)
+    """The port that this process has in production. A run never listens on it."""
+    test_port: int | None = Field(default=None, ge=1, le=65535)
+    """A fixed port for the process under test, as a firewall may need. By default each boot takes a free one."""
     gpu: Texts = ()
     memory: Literal["unified"] | None = None
     floor: Size | None = None
@@ -75,7 +99,9 @@ class ProcessTable(Table):
     """By variant, like `bin`."""
 
     def _refuse_launch_keys(self, key: str) -> None:
-        if stray := sorted(self.model_fields_set & ProcessTable.model_fields.keys()):
+        """Raise if a process that `key` attaches has a key that only makes sense for one that we start."""
+        stray = sorted(self.model_fields_set & ProcessTable.model_fields.keys())
+        if stray:
             raise ValueError(f"with `{key}` the process is not ours to start or guard; remove `{stray[0]}`")
 
 
@@ -102,7 +128,7 @@ class WorkerProcess(ProcessTable):
     name: Name
     endpoint: str | None = Field(default=None, pattern=r"^(\S+:\d{1,5}|.*\$\{.*)$")
     all_interfaces: bool = False
-    """Listen on 0.0.0.0. RPC has no authentication."""
+    """Listen on 0.0.0.0 if the worker's own host cannot bind its `address`. RPC has no authentication."""
 
     @property
     def attached(self) -> bool:
@@ -112,7 +138,7 @@ class WorkerProcess(ProcessTable):
     def _ours_or_attached(self) -> Self:
         if self.attached:
             self._refuse_launch_keys("endpoint")
-        if self.address in ("0.0.0.0", "::"):
+        if self.address in EVERY_INTERFACE:
             raise ValueError("`address` is where the server finds the worker; to listen widely, set `all_interfaces`")
         return self
 
@@ -147,10 +173,13 @@ class Containers(Table):
     """Whether an image that the host lacks is pulled."""
 
     @model_validator(mode="after")
-    def _leaves_it_ours(self) -> Self:
-        ours = ("--name", "--replace", "--restart", "--rm", "-d", "--detach", "--network", "--net", "--entrypoint")
-        if taken := [name for name in (word.partition("=")[0] for word in self.args) if name in ours]:
-            raise ValueError(f"a run names, connects and removes its containers itself; take {taken[0]} out of `args`")
+    def _leaves_the_container_to_us(self) -> Self:
+        for word in self.args:
+            option = word.partition("=")[0]
+            if option in _ENGINE_OPTIONS_OF_OURS:
+                raise ValueError(
+                    f"a run names, connects and removes its containers itself; take {option} out of `args`"
+                )
         return self
 
 
@@ -197,7 +226,7 @@ class RigConfig(Layer):
     kv_types: tuple[KvPair, ...] = ()
     feature: Feature | None = None
     same_without_rpc: bool = False
-    """Gate R also holds the output against that of the server alone, which must then fit."""
+    """Gate R also compares the output with that of the server alone, which must then fit."""
     state: State = Field(default_factory=State)
     perf: Perf = Field(default_factory=Perf)
     cost: Cost = Field(default_factory=Cost)
@@ -209,13 +238,16 @@ class RigConfig(Layer):
     _in_file: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
 
     def know_names(self, in_file: Mapping[str, Sequence[str]]) -> None:
+        """Learn the cells and variants of every rig in the file, under the keys "cell" and "variant"."""
         self._in_file = in_file
 
     def names_in_file(self, kind: str) -> list[str]:
         """The cells or the variants that some rig in rigs.toml has, and those that the shipped suite knows."""
-        own = [*self.cells, *"abcdef"] if kind == "cell" else self.variant_names
-        usual = [BASELINE, CANDIDATE, CONTROL] * (kind == "variant")
-        return list(dict.fromkeys([*own, *usual, *self._in_file.get(kind, ())]))
+        if kind == "cell":
+            names = [*self.cells, *_SHIPPED_CELLS]
+        else:
+            names = [*self.variant_names, BASELINE, CANDIDATE, CONTROL]
+        return list(dict.fromkeys([*names, *self._in_file.get(kind, ())]))
 
     @property
     def variant_names(self) -> list[str]:
@@ -229,62 +261,86 @@ class RigConfig(Layer):
     def hosts(self) -> list[str | None]:
         """Where agents run; None is this machine. A rig that starts nothing is still locked here."""
         hosts = [process.host for process in self.processes if not process.attached]
-        return list(dict.fromkeys(hosts + ([self.production.host] if self.production else []))) or [None]
+        if self.production:
+            hosts.append(self.production.host)
+        return list(dict.fromkeys(hosts)) or [None]
 
     def where(self, key: str = "") -> str:
-        return f"{self.file}: rigs.{self.name}{'.' if key else ''}{key}"
+        """The file and the dotted name of one of this rig's keys, to start a message with."""
+        place = f"{self.file}: rigs.{self.name}"
+        return f"{place}.{key}" if key else place
 
     def key_of(self, process: ServerProcess | WorkerProcess) -> str:
+        """The key of a process's table: `server` or `workers[N]`."""
         return "server" if isinstance(process, ServerProcess) else f"workers[{self.workers.index(process)}]"
 
     def owned_on(self, host: str | None) -> list[ServerProcess | WorkerProcess]:
+        """The processes that we start on this host."""
         return [process for process in self.processes if process.host == host and not process.attached]
 
     def sizes_of(self, cell: str | None) -> Sizes:
+        """The rig's sizes, overridden by those that the cell sets."""
         own = self.cells[cell].sizes.model_dump(exclude_unset=True) if cell else {}
         return self.sizes.model_copy(update=own)
 
     def bars_of(self, cell: str | None) -> dict[str, Bar]:
+        """The rig's bars, overridden by the cell's."""
         return self.bars | (self.cells[cell].bars if cell else {})
 
     @model_validator(mode="after")
-    def _names_agree(self) -> Self:
+    def _processes_fit_together(self) -> Self:
         names = [process.name for process in self.processes]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two processes are called {twice[0]!r}; give each worker a name of its own")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two processes are called {name!r}; give each worker a name of its own")
         if self.server.attached and not all(worker.attached for worker in self.workers):
             raise ValueError("a server given by `url` cannot use workers of ours; give each its `endpoint`")
         if not self.server.attached and not (self.model or self.router):
             raise ValueError('`model` is missing; name a GGUF file, or "builtin:smollm2"')
-        switches = [s for cell in self.cells.values() for axis in cell.matrix.values() for s in axis.values()]
-        modes = list(self.modes.values())
-        mentions = {
-            "workers": ([n for layer in (*self.cells.values(), *switches) for n in layer.workers or ()], names[1:]),
-            "variants": (
-                [
-                    *(n for p in self.processes for n in (*p.bin, *p.image)),
-                    *(s.variant for s in (*switches, *modes) if s.variant),
-                    *self.perf.candidates,
-                    *self.quality.candidates,
-                ],
-                list(dict.fromkeys([CANDIDATE, BASELINE, *self.variants])),
-            ),
-            "cells": (
-                [*self.perf.cells, *filter(None, [self.quality.cell, *(m.cell for m in modes)])],
-                list(self.cells),
-            ),
-            "modes": ([mode.same_perplexity_as for mode in modes if mode.same_perplexity_as], list(self.modes)),
-            "processes": (
-                [
-                    *((self.feature and self.feature.processes) or ()),
-                    *(command.process for command in self.build.commands.values()),
-                    *(n for pair in self.kv_types if isinstance(pair.expect, dict) for n in pair.expect),
-                ],
-                names,
-            ),
-        }
-        for kind, (used, known) in mentions.items():
-            for name in used:
-                if name not in known:
-                    raise ValueError(f"{name!r} is none of this rig's {kind}; {suggest(name, known, kind)}")
         return self
+
+    @model_validator(mode="after")
+    def _mentioned_names_exist(self) -> Self:
+        _require_known("workers", self._mentioned_workers(), [worker.name for worker in self.workers])
+        _require_known("variants", self._mentioned_variants(), [CANDIDATE, BASELINE, *self.variants])
+        mentioned_cells = [*self.perf.cells, self.quality.cell, *(mode.cell for mode in self.modes.values())]
+        _require_known("cells", mentioned_cells, self.cells)
+        _require_known("modes", [mode.same_perplexity_as for mode in self.modes.values()], self.modes)
+        _require_known("processes", self._mentioned_processes(), [process.name for process in self.processes])
+        return self
+
+    def _switches(self) -> Iterator[Switch]:
+        """Every switch in the matrix of every cell."""
+        for cell in self.cells.values():
+            for axis in cell.matrix.values():
+                yield from axis.values()
+
+    def _mentioned_workers(self) -> Iterator[str]:
+        for layer in (*self.cells.values(), *self._switches()):
+            yield from layer.workers or ()
+
+    def _mentioned_variants(self) -> Iterator[str | None]:
+        for process in self.processes:
+            yield from process.bin
+            yield from process.image
+        for layer in (*self._switches(), *self.modes.values()):
+            yield layer.variant
+        yield from self.perf.candidates
+        yield from self.quality.candidates
+
+    def _mentioned_processes(self) -> Iterator[str]:
+        if self.feature and self.feature.processes:
+            yield from self.feature.processes
+        for command in self.build.commands.values():
+            yield command.process
+        for pair in self.kv_types:
+            if isinstance(pair.expect, dict):
+                yield from pair.expect
+
+
+def _require_known(plural: str, mentioned: Iterable[str | None], known: Iterable[str]) -> None:
+    """Raise ValueError for the first mentioned name that is not known. None stands for a key that is not set."""
+    choices = list(dict.fromkeys(known))
+    for name in mentioned:
+        if name and name not in choices:
+            raise ValueError(f"{name!r} is none of this rig's {plural}; {suggest(name, choices, plural)}")

@@ -31,19 +31,23 @@ _QUANTITY = re.compile(rf"\s*+({_NUMBER})\s*+([a-z%]*+)\s*+", re.IGNORECASE)
 
 
 def _number(text: str) -> float:
+    """A number with a decimal point or comma. One like 1,536 is refused, since the comma may group thousands."""
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"{text} can be read two ways; write {text.replace(',', '')} or {text.replace(',', '.')}")
     return float(text.replace(",", "."))
 
 
 def parse_size(value: object) -> int:
-    """Bytes. Only 0 may go without a unit."""
+    """Bytes, from text such as "1.5 GiB". Only 0 may go without a unit."""
     match = _QUANTITY.fullmatch(str(value))
     if not match:
         raise ValueError(f'{value!r} is not a size; write it like "1.5 GiB" or "128 MiB"')
-    number, unit = _number(match[1]), match[2].lower()
-    if unit in _BYTES or (number == 0 and not unit):
-        return round(number * _BYTES.get(unit, 0))
+    number = _number(match[1])
+    unit = match[2].lower()
+    if unit in _BYTES:
+        return round(number * _BYTES[unit])
+    if number == 0 and not unit:
+        return 0
     problem = f"has the unknown unit {match[2]!r}" if unit else "has no unit"
     raise ValueError(f'{value!r} {problem}; write "{match[1]} MiB" or "{match[1]} GiB"')
 
@@ -66,10 +70,11 @@ def parse_duration(value: object) -> float:
     seconds = 0.0
     for digits, unit in _QUANTITY.findall(text):
         number = _number(digits)
-        if unit.lower() not in _SECONDS and (number or unit):
+        if unit.lower() in _SECONDS:
+            seconds += number * _SECONDS[unit.lower()]
+        elif number or unit:  # only 0 may go without a unit
             problem = f"has the unknown unit {unit!r}" if unit else "has no unit"
             raise ValueError(f'{value!r} {problem}; write "{digits}s" or "{digits}min"')
-        seconds += number * _SECONDS.get(unit.lower(), 0)
     return seconds
 
 
@@ -77,13 +82,18 @@ def parse_limit(value: object) -> float:
     """A bar's number: plain, a share ("80%" is 0.8) or a size (in MiB, the unit of every memory metric)."""
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         return float(value)
-    if match := isinstance(value, str) and _QUANTITY.fullmatch(value):
-        if match[2] in ("", "%"):
-            return _number(match[1]) / (100 if match[2] else 1)
-        if match[2].lower() in _BYTES:
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if match:
+        digits, unit = match.groups()
+        if not unit:
+            return _number(digits)
+        if unit == "%":
+            return _number(digits) / 100
+        if unit.lower() in _BYTES:
             return parse_size(value) / MIB
     raise ValueError(f'{value!r} is not a limit; write a number, a share such as "80%" or a size such as "2 GiB"')
 
 
 def show_size(size: float) -> str:
+    """Bytes as text for people, in GiB or MiB."""
     return f"{size / GIB:.2f} GiB" if abs(size) >= GIB else f"{size / MIB:.0f} MiB"

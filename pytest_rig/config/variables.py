@@ -12,7 +12,7 @@ _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 
 
 def expand(rig: RigConfig, key: str, text: str) -> str:
-    """`$${NAME}` stays as the text `${NAME}`."""
+    """Fill in the environment variables in `text`, the value of `key`. `$${NAME}` stays as the text `${NAME}`."""
 
     def value(match: re.Match[str]) -> str:
         escaped, name, default = match.groups()
@@ -31,12 +31,15 @@ def escape(text: str) -> str:
 
 
 def has_drive(path: str) -> bool:
-    """Whether it begins as a whole path does on Windows: with a drive letter, or a share."""
+    """Whether a path begins as a whole path does on Windows: with a drive letter, or a share."""
     return bool(re.match(r"[A-Za-z]:[\\/]|\\\\", path))
 
 
 def expand_path(rig: RigConfig, key: str, text: str, host: str | None = None) -> str:
-    """On another host `~` is left for that host to resolve. A path with a drive letter is never relative."""
+    """The whole path that `text`, the value of `key`, names. A relative one starts in the folder of rigs.toml.
+
+    On another host `~` is left for that host to resolve. A path with a drive letter is never relative.
+    """
     path = expand(rig, key, text)
     if (host is not None and path.startswith("~")) or has_drive(path):
         return path

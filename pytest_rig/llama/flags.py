@@ -8,21 +8,30 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+# An RPC worker's flags, in the format of flags.txt.
 _WORKER_TABLE = ("-t --threads =", "-d --device =", "-H --host =", "-p --port =", "-c --cache", "-m --mem =")
-# Old builds and forks take these bare.
-_ONCE_SWITCHES = ("--flash-attn", "--log-colors", "--fit")
-# The first rule that matches a tensor wins, so a later layer's go in front.
+# These take a value today, but old builds and forks take them bare.
+_BARE_IN_SOME_BUILDS = ("--flash-attn", "--log-colors", "--fit")
+# The first rule that matches a tensor wins, so a later layer's rules go in front.
 _FIRST_WINS = ("--override-tensor", "--spec-draft-override-tensor")
-_ADD_UP = (
+_REPEATABLE = (
     *_FIRST_WINS,
-    *("--override-kv", "--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
-    *("--logit-bias", "--dry-sequence-breaker", "--reverse-prompt"),
+    "--override-kv",
+    "--lora",
+    "--lora-scaled",
+    "--control-vector",
+    "--control-vector-scaled",
+    "--logit-bias",
+    "--dry-sequence-breaker",
+    "--reverse-prompt",
 )
 _TRUE = ("1", "on", "true", "enabled")
 
 
 @dataclass(frozen=True)
 class StockFlag:
+    """A flag of upstream llama.cpp, with all its spellings."""
+
     spellings: tuple[str, ...]
     takes_value: bool
     variable: str | None = None
@@ -30,86 +39,117 @@ class StockFlag:
 
     @functools.cached_property
     def name(self) -> str:
-        return _positive(next(spelling for spelling in self.spellings if spelling.startswith("--")))
+        """The first long spelling, without a leading `no-`."""
+        long_spellings = [spelling for spelling in self.spellings if spelling.startswith("--")]
+        return _without_no(long_spellings[0])
 
     def is_negative(self, spelling: str) -> bool:
-        """In the table, a short spelling stands before the long one that it abbreviates."""
-        rest = self.spellings[self.spellings.index(spelling) :]
-        return next((long for long in rest if long.startswith("--")), "").startswith("--no-")
+        """Whether this spelling turns the switch off, as `--no-kv-offload` and `-nkvo` do."""
+        # In the table, a short spelling stands before the long one that it abbreviates.
+        for candidate in self.spellings[self.spellings.index(spelling) :]:
+            if candidate.startswith("--"):
+                return candidate.startswith("--no-")
+        return False
 
     def switched(self, on: bool) -> str | None:
         """The long spelling that turns a switch on or off, if it has one."""
-        return next((long for long in self.spellings if long.startswith("--") and self.is_negative(long) != on), None)
+        for spelling in self.spellings:
+            if spelling.startswith("--") and self.is_negative(spelling) != on:
+                return spelling
+        return None
 
 
-def _positive(spelling: str) -> str:
+def _without_no(spelling: str) -> str:
+    """`--no-x` as `--x`, so that the two forms of a switch share a name."""
+    if spelling == "--no-host":  # this is about host buffers, and has nothing to do with the address in --host
+        return spelling
     return re.sub(r"^--no-", "--", spelling)
 
 
-def _normal(word: str) -> str:
+def _spelling_of(word: str) -> str:
+    """A flag as llama.cpp looks it up: `--ctx_size=1` gives `--ctx-size`."""
     word = word.partition("=")[0]
     return word.replace("_", "-") if word.startswith("--") else word
 
 
 @functools.cache
 def stock_flags(worker: bool = False) -> dict[str, StockFlag]:
-    """By every spelling."""
+    """The flags of upstream's server, or of its RPC worker, by every spelling."""
     lines = _WORKER_TABLE if worker else Path(__file__).with_name("flags.txt").read_text().splitlines()
-    rows = (line.split() for line in lines if not line.startswith("#"))
-    flags = (
-        StockFlag(tuple(word for word in row if word[0] == "-"), "=" in row, row[-1] if row[-1][0].isalpha() else None)
-        for row in rows
-    )
-    return {spelling: flag for flag in flags for spelling in flag.spellings}
+    by_spelling = {}
+    for line in lines:
+        if line.startswith("#"):
+            continue
+        words = line.split()
+        spellings = tuple(word for word in words if word.startswith("-"))
+        variable = words[-1] if words[-1][0].isalpha() else None
+        flag = StockFlag(spellings, takes_value="=" in words, variable=variable)
+        for spelling in spellings:
+            by_spelling[spelling] = flag
+    return by_spelling
 
 
 def is_flag(word: str) -> bool:
-    """`-1` and `-inf` are values."""
+    """Whether a word looks like a flag. `-1` and `-inf` are values."""
     return bool(re.fullmatch(r"--?[A-Za-z][\w.-]*(=.*)?", word, re.DOTALL)) and word != "-inf"
+
+
+def _is_dashed_value(word: str, previous: Sequence[str], worker: bool) -> bool:
+    """Whether a word that looks like a flag is really the value of the flag before it, as in `--alias -test`."""
+    stock = stock_flags(worker)
+    flag = stock.get(_spelling_of(previous[0]))
+    if flag is None or not flag.takes_value or flag.name in _BARE_IN_SOME_BUILDS:
+        return False
+    has_its_value = len(previous) > 1 or "=" in previous[0]
+    # Free text may start with a dash. A long flag or a stock one in its place means that the value was left out.
+    return not has_its_value and not word.startswith("--") and word not in stock
 
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag of a command line, with the values that follow it."""
+
     name: str
     """The same for every spelling, and for a switch and its `--no-` form."""
     words: tuple[str, ...]
 
     @property
     def spelling(self) -> str:
-        return _normal(self.words[0])
+        return _spelling_of(self.words[0])
 
     @property
     def value(self) -> str:
+        """The first value; empty if there is none."""
         return self.words[1] if len(self.words) > 1 else self.words[0].partition("=")[2]
 
 
 @dataclass(frozen=True)
 class Flags:
+    """A command line without its program. Methods take a flag in any of its spellings."""
+
     items: tuple[Flag, ...] = ()
     worker: bool = False
-    """A worker's `-c` and `-p` are not the server's."""
+    """Whether they are an RPC worker's, whose `-c` and `-p` are not the server's."""
 
     @classmethod
     def parse(cls, words: Sequence[str], *, worker: bool = False) -> Flags:
-        """Raises ValueError for a value that follows no flag."""
+        """Group words into flags with their values. Raises ValueError for a value that follows no flag."""
         groups: list[list[str]] = []
         for word in words:
-            last = stock_flags(worker).get(_normal(groups[-1][0])) if groups else None
-            # Free text may start with a dash; only a stock flag in its place means that the value was left out.
-            needs_value = last and last.takes_value and last.name not in _ONCE_SWITCHES
-            owed = needs_value and len(groups[-1]) == 1 and not word.startswith("--")
-            if is_flag(word) and not (owed and word not in stock_flags(worker) and "=" not in groups[-1][0]):
+            if is_flag(word) and not (groups and _is_dashed_value(word, groups[-1], worker)):
                 groups.append([word])
             elif groups:
                 groups[-1].append(word)
             else:
                 raise ValueError(f"{word!r} follows no flag; the arguments start after the program's name")
-        empty = cls(worker=worker)
-        return cls(tuple(Flag(empty.name_of(group[0]), tuple(group)) for group in groups), worker)
+        name_of = cls(worker=worker).name_of
+        return cls(tuple(Flag(name_of(group[0]), tuple(group)) for group in groups), worker)
 
     def name_of(self, spelling: str) -> str:
-        stock = stock_flags(self.worker).get(_normal(spelling))
-        return stock.name if stock else _positive(_normal(spelling))
+        """The `Flag.name` of a flag that is spelt so."""
+        spelling = _spelling_of(spelling)
+        stock = stock_flags(self.worker).get(spelling)
+        return stock.name if stock else _without_no(spelling)
 
     def __iter__(self) -> Iterator[Flag]:
         return iter(self.items)
@@ -122,49 +162,66 @@ class Flags:
         return [word for flag in self.items for word in flag.words]
 
     def all(self, spelling: str) -> list[Flag]:
+        """Every occurrence of a flag, in order."""
         name = self.name_of(spelling)
         return [flag for flag in self.items if flag.name == name]
 
     def value(self, spelling: str) -> str | None:
-        return next((flag.value for flag in reversed(self.all(spelling))), None)
+        """The value of the flag's last occurrence; None if it is not given."""
+        found = self.all(spelling)
+        return found[-1].value if found else None
 
     def number(self, spelling: str) -> int | None:
+        """The flag's value, if that is a whole number."""
         value = self.value(spelling) or ""
         return int(value) if re.fullmatch(r"-?[0-9]+", value) else None
 
     def switch(self, spelling: str) -> bool | None:
-        """Whether a stock switch is turned on, turned off or left alone."""
+        """Whether a switch is turned on (True), turned off (False) or not given (None)."""
         found = self.all(spelling)
         if not found:
             return None
-        stock = stock_flags(self.worker).get(found[-1].spelling)
-        return not (stock.is_negative(found[-1].spelling) if stock else found[-1].spelling.startswith("--no-"))
+        given = found[-1].spelling
+        stock = stock_flags(self.worker).get(given)
+        if stock:
+            return not stock.is_negative(given)
+        return not given.startswith("--no-")
 
     def adds_up(self, name: str) -> bool:
-        return name in _ADD_UP and not self.worker
+        """Whether a repeat of this flag adds to the earlier ones instead of replacing them."""
+        return name in _REPEATABLE and not self.worker
 
     def without(self, spellings: Iterable[str]) -> Flags:
-        names = set(map(self.name_of, spellings))
+        names = {self.name_of(spelling) for spelling in spellings}
         return Flags(tuple(flag for flag in self.items if flag.name not in names), self.worker)
 
     def then(self, later: Flags) -> Flags:
-        """A flag keeps the place where it first stood, because `--rpc` must stay ahead of `-dev` and `-ot`."""
+        """These flags, overridden by `later`.
+
+        A flag keeps the place where it first stood, because `--rpc` must stay ahead of `-dev` and `-ot`.
+        """
         items = list(self.items)
-        shared = {flag.name for flag in self.items} & {flag.name for flag in later}
-        for name in shared:
+        in_both = {flag.name for flag in self.items} & {flag.name for flag in later}
+        for name in in_both:
             places = [place for place, flag in enumerate(items) if flag.name == name]
+            insert_at = places[0]
             if not self.adds_up(name):
                 items = [flag for flag in items if flag.name != name]
-            at = places[-1] + 1 if self.adds_up(name) and name not in _FIRST_WINS else places[0]
-            items[at:at] = [flag for flag in later if flag.name == name]
-        return Flags((*items, *(flag for flag in later if flag.name not in shared)), self.worker)
+            elif name not in _FIRST_WINS:
+                insert_at = places[-1] + 1
+            items[insert_at:insert_at] = [flag for flag in later if flag.name == name]
+        new = [flag for flag in later if flag.name not in in_both]
+        return Flags((*items, *new), self.worker)
 
     def with_variables(self, env: Mapping[str, str]) -> Flags:
-        """As the program sees them: a variable such as LLAMA_ARG_MMPROJ stands for its flag, unless that is given."""
-        found = []
+        """The flags as the program sees them: a variable such as LLAMA_ARG_MMPROJ stands for a flag that is absent."""
+        words = []
         for stock in dict.fromkeys(stock_flags(self.worker).values()):
-            if stock.variable and stock.variable in env and stock.name not in self:
-                value = env[stock.variable]
-                switch = stock.switched(value in _TRUE)
-                found += [stock.spellings[0], value] if stock.takes_value else [switch] if switch else []
-        return Flags.parse(found, worker=self.worker).then(self)
+            if not stock.variable or stock.variable not in env or stock.name in self:
+                continue
+            value = env[stock.variable]
+            if stock.takes_value:
+                words += [stock.spellings[0], value]
+            elif switch := stock.switched(value in _TRUE):
+                words.append(switch)
+        return Flags.parse(words, worker=self.worker).then(self)

@@ -1,4 +1,4 @@
-"""The rules that place tensors against the split, and which tensors each of them moved."""
+"""The rules that place tensors against the split (`-ot` and its shorthands), and which tensors each of them moved."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ PLACING = ("--override-tensor", *_SHORTHANDS)
 
 @dataclass(frozen=True)
 class Rule:
+    """Tensors whose names match `pattern` go to the buffer type `buffer`."""
+
     pattern: str
     buffer: str
     is_shorthand: bool = False
@@ -27,47 +29,59 @@ class Rule:
 
 
 def rules_in(flags: Flags) -> list[Rule]:
-    """In the order in which llama.cpp tries them; the first that matches a tensor takes it."""
+    """The rules that these flags give, in the order in which llama.cpp tries them. The first match takes a tensor."""
     rules = []
     for flag in flags:
         if flag.name == "--override-tensor":
-            rules += [Rule(*text.partition("=")[::2]) for text in flag.value.split(",")]
+            for text in flag.value.split(","):
+                pattern, _, buffer = text.partition("=")
+                rules.append(Rule(pattern, buffer))
         elif flag.name == "--cpu-moe":
-            rules.append(Rule(_EXPERTS, "CPU", True))
+            rules.append(Rule(_EXPERTS, "CPU", is_shorthand=True))
         elif flag.name in _SHORTHANDS and flag.value.isdigit() and int(flag.value):
-            layers = "|".join(map(str, range(int(flag.value))))
-            rules.append(Rule(rf"blk\.({layers}){_SHORTHANDS[flag.name]}", "CPU", True))
+            layers = "|".join(str(layer) for layer in range(int(flag.value)))
+            rules.append(Rule(rf"blk\.({layers}){_SHORTHANDS[flag.name]}", "CPU", is_shorthand=True))
     return rules
 
 
 def moved_tensors(
     lines: Iterable[str], devices: Mapping[str, LoggedDevice], rules: Sequence[Rule]
 ) -> list[dict[str, str]] | None:
-    """For each rule, the tensors that would lie elsewhere without it, and their place.
+    """For each rule, the tensors that would lie elsewhere without it, each with its place, from a server's log.
 
     None if the log does not show where the layers went, as none below level 5 does.
     """
-    homes: dict[int, str] = {}
+    layer_places: dict[int, str] = {}
     overridden: dict[str, str] = {}
     for line in lines:
         if match := re.search(r"layer +(\d+) assigned to device ([^\s,]+)", line):
-            homes[int(match[1])] = devices[match[2]].place if match[2] in devices else device_of(match[2])
+            device = match[2]
+            layer_places[int(match[1])] = devices[device].place if device in devices else device_of(device)
         elif match := re.search(r"[Tt]ensor (\S+) .*buffer type overrid+en to (\S+)", line):
             overridden[match[1]] = device_of(match[2])
-    if not homes:
+    if not layer_places:
         return None
-
-    def home(tensor: str) -> str | None:
-        if match := re.match(r"blk\.(\d+)\.", tensor):
-            return homes.get(int(match[1]))
-        return homes[max(homes)] if tensor.startswith("output") else HOST
 
     moved: list[dict[str, str]] = [{} for _ in rules]
     for tensor, place in overridden.items():
-        if matching := [number for number, rule in enumerate(rules) if re.search(rule.pattern, tensor)]:
-            first, *later = matching
-            # Of two `-ot` rules that agree, the first gets the credit.
-            rivals = (rules[n] for n in later if rules[n].is_shorthand or rules[n].buffer != rules[first].buffer)
-            if place != next((device_of(rule.buffer) for rule in rivals), home(tensor)):
-                moved[first][tensor] = place
+        matching = [number for number, rule in enumerate(rules) if re.search(rule.pattern, tensor)]
+        if not matching:
+            continue
+        winner = matching[0]
+        later_rules = [rules[number] for number in matching[1:]]
+        if place != _place_without(rules[winner], later_rules, tensor, layer_places):
+            moved[winner][tensor] = place
     return moved
+
+
+def _place_without(rule: Rule, later_rules: Sequence[Rule], tensor: str, layer_places: Mapping[int, str]) -> str | None:
+    """Where a tensor would lie if `rule` were not given. `later_rules` are the others that match it."""
+    for later in later_rules:
+        # Of two `-ot` rules that agree, the first gets the credit.
+        if later.is_shorthand or later.buffer != rule.buffer:
+            return device_of(later.buffer)
+    if match := re.match(r"blk\.(\d+)\.", tensor):
+        return layer_places.get(int(match[1]))
+    if tensor.startswith("output"):
+        return layer_places[max(layer_places)]
+    return HOST

@@ -4,78 +4,92 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_rig.agent.threads import side_by_side, wait_until
-from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
+from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, RigFault, unfit
 from pytest_rig.hosts import Hosts
+from pytest_rig.hosts.processes import Process
 from pytest_rig.llama import programs
 from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Command, environment
 from pytest_rig.plan.launch import Launch, ProcessPlan
 
 SAME_BINARIES = "the candidate's binaries are the baseline's; if that is meant, say so with build.same_binaries = true"
-_PATIENCE = 10
-
+_START_SECONDS = 10
 
 Versions = dict[tuple[str | None, str], str | None]
-"""By host and folder. A server speaks what the worker built with it does."""
+"""RPC protocol versions, by host and folder of binaries. None where it could not be learned."""
+
+
+@contextlib.contextmanager
+def empty_worker(hosts: Hosts, process: ProcessPlan, address: str, port: int) -> Iterator[Process]:
+    """Run the RPC worker of a process's build for a moment, with no GPU and nothing to serve.
+
+    Raises RigFault if the build has no worker, or it does not come to listen.
+    """
+    binding = hosts.programs.binding(process, programs.WORKER)
+    argv = [binding.program, "-H", address, "-p", str(port)]
+    command = Command(process.name, process.host, argv, environment(process, binding) | NO_GPU)
+    worker = hosts.programs.start(process, command)
+
+    def is_listening() -> bool:
+        return bool(worker.link.agent.listener(key=worker.key, port=port))
+
+    try:
+        wait_until(lambda: worker.exited.is_set() or is_listening(), _START_SECONDS, step=0.01)
+        if worker.exited.is_set() or not is_listening():
+            raise unfit(Cause.RIG_UNFIT, f"{binding.program} does not listen on {address}:{port}", process.name)
+        yield worker
+    finally:
+        worker.stop()
 
 
 def rpc_versions(hosts: Hosts, processes: Sequence[ProcessPlan]) -> Versions:
-    def version(process: ProcessPlan) -> str | None:
-        with contextlib.suppress(RigFault):  # no worker is there, or its boot will say what is wrong
-            return _banner(hosts, process)
-        return None
-
-    folders = {(process.host, process.bin): process for process in processes}
-    return dict(zip(folders, side_by_side(version, folders.values()), strict=True))
+    """The RPC version of each process's build. A server speaks that of the worker that was built with it."""
+    by_folder = {(process.host, process.bin): process for process in processes}
+    versions = side_by_side(lambda process: _rpc_version(hosts, process), by_folder.values())
+    return dict(zip(by_folder, versions, strict=True))
 
 
-def _banner(hosts: Hosts, process: ProcessPlan) -> str | None:
-    """Only this tells, so the worker is started for a moment: on loopback, with no GPU and with nothing to serve."""
-    link, binding = hosts.links[process.host], hosts.programs.binding(process, programs.WORKER)
-    port = link.agent.free_port(address=LOOPBACK, port=0)
-    argv = [binding.program, "-H", LOOPBACK, "-p", str(port)]
-    worker = hosts.programs.start(
-        process, Command(process.name, process.host, argv, environment(process, binding) | NO_GPU)
-    )
-
-    def has_spoken() -> bool:
-        """The banner stays in a buffer until the first connection."""
-        if worker.exited.is_set() or not link.agent.listener(key=worker.key, port=port):
-            return worker.exited.is_set()
-        link.agent.worker_state(endpoint=f"{LOOPBACK}:{port}", seconds=_PATIENCE)
-        return True
-
+def _rpc_version(hosts: Hosts, process: ProcessPlan) -> str | None:
+    """Read the version from the banner of the build's worker, which has no `--version`."""
+    agent = hosts.links[process.host].agent
     try:
-        wait_until(has_spoken, _PATIENCE, step=0.01)
-        worker.catch_up()
-    finally:
-        worker.stop()
+        port = agent.free_port(address=LOOPBACK, port=0)
+        with empty_worker(hosts, process, LOOPBACK, port) as worker:
+            # The banner stays in a buffer until the first connection.
+            agent.worker_state(endpoint=f"{LOOPBACK}:{port}", seconds=_START_SECONDS)
+            worker.catch_up()
+    except RigFault:  # the build has no worker, or its boot will say what is wrong
+        return None
     match = re.search(programs.RPC_BANNER, worker.output)
     return match[1] if match else None
 
 
-def rpc_agreement(versions: Versions, launch: Launch, worker: ProcessPlan) -> str:
-    ours, theirs = (versions[process.host, process.bin] for process in (launch.server, worker))
-    if ours and theirs and not programs.speak_together(ours, theirs):
-        problem = f"{worker.name} speaks RPC v{theirs}, and the server v{ours}"
+def require_rpc_agreement(versions: Versions, launch: Launch, worker: ProcessPlan) -> str:
+    """Raise if the server could not talk to this worker. Returns a line for `pytest-rig check`."""
+    of_server = versions[launch.server.host, launch.server.bin]
+    of_worker = versions[worker.host, worker.bin]
+    if not of_server:
+        return f"{worker.name} speaks v{of_worker or '?'}; the server's folder has no worker by which to tell its own"
+    if of_worker and not programs.speak_together(of_server, of_worker):
         where = launch.rig.where(worker.bin_key)
-        raise unfit(Cause.RPC_VERSION_MISMATCH, f"{where}: {problem}", worker.name, fix="build both from one commit")
-    if not ours:
-        return f"{worker.name} speaks v{theirs or '?'}; the server's folder has no worker by which to tell its own"
-    return f"v{theirs or '?'} under a server of v{ours}"
+        problem = f"{where}: {worker.name} speaks RPC v{of_worker}, and the server v{of_server}"
+        raise unfit(Cause.RPC_VERSION_MISMATCH, problem, worker.name, fix="build both from one commit")
+    return f"v{of_worker or '?'} under a server of v{of_server}"
+
+
+def require_distinct_builds(hosts: Hosts, baseline: Launch, candidate: Launch) -> str:
+    """Raise if the files alone show that the two launches run the same code. Returns a line for `pytest-rig check`."""
+    candidate_processes = {process.name: process for process in candidate.owned}
+    for old in baseline.owned:
+        new = candidate_processes.get(old.name)
+        if new and (old.env != new.env or _contents(hosts, old) != _contents(hosts, new)):
+            return "differ"
+    raise unfit(Cause.WRONG_BUILD, SAME_BINARIES, SERVER)
 
 
 def _contents(hosts: Hosts, process: ProcessPlan) -> object:
+    """A value that is equal only for builds that are sure to run the same code."""
     return hosts.programs.launcher(process).contents(hosts.programs.locate(process))
-
-
-def distinct_builds(hosts: Hosts, launches: Sequence[Launch]) -> str:
-    """Gate B says the same of the running processes; this is the part that the files already show."""
-    old, new = (next(each for each in launches if each.variant == name) for name in (BASELINE, CANDIDATE))
-    pairs = [(one, other) for one in old.owned for other in new.owned if one.name == other.name]
-    if all(one.env == other.env and _contents(hosts, one) == _contents(hosts, other) for one, other in pairs):
-        raise unfit(Cause.WRONG_BUILD, SAME_BINARIES, SERVER)
-    return "differ"

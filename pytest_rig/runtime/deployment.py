@@ -23,14 +23,18 @@ from pytest_rig.plan.launch import Launch
 
 @dataclass(eq=False, repr=False)
 class Deployment:
+    """One boot of a launch: its processes, ports and client, and what is known about them."""
+
     hosts: Hosts
     launch: Launch
     number: int = 0
-    """Of its boot in the run, from 1."""
+    """Which boot of the run it is, from 1."""
     fresh: bool = False
+    """Whether a test asked for a new boot, though a live one might have served."""
     seconds: float = 0.0
+    """How long the boot took."""
     free_at_start: dict[str, int] = field(default_factory=dict)
-    """Bytes by device."""
+    """Free bytes by device, before anything of it ran."""
     inputs: list[Json] = field(default_factory=list)
     """The model and the launch's other files, as they were at boot."""
     commands: list[Command] = field(default_factory=list)
@@ -39,6 +43,7 @@ class Deployment:
     identities: dict[str, Identity] = field(default_factory=dict)
     ports: dict[str, int] = field(default_factory=dict)
     endpoints: dict[str, str] = field(default_factory=dict)
+    """Each worker's HOST:PORT, by name."""
     forward: Forward | None = None
     client: Client = field(default_factory=lambda: Client(""))
     build: str | None = None
@@ -47,7 +52,7 @@ class Deployment:
     slots: int = 0
     slot_context: int = 0
     first_reply: Reply = field(default_factory=Reply)
-    """To the request that proved the server ready. It went to the last slot."""
+    """The reply to the request that proved the server ready. It went to the last slot."""
     notes: list[str] = field(default_factory=list)
     fault: RigFault | None = None
     stopped: bool = False
@@ -55,10 +60,12 @@ class Deployment:
 
     @property
     def folder(self) -> Path:
+        """Where its logs go."""
         return self.hosts.folder / f"boot-{self.number:03}"
 
     @property
     def server(self) -> Process | None:
+        """None if the server is attached, or not started yet."""
         return self.processes.get(SERVER)
 
     @property
@@ -71,12 +78,13 @@ class Deployment:
 
     @property
     def readings(self) -> dict[str, Reading]:
+        """What each process's log has shown so far, by process name."""
         return {name: log.reading for name, log in self.logs.items()}
 
     def identity(self, name: str) -> Identity:
-        """What the process has loaded; once it is stopped, what it had when last asked."""
+        """The files that a process has loaded; once it is stopped, those that it had when last asked."""
         if not self.stopped or name not in self.identities:
-            plan, programs = next(plan for plan in self.launch.owned if plan.name == name), self.hosts.programs
+            plan = next(plan for plan in self.launch.owned if plan.name == name)
             program = next(command.argv[0] for command in self.commands if command.process == name)
-            self.identities[name] = programs.identify(plan, self.processes[name], program)
+            self.identities[name] = self.hosts.programs.identify(plan, self.processes[name], program)
         return self.identities[name]

@@ -17,25 +17,30 @@ from pytest_rig.config.units import MIB, show_size
 from pytest_rig.core.outcomes import Cause, Finding, RigFault
 from pytest_rig.hosts import Hosts
 from pytest_rig.hosts.link import Link
-from pytest_rig.plan.launch import fingerprint
-from pytest_rig.runtime.preflight import Preflight, port_checks, raise_problems
+from pytest_rig.runtime.ports import port_checks
+from pytest_rig.runtime.preflight import Preflight, raise_problems
 
 _WORTH_VERIFYING = 256 * MIB
+"""If production holds less of a device than this, it is not required to hold it again after a restore."""
 
 
 def lock_keys(hosts: Hosts, host: str | None) -> list[str]:
+    """The names of the locks that the rig needs on a host: its GPUs or else the rig itself, and its production."""
     rig = hosts.rig
-    here = rig.owned_on(host)
-    keys = {gpu["uuid"] for process in here for gpu in hosts.devices.gpus_of(process)}
-    keys |= {"unified-memory" for process in here if process.memory}
-    keys = keys or {f"rig-{rig.name}"}
+    keys: set[str] = set()
+    for process in rig.owned_on(host):
+        keys.update(gpu["uuid"] for gpu in hosts.devices.gpus_of(process))
+        if process.memory:
+            keys.add("unified-memory")
+    if not keys:
+        keys.add(f"rig-{rig.name}")
     if rig.production and rig.production.stop and rig.production.host == host:
         keys.add(f"production-{hosts.links[host].agent.production_place(url=rig.production.health)}")
-        keys.add(f"production-{fingerprint(rig.production.health)}")  # by which release 0.1.0 knows it
     return sorted(keys)
 
 
-def _order(link: Link) -> tuple[str, str]:
+def _locking_order(link: Link) -> tuple[str, str]:
+    """Every run locks machines in the same order, whatever names its rig has for them."""
     return link.facts["about"]["hostname"], link.name
 
 
@@ -44,25 +49,36 @@ def _is_busy(error: BaseException) -> bool:
 
 
 class Lease:
+    """A run's hold on a rig. `take` locks it and stops production; `release` undoes both."""
+
     def __init__(self, hosts: Hosts, say: Callable[[str], None] = lambda _: None) -> None:
+        self.hosts = hosts
         self.before_stop: Callable[[], None] = lambda: None
-        """Puts `production` on record. If it raises, nothing is stopped."""
-        self.hosts, self._rig, self._say = hosts, hosts.rig, say
+        """Called just before production is stopped, to put that on record. If it raises, nothing is stopped."""
+        self.has_restored = False
+        """Whether production was found healthy again, so that it must be cleared before another boot."""
+        self.notes: list[str] = []
+        self.problems: list[Finding] = []
+        """What went wrong in giving the rig back."""
+        self.production: Json = {}
+        """Production's health, and the free MiB by device, at each step."""
+        self._rig = hosts.rig
+        self._say = say
         self._holder = {
             "run": uuid.uuid4().hex,
             "rig": hosts.rig.name,
             "pid": os.getpid(),
             "machine": socket.gethostname(),
         }
-        self._locked = self._stopped = self._must_stay_healthy = self._restore_failed = False
-        self.has_restored = False
-        self.notes: list[str] = []
-        self.problems: list[Finding] = []
-        self.production: Json = {}
-        """Its health, and free MiB by device, at each step."""
+        self._locked = False
+        self._stopped = False
+        """Whether we have stopped production, and not yet started it again."""
+        self._must_stay_healthy = False
+        """Whether production was healthy when we came, and so must be when we leave."""
+        self._restore_failed = False
 
     def take(self, passed: Preflight, wait: float = 0, deadline: float | None = None) -> None:
-        """Locks the rig and clears it of production. At the `deadline` the agents give it back by themselves."""
+        """Lock the rig and clear it of production. At the `deadline` the agents give it back by themselves."""
         self.lock(wait)
         raise_problems(port_checks(self.hosts, passed.launches))
         if deadline is not None:
@@ -70,7 +86,10 @@ class Lease:
         self.clear(self.hosts.devices.floors(passed.launches[0]) if passed.launches else {})
 
     def lock(self, wait: float = 0, *, forget: bool = False) -> None:
-        """All locks or none, so that two runs cannot each hold what the other waits for."""
+        """Take every lock of the rig, trying for up to `wait` seconds.
+
+        With `forget`, an earlier run's failed restore is given up instead of being tried again.
+        """
 
         def announce(state: tenacity.RetryCallState) -> None:
             if state.attempt_number == 1 and state.outcome:
@@ -87,11 +106,14 @@ class Lease:
         self._locked = True
 
     def _lock_all(self, forget: bool) -> None:
+        """Take all locks or none, so that two runs cannot each hold what the other waits for."""
+        production = self._rig.production
         taken = []
         try:
-            for link in sorted(self.hosts.links.values(), key=_order):
-                keys, production = lock_keys(self.hosts, link.host), self._rig.production
-                spec = self._spec() if production and production.start and production.host == link.host else None
+            for link in sorted(self.hosts.links.values(), key=_locking_order):
+                keys = lock_keys(self.hosts, link.host)
+                can_start_production = production and production.start and production.host == link.host
+                spec = self._production_spec() if can_start_production else None
                 self.notes += link.agent.lock(keys=keys, holder=self._holder, forget=forget, spec=spec)
                 taken.append(link)
         except RigFault:
@@ -100,18 +122,25 @@ class Lease:
             raise
 
     def watch(self) -> dict[str, int]:
+        """Have every agent begin to watch its devices. Returns free bytes by device."""
         return self._on_every_host(lambda link: link.agent.watch(devices=self.hosts.devices.watch_list(link.host)))
 
     def _on_every_host(self, ask: Callable[[Link], dict[str, int]]) -> dict[str, int]:
-        return {name: free for answer in side_by_side(ask, self.hosts.reachable) for name, free in answer.items()}
+        """Ask all hosts at once for figures by device, and merge their answers."""
+        merged = {}
+        for answer in side_by_side(ask, self.hosts.reachable):
+            merged.update(answer)
+        return merged
 
     def _drain(self, floors: Mapping[str, int]) -> dict[str, int]:
+        """Wait for the memory of a stopped production to come back. Returns free bytes by device."""
         seconds = self._rig.timeouts.drain
         return self._on_every_host(
             lambda link: link.agent.drain(floors=self.hosts.devices.floors_on(link.host, floors), seconds=seconds)
         )
 
-    def _spec(self) -> Json:
+    def _production_spec(self) -> Json:
+        """All that an agent needs to stop, start and probe production."""
         assert self._rig.production
         timeouts = {"timeout": self._rig.timeouts.restore, "drain": self._rig.timeouts.drain}
         commands = self._rig.production.model_dump(include={"health", "stop", "start"})
@@ -121,16 +150,18 @@ class Lease:
         self.production[step] = {name: free // MIB for name, free in readings.items()}
 
     def clear(self, floors: Mapping[str, int]) -> None:
-        """Takes production out of the way, if it is there and the rig says how."""
+        """Take production out of the way, if it is up and the rig says how."""
         if self.has_restored:
             self.restore()  # which finds out whether it has stayed up
         self.has_restored = False
         free = self.watch()
-        if production := self._rig.production:
+        production = self._rig.production
+        if production:
             link = self.hosts.links[production.host]
-            is_up, seen = link.agent.production_health(spec=self._spec())
+            is_up, seen = link.agent.production_health(spec=self._production_spec())
             self.production.pop("is_up", None)
-            self.production["was_up"] = self._must_stay_healthy = is_up
+            self.production["was_up"] = is_up
+            self._must_stay_healthy = is_up
             self._note_memory("before", free)
             if not is_up:
                 self.notes.append(f"production was down before the run ({seen}), and is left down")
@@ -138,76 +169,97 @@ class Lease:
                 self.before_stop()
                 self._say("stopping production")
                 self._stopped = True
-                link.agent.stop_production(spec=self._spec())
+                link.agent.stop_production(spec=self._production_spec())
                 free = self._drain(floors)
                 self._note_memory("drained", free)
         self.hosts.telemetry.idle_free.update(free)
 
     def restore(self) -> None:
-        """Call it with our processes gone. Raises unless production is as it was found."""
-        production, stopped, check = self._rig.production, self._stopped, self._must_stay_healthy
-        if not production or not check:
+        """Start production if we stopped it, and raise unless it is as it was found. Our processes must be gone."""
+        production = self._rig.production
+        if not production or not self._must_stay_healthy:
             return
         link = self.hosts.links[production.host]
-        if stopped:
-            self._say("restoring production")
-            if len(self.hosts.reachable) < len(self.hosts.links):
-                time.sleep(2)  # a host that we lost gives us up at about the same time; let it clean up
-            try:
-                self.notes += link.agent.restore_production()
-            except RigFault:
-                if not link.lost:
-                    self._stopped = self._must_stay_healthy = self.production["is_up"] = False
-                    self._restore_failed = True
-                raise
-        is_up, seen = link.agent.production_health(spec=self._spec())
+        was_stopped = self._stopped
+        if was_stopped:
+            self._start_production(link)
+        is_up, seen = link.agent.production_health(spec=self._production_spec())
         self._stopped = False
-        self.production["is_up"] = self.has_restored = self._must_stay_healthy = is_up
+        self.production["is_up"] = is_up
+        self.has_restored = is_up
+        self._must_stay_healthy = is_up
         if not is_up:
-            cause = Cause.RESTORE_FAILED if stopped else Cause.PRODUCTION_UNHEALTHY
+            cause = Cause.RESTORE_FAILED if was_stopped else Cause.PRODUCTION_UNHEALTHY
             raise RigFault.of(cause, f"PRODUCTION IS DOWN: it was healthy before the run, and now is not ({seen})")
         self._verify_memory()
 
+    def _start_production(self, link: Link) -> None:
+        """Have the agent run `start`. A failure is final, unless it was the link that failed."""
+        self._say("restoring production")
+        if len(self.hosts.reachable) < len(self.hosts.links):
+            time.sleep(2)  # a host that we lost gives us up at about the same time; let it clean up
+        try:
+            self.notes += link.agent.restore_production()
+        except RigFault:
+            if not link.lost:
+                self._stopped = False
+                self._must_stay_healthy = False
+                self._restore_failed = True
+                self.production["is_up"] = False
+            raise
+
     def _verify_memory(self) -> None:
-        """A service that came back without its GPU memory is running on the CPU, or without its model."""
-        assert self._rig.production
-        devices = [device for link in self.hosts.reachable for device in self.hosts.devices.watch_list(link.host)]
-        # Plain host memory goes up and down with caches and other programs, so a shortfall there is only noted.
-        strict = {d["name"] for d in devices if (d["gpu"] or d["unified"]) and self._rig.production.holds_memory}
+        """Raise if production came back without its GPU memory: it then runs on the CPU, or without its model."""
+        required = self._devices_production_must_hold()
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_result(lambda shortfalls: bool(strict & shortfalls.keys())),
+            retry=tenacity.retry_if_result(lambda shortfalls: bool(required & shortfalls.keys())),
             stop=tenacity.stop_after_delay(self._rig.timeouts.drain),
             wait=tenacity.wait_fixed(0.5),
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),  # the last answer counts
         )
         try:
             shortfalls = retrying(self._shortfalls)
         except RigFault as fault:
             self.notes.append(f"production is healthy, but its memory was not verified: {fault.finding.message}")
             return
-        for name in strict & shortfalls.keys():
-            raise RigFault.of(Cause.RESTORE_FAILED, shortfalls[name])
+        for name, message in shortfalls.items():
+            if name in required:
+                raise RigFault.of(Cause.RESTORE_FAILED, message)
         self.notes += shortfalls.values()
 
+    def _devices_production_must_hold(self) -> set[str]:
+        """The GPUs and unified memories. Plain host memory goes up and down with caches and other programs."""
+        assert self._rig.production
+        if not self._rig.production.holds_memory:
+            return set()
+        names = set()
+        for link in self.hosts.reachable:
+            for device in self.hosts.devices.watch_list(link.host):
+                if device["gpu"] or device["unified"]:
+                    names.add(device["name"])
+        return names
+
     def _shortfalls(self) -> dict[str, str]:
-        """The devices of which production holds less than half of what it did."""
+        """A message for each device of which production holds less than half of what it did."""
         self._note_memory("after", self._on_every_host(lambda link: link.agent.readings()))
-        steps, found = self.production, {}
-        for name in steps["after"].keys() & steps.get("drained", {}).keys():
-            before, now = ((steps["drained"][name] - steps[step][name]) * MIB for step in ("before", "after"))
+        free_mib = self.production
+        found = {}
+        for name in free_mib["after"].keys() & free_mib.get("drained", {}).keys():
+            before = (free_mib["drained"][name] - free_mib["before"][name]) * MIB
+            now = (free_mib["drained"][name] - free_mib["after"][name]) * MIB
             if before >= _WORTH_VERIFYING and now < before / 2:
                 found[name] = f"production is healthy but holds {show_size(now)} of {name}, not {show_size(before)}"
         return found
 
     def release(self) -> None:
-        """What went wrong is left in `problems`."""
+        """Restore production and give up the locks. What goes wrong is left in `problems`, and not raised."""
         if not self._locked:
             return
         production = self._rig.production
         if self.hosts.alarm.past_deadline and production:
             self._close(self.hosts.links[production.host])  # its agent has begun the restore already
         try:
-            self._follow_up_on_lost_agents()
+            self._replace_lost_agents()
             self._restore_even_if_the_agent_dies()
         except RigFault as fault:
             finding = fault.finding
@@ -224,31 +276,35 @@ class Lease:
         except RigFault as fault:
             if fault.finding.cause is not Cause.HOST_LOST:
                 raise
-            self._follow_up_on_lost_agents()
+            self._replace_lost_agents()
             self.restore()
 
-    def _follow_up_on_lost_agents(self) -> None:
-        """A new agent gets the lock only once the old one, or its guardian, has cleaned up."""
+    def _replace_lost_agents(self) -> None:
+        """Start a new agent where one was lost: on this machine, and where production must be healthy at the end."""
         production = self._rig.production
-        for host, old in list(self.hosts.links.items()):
-            owes = bool(production and production.host == host and self._must_stay_healthy)
-            if old.lost and (owes or host is None):
-                link = self.hosts.connect(host)
-                keys = lock_keys(self.hosts, host)
-                for attempt in tenacity.Retrying(
-                    retry=tenacity.retry_if_exception(_is_busy),
-                    stop=tenacity.stop_after_delay(self._rig.timeouts.clean_up),
-                    wait=tenacity.wait_fixed(0.1),
-                    reraise=True,
-                ):
-                    with attempt:
-                        self.notes += link.agent.lock(keys=keys, holder=self._holder | {"run": uuid.uuid4().hex})
-                link.agent.watch(devices=self.hosts.devices.watch_list(host))
+        for host, link in list(self.hosts.links.items()):
+            is_needed_for_production = production and production.host == host and self._must_stay_healthy
+            if link.lost and (host is None or is_needed_for_production):
+                self._replace_agent(host)
+
+    def _replace_agent(self, host: str | None) -> None:
+        """Connect anew and take the locks, which are free only once the old agent or its guardian has cleaned up."""
+        link = self.hosts.connect(host)
+        keys = lock_keys(self.hosts, host)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_busy),
+            stop=tenacity.stop_after_delay(self._rig.timeouts.clean_up),
+            wait=tenacity.wait_fixed(0.1),
+            reraise=True,
+        )
+        self.notes += retrying(lambda: link.agent.lock(keys=keys, holder=self._holder | {"run": uuid.uuid4().hex}))
+        link.agent.watch(devices=self.hosts.devices.watch_list(host))
 
     def _close(self, link: Link) -> None:
+        """Have an agent clean up and unlock. It restores production too, unless that has just failed."""
         production = self._rig.production
-        retry = not (self._restore_failed and production and production.host == link.host)
+        has_failed_here = self._restore_failed and production and production.host == link.host
         with contextlib.suppress(RigFault):
-            problem = link.agent.close(restore=retry)["problem"]
+            problem = link.agent.close(restore=not has_failed_here)["problem"]
             if problem and not self.problems:
                 self.problems.append(Finding(Cause.RESTORE_FAILED, f"{link.name}: {problem}"))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_rig import provision
-from pytest_rig.agent.health import port_of
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.units import MIB, show_size
@@ -17,16 +16,17 @@ from pytest_rig.core.outcomes import Cause, Finding, RigFault, unfit
 from pytest_rig.hosts import Hosts
 from pytest_rig.llama import paths
 from pytest_rig.llama.client import Client
-from pytest_rig.llama.flags import Flags
-from pytest_rig.plan.commands import wanted_port
 from pytest_rig.plan.launch import Launch, ProcessPlan, Request, resolve
 from pytest_rig.runtime import builds, inputs
+from pytest_rig.runtime.arguments import refused_flags
 
 LEAST_DISK = 256 * MIB
 
 
 @dataclass(frozen=True)
 class Check:
+    """One thing that was looked at, and what was found."""
+
     subject: str
     detail: str
     problem: Finding | None = None
@@ -34,37 +34,53 @@ class Check:
 
 @dataclass(frozen=True)
 class Preflight:
+    """The checks that were made for some launches."""
+
     launches: Sequence[Launch]
     checks: list[Check]
 
     def passed(self) -> Preflight:
+        """Return this preflight, or raise RigFault with all its problems."""
         raise_problems(self.checks)
         return self
 
 
-def resolve_with_model(rig: RigConfig, request: Request) -> Launch:
-    """Whether a model has a stand-in is known only once its download has been tried."""
-    if (launch := resolve(rig, request)).builtin_model and not launch.server.attached:
-        provision.try_download(launch.builtin_model)
-    return resolve(rig, request) if launch.builtin_model else launch
+def raise_problems(checks: Iterable[Check]) -> None:
+    problems = [check.problem for check in checks if check.problem]
+    if problems:
+        raise RigFault(*problems)
 
 
 def attempt(subject: str, check: Callable[[], str]) -> Check:
+    """Run a function that returns a line of detail or raises RigFault, and give either as a Check."""
     try:
         return Check(subject, check())
     except RigFault as fault:
         return Check(subject, fault.finding.message, fault.finding)
 
 
+def resolve_with_model(rig: RigConfig, request: Request) -> Launch:
+    """Like `resolve`, but first tries to download a built-in model. Only then is it known whether one must stand in."""
+    launch = resolve(rig, request)
+    if not launch.builtin_model or launch.server.attached:
+        return launch
+    provision.try_download(launch.builtin_model)
+    return resolve(rig, request)
+
+
 def make_builtins(launches: Iterable[Launch]) -> None:
+    """Build the built-in llama.cpp and make the built-in models that these launches use, if they are not cached."""
     for launch in launches:
         if any(process.is_builtin for process in launch.owned):
             provision.builtin_bin()
-        for spec in [] if launch.server.attached else launch.builtin_models:
-            provision.builtin_model(spec)
+        if not launch.server.attached:
+            for spec in launch.builtin_models:
+                provision.builtin_model(spec)
 
 
 def connect(hosts: Hosts) -> list[Check]:
+    """Start an agent on each of the rig's hosts that has none yet. Returns a Check for each host."""
+
     def reach(host: str | None) -> str:
         link = hosts.links.get(host) or hosts.connect(host)
         about = link.facts["about"]
@@ -74,178 +90,157 @@ def connect(hosts: Hosts) -> list[Check]:
 
 
 def preflight(hosts: Hosts, launches: Sequence[Launch], *, compares_builds: bool = False) -> Preflight:
-    """Each problem is named once, and what depends on a missing thing is not asked."""
+    """Check hosts, disks, devices, programs, flags and files. What depends on a missing thing is not asked.
+
+    With `compares_builds`, a candidate that is a copy of the baseline is a problem too.
+    """
     make_builtins(launches)
-    checks = [attempt("disk of the run folder", partial(_run_folder, hosts)), *connect(hosts)]
+    checks = [attempt("disk of the run folder", partial(_check_run_folder, hosts))]
+    checks += connect(hosts)
     reached = {link.host for link in hosts.reachable}
-    checks += [attempt(f"disk of {host or 'this machine'}", partial(_disk, hosts, host)) for host in reached]
-    owned = [process for process in hosts.rig.processes if not process.attached and process.host in reached]
-    checks += [attempt(f"devices of {process.name}", partial(_devices, hosts, process)) for process in owned]
+    for host in reached:
+        checks.append(attempt(f"disk of {host or 'this machine'}", partial(_check_host_disk, hosts, host)))
+    for process in hosts.rig.processes:
+        if not process.attached and process.host in reached:
+            checks.append(attempt(f"devices of {process.name}", partial(_check_devices, hosts, process)))
 
-    def check_host(host: str | None) -> list[Check]:
-        if host is None and hosts.rig.server.host not in reached:
-            return []  # a worker here gets its address from the link to the server
-        found = []
-        for launch in launches:
-            for process in (process for process in launch.owned if process.host == host):
-                found.append(attempt(f"{launch.variant} {process.name}", partial(_program, hosts, launch, process)))
-            if launch.server in launch.owned and launch.server.host == host:
-                found += [
-                    attempt("model" if flag == "-m" else flag, partial(_file, hosts, launch, flag, path))
-                    for path, flag in inputs.files_of(hosts, launch).items()
-                ]
-        return found
+    if hosts.rig.server.host not in reached:
+        reached.discard(None)  # a worker on this machine gets its address from the link to the server
+    for found in side_by_side(partial(_check_host, hosts, launches), reached):
+        checks += found
 
-    checks += [check for found in side_by_side(check_host, reached) for check in found]
     if not any(check.problem for check in checks):
-        checks += _builds(hosts, launches, compares_builds)
+        checks += _check_rpc_versions(hosts, launches)
+        if compares_builds:
+            checks += _check_builds_differ(hosts, launches)
     if hosts.rig.server.url:
-        checks.append(attempt("attached server", partial(_attached, hosts)))
+        checks.append(attempt("attached server", partial(_check_attached_server, hosts)))
+    return Preflight(launches, _without_repeats(checks))
+
+
+def _without_repeats(checks: Iterable[Check]) -> list[Check]:
+    """Each result once, though many launches share it. A problem that two variants have is blamed on neither."""
     unique: dict[object, Check] = {}
     for check in checks:
-        first = unique.setdefault(check.detail if check.problem else (check.subject, check.detail), check)
-        if first.problem and check.problem and first.problem.variant != check.problem.variant:  # both have it
-            unique[check.detail] = replace(first, problem=replace(first.problem, variant=None))
-    return Preflight(launches, list(unique.values()))
+        key = check.detail if check.problem else (check.subject, check.detail)
+        first = unique.setdefault(key, check)
+        if first.problem and check.problem and first.problem.variant != check.problem.variant:
+            unique[key] = replace(first, problem=replace(first.problem, variant=None))
+    return list(unique.values())
 
 
-def _builds(hosts: Hosts, launches: Sequence[Launch], compares_builds: bool) -> list[Check]:
-    apart = {
-        (launch.server.bin, worker.name, worker.bin): (launch, worker)
-        for launch in launches
-        for worker in launch.workers
-        if not worker.attached and (worker.host, worker.bin) != (launch.server.host, launch.server.bin)
-    }
-    versions = builds.rpc_versions(
-        hosts, [process for launch, worker in apart.values() for process in (launch.server, worker)]
-    )
-    checks = [
-        attempt(f"RPC of {launch.variant} {worker.name}", partial(builds.rpc_agreement, versions, launch, worker))
-        for launch, worker in apart.values()
-    ]
-    pair = {BASELINE, CANDIDATE} <= {launch.variant for launch in launches}
-    if compares_builds and pair and not hosts.rig.build.same_binaries:
-        checks.append(attempt("baseline and candidate", partial(builds.distinct_builds, hosts, launches)))
+def _check_host(hosts: Hosts, launches: Sequence[Launch], host: str | None) -> list[Check]:
+    """Check the programs and the files that the launches need on one host."""
+    checks = []
+    for launch in launches:
+        for process in launch.owned:
+            if process.host == host:
+                checks += _check_program(hosts, launch, process)
+        if not launch.server.attached and launch.server.host == host:
+            for path, flag in inputs.files_of(hosts, launch).items():
+                subject = "model" if flag == "-m" else flag
+                checks.append(attempt(subject, partial(_check_file, hosts, launch, flag, path)))
     return checks
 
 
-def raise_problems(checks: Iterable[Check]) -> None:
-    if problems := [check.problem for check in checks if check.problem]:
-        raise RigFault(*problems)
-
-
-def port_checks(hosts: Hosts, launches: Sequence[Launch]) -> list[Check]:
-    """For when the locks are ours: until then a port may belong to the run ahead of us."""
-    production = hosts.rig.production
-    freed = (production.host, port_of(production.health)) if production and production.stop else None
-    fixed = {(p.name, port): p for launch in launches for p in launch.owned if (port := wanted_port(p))}
-    attached = {w.name: w for each in launches for w in each.workers if w.attached and not each.server.attached}
-    if any((process.host, port) == freed for (_, port), process in fixed.items()):
-        # It is production's own launch, whose workers hold their ports too. Each boot asks for them again.
-        fixed = {key: process for key, process in fixed.items() if production and process.host != production.host}
-    if freed:
-        attached = {}  # production may be their client; they are asked again before each boot
-    return [
-        attempt(f"port of {name}", partial(_port, hosts, process))
-        for (name, port), process in fixed.items()
-        if (process.host, port) != freed
-    ] + [attempt(f"attached {name}", partial(idle_worker, hosts, worker)) for name, worker in attached.items()]
-
-
-def idle_worker(hosts: Hosts, worker: ProcessPlan) -> str:
-    """Asked from the server's host."""
-    endpoint, seconds = worker.endpoint, min(5, hosts.rig.timeouts.stall)
-    state = hosts.links[hosts.rig.server.host].agent.worker_state(endpoint=endpoint, seconds=seconds)
-    if state == "busy":
-        message = f"{endpoint} takes no connection; a worker serves one server at a time, so stop the other one"
-        raise unfit(Cause.RIG_BUSY, message, worker.name)
-    if state != "idle":
-        where = hosts.rig.where(f"{hosts.rig.key_of(worker.config)}.endpoint")
-        raise unfit(
-            Cause.RIG_UNFIT, f"{where}: {endpoint} cannot be reached ({state})", worker.name, fix="start it first"
-        )
-    return f"{endpoint} is idle"
-
-
-def free_port(hosts: Hosts, process: ProcessPlan) -> int:
-    address = hosts.programs.binding(process).address
+def _check_program(hosts: Hosts, launch: Launch, process: ProcessPlan) -> list[Check]:
+    """One Check if the program runs and takes its flags; otherwise one for each problem."""
+    subject = f"{launch.variant} {process.name}"
     try:
-        return int(hosts.links[process.host].agent.free_port(address=address, port=wanted_port(process) or 0))
+        problems = refused_flags(hosts, launch, process)
+        if not problems:
+            return [Check(subject, hosts.programs.locate(process))]
     except RigFault as fault:
-        key = hosts.rig.where(hosts.rig.key_of(process.config))
-        cause = fault.finding.cause or Cause.RIG_UNFIT
-        fix = "free it, or leave `port` out" if cause is Cause.PORT_IN_USE else None
-        raise unfit(cause, f"{key}: {fault.finding.message}", process.name, fix=fix) from None
+        problems = [fault.finding]
+    return [Check(subject, problem.message, problem) for problem in problems]
 
 
-def _port(hosts: Hosts, process: ProcessPlan) -> str:
-    return f"{free_port(hosts, process)} is free"
+def _check_rpc_versions(hosts: Hosts, launches: Sequence[Launch]) -> list[Check]:
+    """Check each worker that does not come from its server's own folder."""
+    pairs = {}
+    for launch in launches:
+        server = launch.server
+        for worker in launch.workers:
+            if not worker.attached and (worker.host, worker.bin) != (server.host, server.bin):
+                pairs[server.bin, worker.name, worker.bin] = (launch, worker)
+
+    processes = []
+    for launch, worker in pairs.values():
+        processes += [launch.server, worker]
+    versions = builds.rpc_versions(hosts, processes)
+
+    checks = []
+    for launch, worker in pairs.values():
+        check = partial(builds.require_rpc_agreement, versions, launch, worker)
+        checks.append(attempt(f"RPC of {launch.variant} {worker.name}", check))
+    return checks
 
 
-def _enough(place: str, free: int) -> str:
+def _check_builds_differ(hosts: Hosts, launches: Sequence[Launch]) -> list[Check]:
+    """Check that the candidate is no copy of the baseline, if there are both and the rig does not allow it."""
+    first_launches: dict[str, Launch] = {}
+    for launch in launches:
+        first_launches.setdefault(launch.variant, launch)
+    if hosts.rig.build.same_binaries or BASELINE not in first_launches or CANDIDATE not in first_launches:
+        return []
+    check = partial(builds.require_distinct_builds, hosts, first_launches[BASELINE], first_launches[CANDIDATE])
+    return [attempt("baseline and candidate", check)]
+
+
+def _require_free_disk(place: str, free: int) -> str:
     if free < LEAST_DISK:
-        raise unfit(
-            Cause.RIG_UNFIT, f"{place} has only {show_size(free)} of disk free", fix=f"free {show_size(LEAST_DISK)}"
-        )
+        problem = f"{place} has only {show_size(free)} of disk free"
+        raise unfit(Cause.RIG_UNFIT, problem, fix=f"free {show_size(LEAST_DISK)}")
     return f"{show_size(free)} free"
 
 
-def _run_folder(hosts: Hosts) -> str:
-    folder = next(folder for folder in (hosts.folder, *hosts.folder.parents) if folder.exists())
-    return _enough(str(folder), shutil.disk_usage(folder).free)
+def _check_run_folder(hosts: Hosts) -> str:
+    folder = hosts.folder
+    while not folder.exists():  # it may not have been made yet
+        folder = folder.parent
+    return _require_free_disk(str(folder), shutil.disk_usage(folder).free)
 
 
-def _disk(hosts: Hosts, host: str | None) -> str:
-    path, free = min(hosts.links[host].facts["free_disk"].items(), key=lambda item: item[1])
-    return _enough(f"{host}:{path}" if host else path, free)
+def _check_host_disk(hosts: Hosts, host: str | None) -> str:
+    """Check the fullest of the folders in which the host's agent writes."""
+    free_by_folder = hosts.links[host].facts["free_disk"]
+    fullest = min(free_by_folder, key=lambda folder: free_by_folder[folder])
+    return _require_free_disk(f"{host}:{fullest}" if host else fullest, free_by_folder[fullest])
 
 
-def _devices(hosts: Hosts, process: ServerProcess | WorkerProcess) -> str:
+def _check_devices(hosts: Hosts, process: ServerProcess | WorkerProcess) -> str:
+    """Name the process's devices. Raises if a GPU that it is given is not there."""
     names = [f"{gpu['name']} ({gpu['uuid']})" for gpu in hosts.devices.gpus_of(process)]
-    return ", ".join(names + (["unified memory"] if hosts.devices.is_unified(process) else [])) or "host memory"
+    if hosts.devices.is_unified(process):
+        names.append("unified memory")
+    return ", ".join(names) or "host memory"
 
 
-def _program(hosts: Hosts, launch: Launch, process: ProcessPlan) -> str:
-    abilities, binding = hosts.programs.abilities(process), hosts.programs.binding(process)
-    # A test's own flags may be wrong on purpose. And a fork may accept flags that its help leaves out, so ask it.
-    flags = process.flags
-    sweep = launch.rig.cells[launch.cell].sweep if launch.cell else None
-    if sweep and sweep.flag and process is launch.server and launch.variant == CANDIDATE:
-        flags = flags.then(Flags.parse([sweep.flag, sweep.values[0]]))
-    for spelling in [] if launch.request.overrides else abilities.lacks(flags):
-        answer = hosts.programs.ask(process, binding, [*flags.all(spelling)[0].words, "--help"]).output
-        if complaints := [line for line in answer.splitlines()[:20] if line.startswith("error") and spelling in line]:
-            problem = f"{hosts.rig.where()}: {binding.program} has no flag {spelling}"
-            fix = "remove it, or use a build that has"
-            finding = unfit(Cause.BAD_ARGUMENT, problem, process.name, complaints[:1], fix=fix).finding
-            raise RigFault(
-                replace(finding, variant=launch.variant if spelling in _own_flags(launch, process) else None)
-            )
-    return binding.program
-
-
-def _own_flags(launch: Launch, process: ProcessPlan) -> list[str]:
-    plain = resolve(launch.rig, Request(launch.variant))
-    return [flag.spelling for each in plain.owned if each.name == process.name for flag in each.flags]
-
-
-def _file(hosts: Hosts, launch: Launch, flag: str, path: str) -> str:
+def _check_file(hosts: Hosts, launch: Launch, flag: str, path: str) -> str:
+    """Check that a file which `flag` names can be read on the server's host, and that a model is a GGUF file."""
     host = launch.server.host
     (facts,) = hosts.links[host].agent.inspect(paths=[path])
     is_model = flag == "-m" or flag in paths.MODELS
-    if facts and (facts["magic"] == "GGUF" if is_model else facts["magic"] is not None):
-        if flag == "--api-key-file" and not inputs.api_key(hosts, launch.server):
-            return f"{path} holds no key, so the server asks for none"
+    if not facts:
+        problem = "does not exist"
+    elif facts["magic"] is None:
+        problem = "cannot be read"
+    elif is_model and facts["magic"] != "GGUF":
+        problem = "is not a GGUF file"
+    elif flag == "--api-key-file" and not inputs.api_key(hosts, launch.server):
+        return f"{path} holds no key, so the server asks for none"
+    else:
         return f"{path} ({show_size(facts['size'])})"
-    problem = "does not exist" if not facts else "cannot be read" if facts["magic"] is None else "is not a GGUF file"
+
     where = hosts.rig.where(launch.model_key) if flag == "-m" else f"{hosts.rig.where()}: {flag}"
-    message = f"{where}: {path}{f' on {host}' if host else ''} {problem}"
-    raise unfit(Cause.BAD_MODEL if is_model else Cause.BAD_ARGUMENT, message, fix="put it there, or fix the path")
+    file = f"{path} on {host}" if host else path
+    cause = Cause.BAD_MODEL if is_model else Cause.BAD_ARGUMENT
+    raise unfit(cause, f"{where}: {file} {problem}", fix="put it there, or fix the path")
 
 
-def _attached(hosts: Hosts) -> str:
+def _check_attached_server(hosts: Hosts) -> str:
     server = hosts.rig.server
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError):  # a variable in the URL may have made it unreadable
         if server.url and Client(server.url, server.api_key).is_healthy(timeout=10):
             return f"{hosts.secrets.hide(server.url)} is healthy"
     message = f"{hosts.rig.where('server.url')}: {server.url}/health does not answer 200"

@@ -14,10 +14,10 @@ from pytest_rig.hosts.link import Link
 from pytest_rig.llama.state_file import version_of
 from pytest_rig.runtime import watch
 from pytest_rig.runtime.deployment import Deployment
-from pytest_rig.runtime.inputs import path_of
 
-_PATIENCE_WITH_AN_ERASE = 3
-"""Seconds. ik_llama.cpp sometimes loses its answer, and our tidying up must not fail a test."""
+_PIECE_BYTES = 1 << 22
+_ERASE_SECONDS = 3
+"""How long to wait for an erase. ik_llama.cpp sometimes loses its answer, and our tidying up must not fail a test."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class SavedState:
         return posixpath.join(self.folder, self.name)
 
     def holds(self, prompt: int) -> bool:
-        """After a prompt of this length and one token of reply, which ik_llama.cpp counts too."""
+        """Whether it holds a prompt of this length. ik_llama.cpp also counts the one token of reply."""
         return self.tokens in (prompt, prompt + 1)
 
     def digest(self) -> str:
@@ -45,11 +45,12 @@ class SavedState:
 
     def read(self) -> bytes:
         data = bytearray()
-        while piece := self._piece(len(data), 1 << 22):
+        while piece := self._piece(len(data), _PIECE_BYTES):
             data += piece
         return bytes(data)
 
     def version(self) -> int | None:
+        """The version of the file's format, from its header."""
         return version_of(self._piece(0, 8))
 
     def remove(self) -> None:
@@ -57,31 +58,34 @@ class SavedState:
 
 
 def save_state(deployment: Deployment, slot: int) -> SavedState:
-    """In the launch's own folder for such files, if it names one."""
-    plan, link = deployment.launch.server, deployment.processes[SERVER].link
-    folder = path_of(deployment.hosts, plan.host, plan.settings.value("--slot-save-path") or link.facts["scratch"])
+    """Have the server save a slot. Every server of ours is told to put such files in its host's scratch folder."""
+    link = deployment.processes[SERVER].link
     name = f"pytest-rig-{uuid.uuid4().hex}.state"
-    link.agent.claim(prefix=posixpath.join(folder, name))
-    saved = watch.supervise(
-        deployment, lambda: deployment.client.call(f"/slots/{slot}?action=save", {"filename": name})
-    )
-    return SavedState(link, name, saved["n_saved"], folder)
+    path = f"/slots/{slot}?action=save"
+    saved = watch.supervise(deployment, lambda: deployment.client.call(path, {"filename": name}))
+    return SavedState(link, name, saved["n_saved"], link.facts["scratch"])
 
 
 def erase_slot(deployment: Deployment, slot: int) -> None:
-    client, asked = deployment.client, time.monotonic()
+    """Empty one slot. An answer that never comes is only noted, as long as the server goes on working."""
+    client = deployment.client
+    asked_at = time.monotonic()
     try:
-        path = f"/slots/{slot}?action=erase"
-        watch.supervise(deployment, lambda: client.call(path, {}, timeout=_PATIENCE_WITH_AN_ERASE))
+        watch.supervise(deployment, lambda: client.call(f"/slots/{slot}?action=erase", {}, timeout=_ERASE_SECONDS))
     except RequestFailed as error:
-        if error.status or time.monotonic() - asked < _PATIENCE_WITH_AN_ERASE:
+        timed_out = not error.status and time.monotonic() - asked_at >= _ERASE_SECONDS
+        if not timed_out:
             raise
-        watch.supervise(deployment, lambda: client.call("/slots"))  # which waits in the same queue: has it stalled?
+        # This request waits in the same queue, so it shows whether the server has stalled.
+        watch.supervise(deployment, lambda: client.call("/slots"))
         deployment.notes.append("the server never answered a request to erase a slot, though it goes on working")
 
 
 def erase_slots(deployment: Deployment, first: int = 0) -> bool:
-    """False if the server cannot. Its host-side prompt cache stays, so this never makes a request cold."""
+    """Empty the slots from `first` on. Returns False if the server cannot.
+
+    Its host-side prompt cache stays, so this never makes a request cold.
+    """
     try:
         for slot in range(first, deployment.slots):
             erase_slot(deployment, slot)

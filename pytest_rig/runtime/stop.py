@@ -10,9 +10,10 @@ from pytest_rig.runtime.deployment import Deployment
 
 
 def stop(deployment: Deployment, *, politely: bool = False) -> None:
-    """The server first: it would hang on a worker that left before it."""
-    deployment.stopped = deployment.client.abandoned = True
-    if deployment.server:
+    """End a deployment's processes and its forward. `politely` gives the server time to exit before it is killed."""
+    deployment.stopped = True
+    deployment.client.abandoned = True
+    if deployment.server:  # it goes first, since it would hang on a worker that left before it
         deployment.server.stop(deployment.launch.rig.timeouts.stop if politely else 0)
     side_by_side(Process.stop, deployment.workers)
     if deployment.forward:

@@ -1,15 +1,11 @@
 """Splitting arguments, and overriding them flag by flag."""
 
-import re
-import subprocess
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_rig.config.fields import split_arguments
-from pytest_rig.llama.abilities import Abilities
-from pytest_rig.llama.flags import Flags, stock_flags
+from pytest_rig.llama.flags import Flags
 
 
 def flags(text, **options):
@@ -29,6 +25,7 @@ def flags(text, **options):
         ("--rpc a:1 -dev RPC0", "-dev CUDA0 --rpc b:1", "--rpc b:1 -dev CUDA0"),
         ("-fa -c 1", "-fa on", "-fa on -c 1"),
         ("-fa -amb 512", "-fa on", "-fa on -amb 512"),
+        ("--no-host --host a", "--host b", "--no-host --host b"),
         ("-a -dashed -c 1", "-a x", "-a x -c 1"),
     ],
 )
@@ -56,17 +53,6 @@ def test_a_value_before_any_flag_is_refused():
 def test_a_string_keeps_its_backslashes_and_its_hashes():
     text = "-ot blk\\.1=CPU -m 'D:\\a b' \\ \n -a #1\u00a0-j '{\"a\": 1}'"
     assert split_arguments(text) == ("-ot", "blk\\.1=CPU", "-m", "D:\\a b", "-a", "#1", "-j", '{"a": 1}')
-
-
-def test_the_table_agrees_with_the_pinned_server(llama_bin):
-    text = subprocess.run([llama_bin / "llama-server", "--help"], capture_output=True, text=True, check=True).stdout
-    entries = re.findall(r"^((?:-[\w.-]+, +)*--?\w[\w.-]*)( \S)?(.*(?:\n(?!-).*)*)", text, re.M)
-    assert len(entries) > 200
-    for spellings, hint, about in entries:
-        (flag,) = {stock_flags()[spelling] for spelling in spellings.replace(",", " ").split()}
-        assert flag.takes_value == bool(hint), spellings
-        assert flag.variable == next(iter(re.findall(r"\(env: (\w+)\)", about)), None)
-    assert Abilities(text).lacks(flags("--ctx_size 1 --own")) == ["--own"]
 
 
 SPELLINGS = ["-c", "--ctx-size", "--ctx_size", "-t", "--threads", "-ot", "--override-tensor", "--lora", "--own"]

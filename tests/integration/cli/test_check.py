@@ -77,7 +77,7 @@ def test_every_problem_comes_in_one_table_with_its_fix(sandbox, capsys):
         changes = f"""
             model = "[red]missing.gguf"
             args = "--no-such-flag 1"
-            server = {{ port = {taken.getsockname()[1]} }}
+            server = {{ test_port = {taken.getsockname()[1]} }}
             cells.c.args = "-c ${{NEVER_SET_ANYWHERE}}"
         """
         (sandbox / "rigs.toml").write_text(toml(changes))
@@ -89,9 +89,23 @@ def test_every_problem_comes_in_one_table_with_its_fix(sandbox, capsys):
     assert "4 problem(s) would stop a run, but not everything could be checked" in out
 
 
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ("-fa --jinja", ["needs a value after -fa"]),
+        ("--jinja on --ctx-size=512", ["--ctx-size with an equals sign", "takes no value after --jinja"]),
+        ("-cd 512 --draft-max 3 --draft-min 3", ["no flag -cd", "no flag --draft-max", "no flag --draft-min"]),
+    ],
+)
+def test_one_run_names_every_flag_that_the_build_would_refuse(check, args, named):
+    problems = [each for each in check(f'args = "{args}"', "--variant=candidate") if each["cause"]]
+    assert [each["cause"] for each in problems] == ["bad-argument"] * len(named)
+    assert all(text in each["detail"] for text, each in zip(named, problems, strict=True))
+
+
 def test_missing_binaries_do_not_hide_the_other_checks(check):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        rows = check(f'variants.candidate.bin = "nowhere"\nserver.port = {taken.getsockname()[1]}')
+        rows = check(f'variants.candidate.bin = "nowhere"\nserver.test_port = {taken.getsockname()[1]}')
     assert set(causes(rows)) == {"wrong-build", "port-in-use"}
 
 

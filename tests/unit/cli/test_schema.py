@@ -54,7 +54,7 @@ def test_the_reference_names_every_key():
     page = (REPOSITORY / "docs" / "rigs-toml.md").read_text()
     elsewhere = ("Perf", "Workload", "Cost", "Network", "Quality", "Mode", "Effective")  # in speed.md
     tables = {name: table for name, table in SCHEMA["$defs"].items() if name not in elsewhere}
-    own_pages = {"Containers": "containers.md", "Router": "containers.md", "Soak": "release.md"}
+    own_pages = {"Containers": "containers.md", "Router": "containers.md", "Soak": "soak.md"}
     pages = {name: (REPOSITORY / "docs" / file).read_text() for name, file in own_pages.items()}
     keys = [(name, key) for name, table in tables.items() for key in table.get("properties", ())]
     assert [(name, key) for name, key in keys if f"`{key}`" not in pages.get(name, page)] == []

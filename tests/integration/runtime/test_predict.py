@@ -1,6 +1,7 @@
 """Predicted memory is what the launch then takes."""
 
 import pytest
+from support import wrapper_bin
 
 from pytest_rig import provision
 from pytest_rig.config.units import MIB
@@ -51,3 +52,35 @@ def test_a_projector_counts_with_its_size(bench, sandbox):
 
 def test_what_cannot_be_predicted_is_named(bench):
     assert predicted(bench(), args="--spec-type draft-mtp").left_out == ["the cache of the model's own draft layers"]
+
+
+def refusals_and_warnings(b, room_mib, **overrides):
+    floor = 1024 * MIB
+    refusals, warnings = predicted(b, **overrides).against({"host": floor + room_mib * MIB}, {"host": floor})
+    return len(refusals), len(warnings)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"unset": "-c"}, {"args": "-c 262144 --mlock"}, {"env": {"GGML_CUDA_ENABLE_UNIFIED_MEMORY": "1"}}],
+    ids=["--fit", "no doubt", "managed memory"],
+)
+def test_on_unified_memory_an_overrun_is_refused(bench, overrides):
+    b = bench('workers = []\nunset = "-ts"\nargs = "-c 262144"\nserver.memory = "unified"')
+    assert refusals_and_warnings(b, 50, **overrides) == (1, 0)
+
+
+@pytest.mark.parametrize(("memory", "expected"), [('server.memory = "unified"', (1, 0)), ("", (0, 1))])
+def test_a_forks_flag_excuses_an_overrun_except_on_unified_memory(bench, memory, expected):
+    b = bench(f'workers = []\nunset = "-ts"\nargs = "-c 262144"\n{memory}')
+    assert refusals_and_warnings(b, 50, args="--kv-stream-stage-mib 64") == expected
+
+
+def test_on_unified_memory_a_context_that_fit_will_shrink_is_counted_as_shrunk(bench, sandbox, llama_bin):
+    """The tool's own choice depends on the memory of the machine, so a script gives one."""
+    folder = wrapper_bin(sandbox / "bin", llama_bin)
+    real = f'case " $* " in *" -fitp "*|*" --help "*) exec {llama_bin}/llama-fit-params "$@";; esac'
+    (folder / "llama-fit-params").write_text(f"#!/bin/sh\n{real}\necho '-c 4096 -ngl -1'\n")
+    (folder / "llama-fit-params").chmod(0o755)
+    b = bench(f'workers = []\nunset = "-ts -c"\nserver.memory = "unified"\nvariants.candidate.bin = "{folder}"')
+    assert refusals_and_warnings(b, 50)[0] == 0

@@ -1,0 +1,70 @@
+"""Points every file that a launch would write into our scratch folder, so that production's files stay as they are."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+from pytest_rig.llama import paths
+from pytest_rig.llama.flags import Flag, Flags
+from pytest_rig.llama.preset import setting_as_flag
+
+WRITING_FLAGS = (*paths.WRITTEN, *paths.WRITTEN_IN)
+
+_NOT_PATHS = ("", "0", "1", "default", "off", "none", "disable", "disabled")
+"""With one of these values, a variable that can name a path only switches something on or off."""
+_PRESET_SETTING = re.compile(r"^([ \t]*([\w.-]+)[ \t]*=[ \t]*)([^;#\n]*)", re.M)
+"""A line of a router's preset: all that precedes the value, the key, and the value."""
+
+
+def scratch_name(path: str) -> str:
+    """The name of the file in the scratch folder that takes the place of `path`. Each path gets a name of its own."""
+    digest = hashlib.sha256(path.encode(errors="replace")).hexdigest()[:8]
+    last_part = re.split(r"[/\\]", path)[-1]
+    readable = re.sub(r"[^A-Za-z0-9._-]", "_", last_part)[-40:]
+    return f"{digest}-{readable}"
+
+
+def _our_place(flag_name: str, path: str, scratch: str) -> str:
+    """The value that a writing flag gets instead of `path`."""
+    if flag_name in paths.WRITTEN_IN:
+        return scratch
+    return f"{scratch}/{scratch_name(path)}"
+
+
+def redirected_flags(flags: Flags, scratch: str) -> Flags:
+    """A server's flags, with every path that would be written replaced by one in `scratch`."""
+    items = []
+    for flag in flags:
+        if flag.name in WRITING_FLAGS and flag.value:
+            items.append(Flag(flag.name, (flag.spelling, _our_place(flag.name, flag.value, scratch))))
+        else:
+            items.append(flag)
+    return Flags(tuple(items))
+
+
+def redirected_variables(env: Mapping[str, str], scratch: str) -> dict[str, str]:
+    """An environment, with every path that would be written replaced by one in `scratch`."""
+    redirected = dict(env)
+    for name, value in env.items():
+        if value in _NOT_PATHS and name != "LLAMA_ARG_LOG_FILE":
+            continue
+        if name in paths.VARIABLES_WRITTEN:
+            redirected[name] = f"{scratch}/{scratch_name(value)}"
+        elif name in paths.VARIABLES_WRITTEN_IN:
+            redirected[name] = scratch
+    return redirected
+
+
+def redirected_preset(text: str, scratch: str) -> str:
+    """A router's preset, with every path that a child would write replaced by one in `scratch`."""
+
+    def redirect(setting: re.Match[str]) -> str:
+        start, key, value = setting.groups()
+        flag_name, _ = setting_as_flag(key, value)
+        if flag_name not in WRITING_FLAGS or not value.strip():
+            return setting[0]
+        return start + _our_place(flag_name, value.strip(), scratch)
+
+    return _PRESET_SETTING.sub(redirect, text)
