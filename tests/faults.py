@@ -59,6 +59,12 @@ def altered_model(path, name, tensor, factor):
     return path
 
 
+def router_faults(folder):
+    """Compiles the library that gives a real router the fault that the variable FAULT names, and returns its path."""
+    subprocess.run(["cc", "-shared", "-fPIC", FAKES / "router.c", "-o", folder / "router.so", "-ldl"], check=True)
+    return folder / "router.so"
+
+
 def split_model(stem):
     """builtin:tiny as STEM-00001-of-00002.gguf and its second part."""
     reader = gguf.GGUFReader(provision.builtin_model("tiny"))

@@ -1,7 +1,8 @@
-"""llama-perplexity: a server's flags for it, and its results. It exits with 0 even where it has none."""
+"""llama-perplexity: its arguments for a server's flags, and its results. It exits with 0 even if it has none."""
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -10,72 +11,105 @@ from pytest_rig.llama.flags import Flags
 
 PROGRAM = ("llama-perplexity",)
 
-_OURS = ("-c", "-np", "-lv", "-v", "--log-file", "--log-disable", "--log-jsonl", "--port", "--api-key")
+_NOT_PASSED_ON = ("-c", "-np", "-lv", "-v", "--log-file", "--log-disable", "--log-jsonl", "--port", "--api-key")
+"""The server's flags that we set ourselves for the tool, or that would hide its output."""
+
 _NUMBER = r"(-?(?:[\d.]+|nan|inf))"
+_PERPLEXITY = re.compile(rf"(?:Final estimate: PPL (?:over [^=]*=\d+ )?=|Mean PPL\(Q\) +:) +{_NUMBER}")
+_RUNNING_PERPLEXITY = re.compile(rf"\[\d+\]{_NUMBER},")
+_MEAN_KLD = re.compile(rf"Mean +KLD: +{_NUMBER}")
+_KLD_P99 = re.compile(rf"99\.0% +KLD: +{_NUMBER}")
+_SAME_TOP_PERCENT = re.compile(rf"Same top p: +{_NUMBER}")
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The results of one run. The last three are there only if it was compared with a base file."""
+
     perplexity: float
     tokens: int
     """How many were scored; 0 in a comparison by an old build, which does not say."""
     kld: float | None = None
     kld_p99: float | None = None
     same_top: float | None = None
+    """The share of positions at which the likeliest token is the base's."""
 
 
 def translate(flags: Flags, abilities: Abilities, context: int) -> tuple[list[str], Flags]:
-    """The words for llama-perplexity, and the flags that it has no use for."""
-    flags = flags.without(_OURS)
+    """Returns the tool's arguments for a server's flags, and those of the flags that the tool does not take."""
+    flags = flags.without(_NOT_PASSED_ON)
     known = Flags(tuple(flag for flag in flags if abilities.knows(flag.spelling)))
-    # A larger batch would be filled with further sequences, and take memory that the server does not.
+    unknown = Flags(tuple(flag for flag in flags if not abilities.knows(flag.spelling)))
+
+    defaults = []
+    if abilities.fits_unasked:
+        defaults += ["--fit", "off"]
+    if abilities.has_trace_level:
+        defaults += ["-lv", "4"]
+    # A batch beyond the context would be filled with further sequences, and take memory that the server does not.
     batch = min(flags.number("-b") or context, context)
-    defaults = [
-        *(["--fit", "off"] if abilities.fits_unasked else []),
-        *(["-lv", "4"] if abilities.has_trace_level else []),
-    ]
-    merged = Flags.parse(defaults).then(known).then(Flags.parse(["-c", str(context), "-b", str(batch)]))
-    return merged.argv, Flags(tuple(flag for flag in flags if flag not in known.items))
+    sizes = Flags.parse(["-c", str(context), "-b", str(batch)])
+    return Flags.parse(defaults).then(known).then(sizes).argv, unknown
 
 
 def scores_in(output: str) -> Scores | None:
-    """The base's perplexity is not read from a comparison: the file clips unlikely tokens, which lowers it."""
+    """The scores in the tool's output, or None if it has no perplexity.
 
-    def number(pattern: str) -> float | None:
-        match = re.search(pattern.replace("#", _NUMBER), output)
-        return float(match[1]) if match else None
-
-    extent = re.search(r"over (\d+) chunks, n_ctx=(\d+)", output)
-    running = re.findall(rf"\[\d+\]{_NUMBER},", output)
-    perplexity = number(r"(?:Final estimate: PPL (?:over [^=]*=\d+ )?=|Mean PPL\(Q\) +:) +#")
-    if perplexity is None and running and "nan" in running[-1]:
-        perplexity = float("nan")  # it gives no final estimate then
+    A comparison also prints the base's perplexity. That is not read: the file clips unlikely tokens, which lowers it.
+    """
+    perplexity = _number(_PERPLEXITY, output)
     if perplexity is None:
-        return None
-    chunks, context = map(int, extent.groups()) if extent else (0, 0)
-    same_top = number(r"Same top p: +#")
+        running = _RUNNING_PERPLEXITY.findall(output)
+        if not running or "nan" not in running[-1]:
+            return None
+        perplexity = math.nan  # for which the tool prints no final estimate
+    same_top_percent = _number(_SAME_TOP_PERCENT, output)
     return Scores(
-        perplexity,
-        chunks * (context - 1 - context // 2),
-        number(r"Mean +KLD: +#"),
-        number(r"99\.0% +KLD: +#"),
-        None if same_top is None else same_top / 100,
+        perplexity=perplexity,
+        tokens=_scored_tokens(output),
+        kld=_number(_MEAN_KLD, output),
+        kld_p99=_number(_KLD_P99, output),
+        same_top=None if same_top_percent is None else same_top_percent / 100,
     )
 
 
+def _number(pattern: re.Pattern[str], output: str) -> float | None:
+    """The number that the pattern's first match captures, or None."""
+    match = pattern.search(output)
+    return float(match[1]) if match else None
+
+
+def _scored_tokens(output: str) -> int:
+    """How many tokens were scored, or 0 if the output does not say. The first half of each chunk is only context."""
+    match = re.search(r"over (\d+) chunks, n_ctx=(\d+)", output)
+    if not match:
+        return 0
+    chunks = int(match[1])
+    context = int(match[2])
+    return chunks * (context - 1 - context // 2)
+
+
 def is_cut_short(output: str) -> bool:
-    """The tool exits without flushing its log, so on a busy machine the last lines, with the results, can be lost."""
+    """Whether the results are missing for no stated reason.
+
+    The tool exits without flushing its log, so on a busy machine its last lines can be lost.
+    """
     if shortage_in(output) or rejects_base(output):
         return False
     scores = scores_in(output)
-    return scores is None or ("kl_divergence:" in output and scores.same_top is None)
+    if scores is None:
+        return True
+    is_comparison = "kl_divergence:" in output
+    return is_comparison and scores.same_top is None
 
 
 def shortage_in(output: str) -> tuple[int, int] | None:
-    """How many tokens the text has and how many it needs, if that is too few."""
-    need, has = re.search(r"you need at least (\d+) tokens", output), re.search(r"to only (\d+) tokens", output)
-    return (int(has[1]), int(need[1])) if need and has else None
+    """If the tool says that the text is too short: how many tokens it has, and how many are needed. Else None."""
+    has = re.search(r"to only (\d+) tokens", output)
+    needs = re.search(r"you need at least (\d+) tokens", output)
+    return (int(has[1]), int(needs[1])) if has and needs else None
 
 
 def rejects_base(output: str) -> bool:
+    """Whether the tool says that it cannot read the base file."""
     return bool(re.search(r"kl_divergence: (?:failed (?:to open|reading)|.* does not look like)", output))

@@ -1,67 +1,45 @@
-"""The numbers in a saved slot, for where two files cannot be expected to match byte for byte.
+"""Compares the tensors of two saved slots, for files that cannot be expected to match byte for byte.
 
-The file's headers differ from build to build, but its tensors do not: each is a ggml type, a row size, and then a row
-for every cached token, or one row of recurrent state. So they are found by that shape, in runs that repeat a size.
+A file's headers differ from build to build, but its tensors do not. Each has a header of 12 bytes with its ggml type
+and row size, and then a row for every cached token, or one row of recurrent state. So tensors are found by that shape
+alone: as runs of them back to back, in which some size repeats because the layers are alike.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 _MAGIC = b"qsgg"
-_FLOATS = {0: 4, 1: 2}
-"""Bytes a number, by ggml type."""
-_TYPES = 64
-_HEADERS, _PER_TOKEN = 256, 64
-"""At most this many bytes of a file are no tensor's: for each token its id, and its place in each cache."""
+_FLOAT_SIZES = {0: 4, 1: 2}
+"""Bytes a number, for the ggml types F32 and F16."""
+_TYPE_COUNT = 64
+"""Every ggml type's number is below this."""
+_TENSOR_HEADER = 12
+# What a file may hold besides tensors, in bytes: its headers, and each token's id and place in each cache.
+_MOST_FOR_HEADERS = 256
+_MOST_FOR_A_TOKEN = 64
 
 
-class _Section(NamedTuple):
+class _Span(NamedTuple):
+    """Where one tensor's values lie in a file."""
+
     type: int
     start: int
     end: int
 
 
-def _row_size(data: bytes, at: int) -> int | None:
-    if at + 12 > len(data):
-        return None
-    kind, low, high = struct.unpack_from("<III", data, at)
-    if kind < _TYPES and not high and 32 <= low <= len(data) and low % 2 == 0:
-        return int(low)
-    is_transposed = kind in _FLOATS and low == _FLOATS[kind] and 8 <= high <= len(data)
-    return low * high if is_transposed else None
-
-
-def _run_from(data: bytes, at: int, rows: int) -> list[_Section]:
-    run = []
-    while (size := _row_size(data, at)) and (end := at + 12 + size * rows) <= len(data):
-        run.append(_Section(struct.unpack_from("<I", data, at)[0], at + 12, end))
-        at = end
-    layers = {(section.type, section.end - section.start) for section in run}
-    return run if len(layers) < len(run) else []
-
-
-def _sections(data: bytes, rows: Collection[int]) -> Iterator[_Section]:
-    at = 0
-    while at < len(data):
-        runs = (_run_from(data, at, count) for count in rows)
-        run = max(runs, key=lambda run: (len(run), bool(run) and run[-1].end))
-        yield from run
-        at = run[-1].end if run else at + 2
-
-
-def version_of(head: bytes) -> int | None:
-    """From a file's first eight bytes. A build loads only its own version."""
-    return int(struct.unpack_from("<I", head, 4)[0]) if head.startswith(_MAGIC) and len(head) >= 8 else None
+class _Tensor(NamedTuple):
+    type: int
+    values: bytes
 
 
 @dataclass(frozen=True)
 class StateDifference:
     is_equal: bool
-    """Every tensor is, byte for byte. The headers are not looked at."""
+    """Every tensor is equal, byte for byte. The headers are not looked at."""
     distance: float | None
     """The largest, over the float tensors, of the difference's root mean square as a share of the reference's.
 
@@ -69,25 +47,92 @@ class StateDifference:
     """
 
 
-def compare(reference: bytes, other: bytes, tokens: int, window: int = 0) -> StateDifference | None:
-    """None unless the two hold like tensors in like order, and next to nothing else."""
-    import numpy as np  # slow to load, and rarely needed
+def version_of(head: bytes) -> int | None:
+    """The format's version, from a file's first eight bytes. None if they are not those of a saved slot."""
+    if len(head) < 8 or not head.startswith(_MAGIC):
+        return None
+    return int.from_bytes(head[4:8], "little")
 
-    rows = dict.fromkeys((tokens, min(tokens, window or tokens), 1))
-    found = []
-    for data in (reference, other):
-        found.append([(each.type, data[each.start : each.end]) for each in _sections(data, rows)])
-        if len(data) - sum(len(values) + 12 for _, values in found[-1]) > _HEADERS + tokens * _PER_TOKEN:
-            return None
-    theirs, ours = found
-    if not theirs or [(kind, len(values)) for kind, values in theirs] != [(kind, len(values)) for kind, values in ours]:
+
+def compare(reference: bytes, other: bytes, tokens: int, window: int = 0) -> StateDifference | None:
+    """Compares two files that each hold `tokens` tokens, of which a sliding-window layer keeps only `window`.
+
+    Returns None unless both hold tensors of the same types and sizes in the same order, and next to nothing else.
+    """
+    old = _read_tensors(reference, tokens, window)
+    new = _read_tensors(other, tokens, window)
+    if not old or _shapes(old) != _shapes(new):
         return None
     distances = []
-    for (kind, old), (_, new) in zip(theirs, ours, strict=True):
-        if kind in _FLOATS:
-            before, after = (np.frombuffer(values, f"<f{_FLOATS[kind]}").astype(float) for values in (old, new))
-            with np.errstate(all="ignore"):
-                gap = np.linalg.norm(after - before)
-                share = np.nan_to_num(gap / np.linalg.norm(before), nan=np.inf, posinf=np.inf)
-            distances.append(float(share) if gap else 0.0)
-    return StateDifference(theirs == ours, max(distances, default=None))
+    for before, after in zip(old, new, strict=True):
+        if before.type in _FLOAT_SIZES:
+            distances.append(_relative_distance(before, after))
+    return StateDifference(old == new, max(distances, default=None))
+
+
+def _shapes(tensors: list[_Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.type, len(tensor.values)) for tensor in tensors]
+
+
+def _relative_distance(reference: _Tensor, other: _Tensor) -> float:
+    """The norm of two float tensors' difference, as a share of the reference's norm. Infinite for a NaN."""
+    import numpy as np  # slow to load, and rarely needed
+
+    dtype = f"<f{_FLOAT_SIZES[reference.type]}"
+    before = np.frombuffer(reference.values, dtype).astype(float)
+    after = np.frombuffer(other.values, dtype).astype(float)
+    with np.errstate(all="ignore"):
+        difference = np.linalg.norm(after - before)
+        if difference == 0:
+            return 0.0
+        return float(np.nan_to_num(difference / np.linalg.norm(before), nan=np.inf, posinf=np.inf))
+
+
+def _read_tensors(data: bytes, tokens: int, window: int) -> list[_Tensor]:
+    """The tensors of a file, in order. Empty if too much of the file is left that is no tensor."""
+    # A layer has a row for each token, or for each token in its window, or one row of recurrent state.
+    row_counts = dict.fromkeys((tokens, min(tokens, window or tokens), 1))
+    tensors = []
+    offset = 0
+    while offset < len(data):
+        run = _longest_run(data, offset, row_counts)
+        tensors += [_Tensor(span.type, data[span.start : span.end]) for span in run]
+        offset = run[-1].end if run else offset + 2  # everything in a file is aligned to two bytes
+    unexplained = len(data) - sum(_TENSOR_HEADER + len(tensor.values) for tensor in tensors)
+    return tensors if unexplained <= _MOST_FOR_HEADERS + tokens * _MOST_FOR_A_TOKEN else []
+
+
+def _longest_run(data: bytes, offset: int, row_counts: Collection[int]) -> list[_Span]:
+    """Of the runs that start at this offset, one for each number of rows, that with the most tensors, then bytes."""
+    runs = [_run_at(data, offset, rows) for rows in row_counts]
+    found = [run for run in runs if run]
+    return max(found, key=lambda run: (len(run), run[-1].end), default=[])
+
+
+def _run_at(data: bytes, offset: int, rows: int) -> list[_Span]:
+    """The tensors of `rows` rows that lie back to back from this offset. Empty unless two of them are alike."""
+    run = []
+    while row_size := _row_size_at(data, offset):
+        start = offset + _TENSOR_HEADER
+        end = start + row_size * rows
+        if end > len(data):
+            break
+        (ggml_type,) = struct.unpack_from("<I", data, offset)
+        run.append(_Span(ggml_type, start, end))
+        offset = end
+    distinct_shapes = {(span.type, span.end - span.start) for span in run}
+    return run if len(distinct_shapes) < len(run) else []
+
+
+def _row_size_at(data: bytes, offset: int) -> int | None:
+    """The bytes in a row, if a tensor's header could be at this offset; else None."""
+    if offset + _TENSOR_HEADER > len(data):
+        return None
+    ggml_type, first, second = struct.unpack_from("<III", data, offset)
+    # Usually the two words are the row size as one 64-bit number.
+    if ggml_type < _TYPE_COUNT and second == 0 and 32 <= first <= len(data) and first % 2 == 0:
+        return int(first)
+    # For a transposed V cache they are the size of a number, and how many numbers a token has.
+    if first == _FLOAT_SIZES.get(ggml_type) and 8 <= second <= len(data):
+        return int(first * second)
+    return None

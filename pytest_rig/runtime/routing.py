@@ -19,53 +19,85 @@ from pytest_rig.runtime.deployment import Deployment
 
 
 def place_preset(deployment: Deployment) -> str:
-    """The user's own file, wherever the router can read it as it is. Else a copy."""
+    """Returns the path of the preset that this boot's router is to read, or "" if it needs none.
+
+    That is the user's own file if the router runs on this machine and nothing in it had to change; else a copy.
+    """
     launch = deployment.launch
-    if not (router := launch.router):
+    router = launch.router
+    if router is None:
         return ""
-    specs = launch.server.builtin_models
-    builtins = {f"{BUILTIN}:{spec}": str(provision.builtin_model(spec, make=False)) for spec in specs}
-    builtins |= {str(router.models[router.served].value("-m")): launch.model} if launch.builtin_model else {}
-    data, host = router.preset_for(deployment.endpoints, builtins).encode(), launch.server.host
-    if not data or (not host and router.preset and Path(router.preset).read_bytes() == data):
+    builtin_paths = {}
+    for spec in launch.server.builtin_models:
+        builtin_paths[f"{BUILTIN}:{spec}"] = str(provision.builtin_model(spec, make=False))
+    if launch.builtin_model:
+        # The launch may have put a stand-in in place of the model under test.
+        builtin_paths[str(router.models[router.served].value("-m"))] = launch.model
+    data = router.preset_for(deployment.endpoints, builtin_paths).encode()
+    if not data:
+        return router.preset
+    host = launch.server.host
+    if not host and router.preset and Path(router.preset).read_bytes() == data:
         return router.preset
     return deployment.hosts.links[host].upload(f"preset-{deployment.number}.ini", data)
 
 
 def name_the_model(deployment: Deployment) -> None:
-    """Of an attached server. llama-swap has a model's own endpoints under /upstream/NAME."""
-    client, rig = deployment.client, deployment.launch.rig
-    client.model = expand(rig, "served_model", rig.served_model or "") or None
-    with contextlib.suppress(Refused, Disconnected, LookupError, TypeError, AttributeError):
-        if client.model is None and client.call("/props").get("role") == "router":
-            names = [each["id"] for each in client.call("/models")["data"]]
-            if len(names) != 1:
-                problem = f"{rig.where('served_model')} is missing, and the server is a router"
-                raise unfit(Cause.RIG_UNFIT, problem, SERVER, fix=f"name one of its models: {', '.join(names)}")
-            client.model = names[0]
+    """Tells the client of an attached server which model to ask for, in case that server is a router or a proxy."""
+    client = deployment.client
+    rig = deployment.launch.rig
+    client.model = expand(rig, "served_model", rig.served_model or "") or _only_model_of_router(deployment)
     try:
         client.call("/props")
     except Refused as refusal:
+        # llama-swap serves a model's own endpoints only under /upstream/NAME.
         client.has_upstream = refusal.status == 404 and client.model is not None
         if refusal.status == 400 and client.model:
             raise unfit(Cause.RIG_UNFIT, f"{rig.where('served_model')}: {refusal}", SERVER) from None
     except Disconnected:
-        pass  # the next request says so
+        pass  # the next request reports it
+
+
+def _only_model_of_router(deployment: Deployment) -> str | None:
+    """The one model of an attached router, or None if the server is no router. Raises if it has more, or none."""
+    client = deployment.client
+    names = None
+    # A server that does not answer as a router does is taken for none. Whatever else is wrong shows later.
+    with contextlib.suppress(Refused, Disconnected, LookupError, TypeError, AttributeError):
+        if client.call("/props").get("role") == "router":
+            names = [str(model["id"]) for model in client.call("/models")["data"]]
+    if names is None:
+        return None
+    if len(names) != 1:
+        problem = f"{deployment.launch.rig.where('served_model')} is missing, and the server is a router"
+        raise unfit(Cause.RIG_UNFIT, problem, SERVER, fix=f"name one of its models: {', '.join(names)}")
+    return names[0]
 
 
 def child_of(deployment: Deployment, name: str) -> ChildLog | None:
-    """The latest that the router has started for that model."""
-    children = deployment.logs[SERVER].router.children if SERVER in deployment.logs else []
-    return next((child for child in reversed(children) if child.name == name), None)
+    """The log of the latest child that the router has started for this model, or None if it has started none."""
+    if SERVER not in deployment.logs:
+        return None
+    for child in reversed(deployment.logs[SERVER].router.children):
+        if child.name == name:
+            return child
+    return None
 
 
 def as_it_serves(deployment: Deployment) -> Process | None:
-    """The server, for a diagnosis. Under a router, it has died when the child of the model under test has."""
-    server, router = deployment.server, deployment.launch.router
-    child = deployment.logs[SERVER].router.child_to_judge(router.served) if server and router else None
-    if not (server and child and child.has_crashed) or server.exited.is_set():
+    """The server's process, as a diagnosis should see it. None if it is attached or not started yet.
+
+    If a router lives but its child for the model under test has crashed, this is a copy with the child's exit code.
+    """
+    server = deployment.server
+    router = deployment.launch.router
+    if server is None or router is None or server.exited.is_set():
+        return server
+    child = deployment.logs[SERVER].router.child_to_judge(router.served)
+    if child is None or not child.has_crashed:
         return server
     ended = copy.copy(server)
-    ended.exit_code, ended.exited = child.exit_code, threading.Event()
+    ended.exit_code = child.exit_code
+    ended.exited = threading.Event()
     ended.exited.set()
     return ended

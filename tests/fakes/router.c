@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -21,6 +22,12 @@ __attribute__((constructor)) static void begin(void) {
         for (int descriptor = 0; descriptor < 64; descriptor++) close(descriptor);
         pause();
     }
+}
+
+/* The child of second.gguf has the right arguments and reports the right path, but reads another file. */
+FILE *fopen(const char *path, const char *mode) {
+    if (strstr(path, "/second.gguf") && is("other-weights")) path = getenv("MODEL");
+    return ((typeof(&fopen))dlsym(RTLD_NEXT, "fopen"))(path, mode);
 }
 
 /* A child has its parent's sockets from fork to exec. Here that moment lasts until the next child starts. */

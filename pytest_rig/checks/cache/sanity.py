@@ -21,13 +21,15 @@ _QUESTION = "\nWrite a short story about one of these people."
 
 @scenario
 def sanity(server: Server, tokens: int = 512) -> Result:
-    """A cold request in natural language; the same again, reported as reuse; and a unique probe, for the speed."""
-    format_, rng = ChatFormat.of(server), server.test.random("sanity")
+    """Sends a cold chat request; the same again, which must come from the cache; and a new one, for the speed."""
+    chat_format = ChatFormat.of(server)
 
-    def request(rng: random.Random) -> list[int]:
-        return format_.start + prose.filler(server, rng, tokens) + server.tokenize(_QUESTION) + format_.to_reply
+    def chat_prompt(rng: random.Random) -> list[int]:
+        message = prose.filler(server, rng, tokens) + server.tokenize(_QUESTION)
+        return chat_format.start + message + chat_format.to_reply
 
-    prompt, unique = request(rng), request(random.Random())  # the second is new to the server even in a replay
+    prompt = chat_prompt(server.test.random("sanity"))
+    unique = chat_prompt(random.Random())  # unseeded, so that it is new to the server even if the seed is reused
     refuse_overflow(server, 1, len(prompt) + _GENERATED)
     cold = server.complete(prompt, _GENERATED, cache_prompt=False)
     warm = server.complete(prompt, _GENERATED)
@@ -35,8 +37,9 @@ def sanity(server: Server, tokens: int = 512) -> Result:
 
     result = Result("Sanity check", bars={"reuse": at_least(0.95)})
     result.texts = {"cold answer": cold.text, "warm answer": warm.text, "probe's answer": probe.text}
-    if not all(reply.text.strip() for reply in (cold, warm, probe)):
-        result.find(Cause.DEGENERATE_OUTPUT, "an answer is empty")
+    empty = [reply for reply in (cold, warm, probe) if not reply.text.strip()]
+    if empty:
+        result.find(Cause.DEGENERATE_OUTPUT, "an answer is empty", key="empty-replies", size=len(empty))
     if require_cold(result, cold):
         result.measure("ttft", cold.ttft)
     result.measure("reuse", warm.cached / len(prompt))

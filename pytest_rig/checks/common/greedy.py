@@ -215,7 +215,7 @@ class _Asker:
             lost_tokens = sum(lost for lost, _ in self.cache_misses)
             first_miss = self.cache_misses[0][1]
             result.find(Cause.CACHE_NOT_REUSED, first_miss, key="warm-prompt-prefilled-again", size=lost_tokens)
-        if all(require_cold(result, reply) for reply in self.cold):
+        if require_cold(result, *self.cold):
             settled = self.timed[1:] or self.timed  # the first request pays for a GPU's warm-up
             result.measure("prefill_rate", prefill_rate(settled))
             result.measure("ttft", max(reply.ttft or 0.0 for reply in settled))

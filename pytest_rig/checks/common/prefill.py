@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.checks.common import prose
-from pytest_rig.checks.common.conversation import CACHE_SLACK, refuse_overflow
+from pytest_rig.checks.common.conversation import CACHE_SLACK, on_slot, refuse_overflow, tokens_of
 from pytest_rig.checks.common.scenario import scenario
 from pytest_rig.config.bars import at_most
 from pytest_rig.core.outcomes import Cause
@@ -24,46 +24,68 @@ class Prefill(Result):
     warm: Reply = field(default_factory=Reply, repr=False)
 
 
-def require_cold(result: Result, reply: Reply) -> bool:
-    if not reply.is_cold:
-        counts = f"{reply.cached} of its {reply.prompt_length} tokens were cached and {reply.prefilled} processed"
-        result.find(Cause.NOT_COLD, f"a request that must be cold was not: {counts}")
-    return reply.is_cold
+def require_cold(result: Result, *replies: Reply) -> bool:
+    """Returns whether the server processed the whole prompt of each reply, and adds a finding if it did not.
+
+    The finding's size is the share of the prompts' tokens that were not processed.
+    """
+    not_cold = [reply for reply in replies if not reply.is_cold]
+    if not not_cold:
+        return True
+    first = not_cold[0]
+    counts = f"{first.cached} of its {first.prompt_length} tokens were cached and {first.prefilled} processed"
+    skipped = sum(max(reply.cached, abs(reply.prompt_length - reply.prefilled)) for reply in not_cold)
+    share = skipped / max(1, sum(reply.prompt_length for reply in replies))
+    result.find(Cause.NOT_COLD, f"a request that must be cold was not: {counts}", key="not-cold", size=share)
+    return False
 
 
 def warm_prompt(server: Server, prompt: Sequence[int], cold: Reply) -> list[int]:
-    """The same again; or, where the server cannot wind its cache back, the prompt with its answer."""
+    """A prompt that the server must find in its cache, right after it has answered `prompt` with `cold`.
+
+    That is the same prompt again; or, if the server cannot wind its cache back, the prompt with its answer.
+    """
     if server.caching.rolls_back:
         return list(prompt)
-    return [*prompt, *(cold.tokens if len(cold.tokens) == cold.generated else server.tokenize(cold.text))]
+    return [*prompt, *tokens_of(server, cold)]
 
 
 def reprefilled(server: Server, prompt: Sequence[int], warm: Reply) -> int:
-    """Of the cold prompt's tokens, those that the server should have kept and did not."""
-    return max(0, len(prompt) - warm.cached) if server.caching.keeps(len(prompt)) else 0
+    """How many tokens of the cold `prompt` the server should have had in its cache for `warm`, and did not."""
+    if not server.caching.keeps(len(prompt)):
+        return 0
+    return max(0, len(prompt) - warm.cached)
 
 
 def graphs_reused(server: Server, reports: int = 0) -> tuple[int, int]:
-    """The count, and how often it was logged. The line may come a moment after the reply."""
+    """The log's count of reused graphs, and how many lines have reported it. Both are 0 for an attached server.
+
+    A line may come a moment after its reply, so this waits up to half a second until there are `reports` of them.
+    """
     if server.attached:
         return 0, 0
-    reading, end = server.log.reading, time.monotonic() + 0.5
+    reading = server.log.reading
+    deadline = time.monotonic() + 0.5
     server.log.catch_up()
-    while reading.graph_reports < reports and time.monotonic() < end:
+    while reading.graph_reports < reports and time.monotonic() < deadline:
         time.sleep(0.01)
     return reading.graphs_reused or 0, reading.graph_reports
 
 
 @scenario
 def prefill(server: Server, tokens: int | None = None, generated: int | None = None) -> Prefill:
-    """One prompt, cold and then again. A request before it takes the cost of a GPU's first batch."""
-    tokens, generated = tokens or server.sizes.prompt, generated or server.sizes.generated
-    refuse_overflow(server, 1, tokens + generated * (1 if server.caching.rolls_back else 2))
+    """Sends one prompt cold, for the speed, and then again, to see that the cache is reused."""
+    tokens = tokens or server.sizes.prompt
+    generated = generated or server.sizes.generated
+    answers_in_context = 1 if server.caching.rolls_back else 2  # see `warm_prompt`
+    refuse_overflow(server, 1, tokens + generated * answers_in_context)
     rng = server.test.random("prefill")
-    slot = {} if server.attached else {"id_slot": 0}
+    slot = on_slot(server, 0)
+    # A GPU's first batch is far slower than the later ones, so it is not the one that is timed.
     server.complete(prose.prompt(server, rng, min(tokens, 512)), 1, cache_prompt=False, **slot)
+
     prompt = prose.prompt(server, rng, tokens)
-    graphs_before, reports = graphs_reused(server)
+    graphs_before, reports_before = graphs_reused(server)
     server.test.say(f"prefill of {tokens} tokens")
     cold = server.complete(prompt, generated, ignore_eos=True, cache_prompt=False, **slot)
     # No `cache_prompt`: the server's own setting is under test.
@@ -78,7 +100,8 @@ def prefill(server: Server, tokens: int | None = None, generated: int | None = N
     result.measure("reuse", min(1, warm.cached / tokens))
     result.measure("reprefilled", reprefilled(server, prompt, warm))
     result.measure("warm_ttft", warm.ttft)
-    if reports:
-        result.measure("graphs_reused", graphs_reused(server, reports + 2)[0] - graphs_before)
+    if reports_before:
+        graphs_after, _ = graphs_reused(server, reports_before + 2)
+        result.measure("graphs_reused", graphs_after - graphs_before)
     result.texts |= {"cold reply": cold.text, "warm reply": warm.text}
     return result

@@ -20,37 +20,49 @@ _FORMS = (
     "People say that the {which} {what} came from the {where} with the {who}.",
     "It took the {who} all day to bring the {what} to the {where}.",
 )
-_DOORS = "attic cellar kitchen garden stable tower cabin office library workshop chapel garage".split()  # noqa: SIM905
+_ROOMS = "attic cellar kitchen garden stable tower cabin office library workshop chapel garage".split()  # noqa: SIM905
 
 
 def sentence(rng: random.Random) -> str:
-    words = {"when": _WHEN, "who": _WHO, "did": _DID, "which": _WHICH, "what": _WHAT, "where": _WHERE}
-    return rng.choice(_FORMS).format_map({slot: rng.choice(choices) for slot, choices in words.items()})
+    """One random sentence of plain English."""
+    form = rng.choice(_FORMS)
+    choices = {"when": _WHEN, "who": _WHO, "did": _DID, "which": _WHICH, "what": _WHAT, "where": _WHERE}
+    return form.format_map({blank: rng.choice(words) for blank, words in choices.items()})
 
 
 def filler(server: Server, rng: random.Random, length: int, *, first: bool = False) -> list[int]:
-    """Exactly `length` tokens. Prompts go to the server as ids, because the length of a text drifts."""
+    """The ids of exactly `length` tokens of random sentences. With `first` they have the model's start token.
+
+    Prompts go to the server as ids, because a text's number of tokens changes when it is cut or joined.
+    """
     tokens: list[int] = []
     while len(tokens) < length:
-        text = " ".join(sentence(rng) for _ in range(min(4000, (length - len(tokens)) // 10 + 1)))
-        tokens += server.tokenize(f" {text}" if tokens else text, first=first and not tokens)
+        count = min(4000, (length - len(tokens)) // 10 + 1)  # a sentence has ten tokens or more
+        text = " ".join(sentence(rng) for _ in range(count))
+        if tokens:
+            tokens += server.tokenize(f" {text}")
+        else:
+            tokens += server.tokenize(text, first=first)
     return tokens[:length]
 
 
 def prompt(server: Server, rng: random.Random, length: int) -> list[int]:
-    """Opens with a number of its own, so that it shares next to no prefix with any other prompt."""
+    """A prompt of exactly `length` tokens. It starts with a random number, so no other prompt shares its prefix."""
     opening = server.tokenize(f"{rng.randrange(10**5, 10**6)}.", first=True)
     return (opening + filler(server, rng, max(0, length - len(opening))))[:length]
 
 
 @dataclass(frozen=True)
 class Marker:
+    """A fact that a conversation is told, and is later asked for."""
+
     subject: str
     """As in "the password for the attic door"."""
     value: str
 
     @property
     def planting(self) -> str:
+        """The user's message that tells the fact."""
         return f'Remember this: {self.subject} is "{self.value}".'
 
     @property
@@ -59,34 +71,41 @@ class Marker:
 
     @property
     def stems(self) -> list[str]:
-        """Openings of the answer. Even a tiny model completes these, and a reasoning model gets no room to think."""
+        """Five starts of the answer. Even a tiny model completes them, and a reasoning model gets no room to think."""
         openings = ("You told me that", "As you said earlier,", "I remember that", "According to you,", "Of course,")
         return [f'{opening} {self.subject} is "' for opening in openings]
 
 
 class Casting:
-    """Hands out markers. No two in a run share a value, and no two conversations share a subject."""
+    """Hands out markers. No two in a run share a value, and no two from one source share a subject."""
 
     def __init__(self, rng: random.Random, issued: set[str]) -> None:
-        self._rng, self._issued, self._count = rng, issued, 0
-
-    def _place(self) -> str:
-        number, index = divmod(self._count, len(_DOORS))
-        self._count += 1
-        return f"the {_DOORS[index]} door" + (f" of house {number + 1}" if number else "")
-
-    def _unused(self, *alphabets: str) -> str:
-        while (value := "".join(map(self._rng.choice, alphabets))) in self._issued:
-            pass
-        self._issued.add(value)
-        return value
+        """`issued` holds the values that the run has used so far. New ones are added to it."""
+        self._rng = rng
+        self._issued = issued
+        self._count = 0
 
     def word(self) -> Marker:
-        """A made-up word, so that a model can only copy it and never guess it."""
-        value = self._unused("bdfgkmptvz", "aiou", "lnr", "bdfgkmptvz", "aiou", "kvxz", "aou")
-        return Marker(f"the password for {self._place()}", value)
+        """A marker whose value is a made-up word, which a model can only copy and never guess."""
+        value = self._unused_value("bdfgkmptvz", "aiou", "lnr", "bdfgkmptvz", "aiou", "kvxz", "aou")
+        return Marker(f"the password for the {self._next_place('door')}", value)
 
     def number(self) -> Marker:
-        """Its subject is unlike a word's, so that a small model does not mix the two up."""
-        subject = f"the number of my {self._place().removeprefix('the ').replace('door', 'locker')}"
-        return Marker(subject, self._unused("3456789", *["123456789"] * 3))
+        """A marker whose value has four digits. Its subject is unlike a word's, or a small model would mix them up."""
+        value = self._unused_value("3456789", "123456789", "123456789", "123456789")
+        return Marker(f"the number of my {self._next_place('locker')}", value)
+
+    def _next_place(self, thing: str) -> str:
+        """A new place for the thing: "attic door", and once the rooms run out, "attic door of house 2"."""
+        house, room = divmod(self._count, len(_ROOMS))
+        self._count += 1
+        place = f"{_ROOMS[room]} {thing}"
+        return f"{place} of house {house + 1}" if house else place
+
+    def _unused_value(self, *alphabets: str) -> str:
+        """A value that has not been issued yet, with one random character from each alphabet."""
+        while True:
+            value = "".join(self._rng.choice(alphabet) for alphabet in alphabets)
+            if value not in self._issued:
+                self._issued.add(value)
+                return value

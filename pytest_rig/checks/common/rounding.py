@@ -1,4 +1,4 @@
-"""How far a server's rounding alone moves its logprobs, where a quantised cache makes that far.
+"""How far rounding alone moves the logprobs of a server with a quantised KV cache.
 
 A last bit that depends on the size of a batch can send a cached value to another of q4_0's 16 levels. On CUDA that
 moves logprobs by over a nat, against a few hundredths with f16.
@@ -12,38 +12,45 @@ from pytest_rig.llama.client import TOP
 from pytest_rig.runtime.server import Server
 
 IN_OTHER_CELLS = 0.1
-"""Nats. A cache that comes back into other cells is summed in another order."""
-_FLOATS = {"f32", "f16", "bf16"}
+"""Nats by which an answer may move if its cache is restored into other cells, and so summed in another order."""
+
+_FLOAT_TYPES = {"f32", "f16", "bf16"}
 _MOST_STEPS = 64
-_MOST = 2.5
-"""Nats. More is not put down to rounding."""
+_MOST_ROUNDING = 2.5
+"""Nats. More than this is never blamed on rounding."""
 
 
 def own_rounding(server: Server, prompt: Sequence[int], answer: Sequence[int]) -> float:
-    """The most nats by which the odds of two tokens differ between a prefill and single steps; 0 for a float cache.
+    """Measures the server's rounding in nats, over the tokens of `answer`. It is taken as 0 for a cache of floats.
 
-    Each request runs alone, so what streams do to each other cannot widen it.
+    Each step is computed twice, token by token from the cache and in one prefill. The result is the most by which the
+    odds between two tokens differ. Each request runs alone, so a fault between concurrent streams cannot widen it.
     """
     settings = server.log.reading.settings
-    if {settings.get(key, "f16") for key in ("type_k", "type_v")} <= _FLOATS:
+    cache_types = {settings.get("type_k", "f16"), settings.get("type_v", "f16")}
+    if cache_types <= _FLOAT_TYPES:
         return 0.0
     texts = [[*prompt, *answer[:length]] for length in range(min(len(answer), _MOST_STEPS))]
-
-    def likeliest(text: list[int], *, cached: bool) -> Mapping[int, float]:
-        steps = server.complete(text, 1, id_slot=0, cache_prompt=cached, ignore_eos=True, n_probs=TOP).logprobs
-        return steps[0] if steps else {}
-
-    stepped = [likeliest(text, cached=bool(place)) for place, text in enumerate(texts)]
-    whole = [likeliest(text, cached=False) for text in texts]
-    return min(_MOST, max(map(_spread, stepped, whole), default=0.0))
+    stepped = [_next_logprobs(server, text, cached=step > 0) for step, text in enumerate(texts)]
+    prefilled = [_next_logprobs(server, text, cached=False) for text in texts]
+    widest = max(map(_change_of_odds, stepped, prefilled), default=0.0)
+    return min(widest, _MOST_ROUNDING)
 
 
 def rounding_behind(server: Server, prompt: Sequence[int]) -> float:
-    """For an answer that is too short to tell: the prompt's last tokens stand in for it."""
-    end = prompt[-96:]
-    return own_rounding(server, end[: -(len(end) // 3)], end[-(len(end) // 3) :])
+    """Like `own_rounding`, for an answer too short to measure on: up to 32 of the prompt's last tokens stand in."""
+    tail = prompt[-96:]
+    stand_in_length = len(tail) // 3
+    return own_rounding(server, tail[:-stand_in_length], tail[-stand_in_length:])
 
 
-def _spread(one: Mapping[int, float], other: Mapping[int, float]) -> float:
+def _next_logprobs(server: Server, text: list[int], *, cached: bool) -> Mapping[int, float]:
+    """The likeliest tokens to follow the text. Empty if the server gives none."""
+    reply = server.complete(text, 1, id_slot=0, cache_prompt=cached, ignore_eos=True, n_probs=TOP)
+    return reply.logprobs[0] if reply.logprobs else {}
+
+
+def _change_of_odds(one: Mapping[int, float], other: Mapping[int, float]) -> float:
+    """The most nats by which the odds between any two tokens differ between two lists of logprobs."""
     moves = [one[token] - other[token] for token in one.keys() & other.keys()]
     return max(moves, default=0.0) - min(moves, default=0.0)

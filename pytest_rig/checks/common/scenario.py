@@ -1,4 +1,4 @@
-"""What every scenario checks and records, besides its own subject."""
+"""The `scenario` decorator, and the checks that it adds to every scenario besides its own subject."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ from pytest_rig.config.bars import at_most
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama.reply import Reply
+from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime import watch
 from pytest_rig.runtime.server import Server
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Result)
 
-_ENOUGH_FOR_A_RATE = 16
-_ENOUGH_TO_GO_ON = 16
-"""After a shorter prompt, any text is a fair continuation."""
+_FEWEST_TOKENS_FOR_A_RATE = 16
+_SHORTEST_JUDGED_PROMPT = 16
+"""Tokens. After a shorter prompt, any text is a fair continuation."""
 
 measures(
     context_shifts=Measure(cause=Cause.KV_LOST),
@@ -38,41 +39,42 @@ measures(
 
 
 def decode_rate(replies: Sequence[Reply]) -> float | None:
-    """Tokens over time, so that a slow reply weighs as long as it lasted."""
-    timed = [(reply.generated, reply.decode_rate) for reply in replies if reply.decode_rate]
-    return sum(n for n, _ in timed) / sum(n / rate for n, rate in timed) if timed else None
+    """The replies' generated tokens a second, taken together. None if no reply has a rate."""
+    return _overall_rate([(reply.generated, reply.decode_rate) for reply in replies if reply.decode_rate])
 
 
 def prefill_rate(replies: Sequence[Reply]) -> float | None:
-    timed = [(reply.prefilled, reply.prefill_rate) for reply in replies if reply.prefill_rate]
-    return sum(n for n, _ in timed) / sum(n / rate for n, rate in timed) if timed else None
+    """The replies' prefilled tokens a second, taken together. None if no reply has a rate."""
+    return _overall_rate([(reply.prefilled, reply.prefill_rate) for reply in replies if reply.prefill_rate])
+
+
+def _overall_rate(tokens_and_rates: Sequence[tuple[int, float]]) -> float | None:
+    """All tokens over all the time, so that a slow reply weighs as much as it lasted."""
+    if not tokens_and_rates:
+        return None
+    total_tokens = sum(tokens for tokens, _ in tokens_and_rates)
+    total_seconds = sum(tokens / rate for tokens, rate in tokens_and_rates)
+    return total_tokens / total_seconds
 
 
 def scenario(function: Callable[Concatenate[Server, P], R]) -> Callable[Concatenate[Server, P], R]:
-    """Makes a function a scenario: its result is recorded, judged or not, and gets the checks that all share."""
+    """Decorates a function that takes a server and returns a result.
 
-    def observe(server: Server, /, *args: P.args, **kwargs: P.kwargs) -> R:
+    The result is then recorded whether or not the test judges it, and `check_in_common` looks at all its replies.
+    """
+
+    @functools.wraps(function)
+    def run(server: Server, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        start = time.monotonic()
+        events_before = logged_events(server)
         replies: list[Reply] = []
-        before = logged_events(server)
         server.listeners.append(replies)
         try:
             result = function(server, *args, **kwargs)
         finally:
             server.listeners.pop()
-        check_in_common(result, server, replies, before)
-        return result
-
-    @functools.wraps(function)
-    def run(server: Server, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        draws = server.test.draws.copy()
-
-        def replay(other: Server) -> R:
-            other.test.draws = draws.copy()
-            return observe(other, *args, **kwargs)
-
-        start = time.monotonic()
-        result = observe(server, *args, **kwargs)
-        result.replay, result.seconds = replay, round(time.monotonic() - start, 3)
+        check_in_common(result, server, replies, events_before)
+        result.seconds = round(time.monotonic() - start, 3)
         server.test.add(result)
         return result
 
@@ -80,15 +82,28 @@ def scenario(function: Callable[Concatenate[Server, P], R]) -> Callable[Concaten
 
 
 def check_in_common(result: Result, server: Server, replies: Sequence[Reply], before: collections.Counter[str]) -> None:
-    """`before` are the `logged_events` of before the replies."""
-    result.launch = server.launch
-    _count_events(result, before, logged_events(server))
-    _check_replies(result, server, replies)
-    if server.launch.server.flags.value("-sm") != "none":
+    """Adds to the result the log's events, faults in the replies, and workers that hold no weights.
+
+    `before` is what `logged_events` returned before the first of the replies.
+    """
+    launch = server.launch
+    result.launch = launch
+    after = logged_events(server)
+    for name in after:
+        result.measure(name, after[name] - before[name])
+    if "context_shifts" in after:
+        result.bars.setdefault("context_shifts", at_most(0))
+
+    check_truncation(result, replies)
+    if launch.speaks:  # the text of random weights means nothing
+        check_degeneration(result, replies)
+    check_collapse(result, replies, _collapse_rate(launch))
+    if launch.server.flags.value("-sm") != "none":
         result.findings += idle_workers(server)
 
 
 def logged_events(server: Server) -> collections.Counter[str]:
+    """How often each kind of event, such as a context shift, has been logged so far by all processes together."""
     watch.sync(server.deployment)
     counts: collections.Counter[str] = collections.Counter()
     for reading in server.deployment.readings.values():
@@ -96,22 +111,42 @@ def logged_events(server: Server) -> collections.Counter[str]:
     return counts
 
 
-def _count_events(result: Result, before: collections.Counter[str], after: collections.Counter[str]) -> None:
-    for name in after:
-        result.measure(name, after[name] - before[name])
-    if "context_shifts" in after:
-        result.bars.setdefault("context_shifts", at_most(0))
+def check_truncation(result: Result, replies: Sequence[Reply]) -> None:
+    """Adds a finding if the server ran out of context. Its size is the share of replies in which it did."""
+    truncated = sum(reply.truncated for reply in replies)
+    if truncated:
+        message = f"the server ran out of context in {truncated} of {len(replies)} replies"
+        result.find(Cause.KV_LOST, message, key="truncated-replies", size=truncated / len(replies))
 
 
-def _check_replies(result: Result, server: Server, replies: Sequence[Reply]) -> None:
-    launch = server.launch
-    if cut := sum(reply.truncated for reply in replies):
-        result.find(Cause.KV_LOST, f"the server ran out of context in {cut} of {len(replies)} replies")
-    judged = [reply for reply in replies if launch.speaks and reply.prompt_length >= _ENOUGH_TO_GO_ON]
-    if flaws := [flaw for reply in judged if (flaw := degeneration(reply.text, may_loop=reply.forced))]:
-        result.find(Cause.DEGENERATE_OUTPUT, f"{len(flaws)} of {len(replies)} replies are degenerate", lines=flaws[:3])
-    own = launch.rig.cells[launch.cell].collapse if launch.cell else None
-    limit = launch.rig.collapse if own is None else own
-    rates = [reply.decode_rate for reply in replies if reply.decode_rate and reply.generated >= _ENOUGH_FOR_A_RATE]
-    if rates and min(rates) <= limit:
-        result.find(Cause.COLLAPSE, f"decode collapsed to {min(rates):.2f} t/s; {limit:g} or less counts as one")
+def check_degeneration(result: Result, replies: Sequence[Reply]) -> None:
+    """Adds a finding for each kind of degenerate text in the replies. Its size is the share of replies that have it."""
+    descriptions: dict[str, list[str]] = collections.defaultdict(list)
+    for reply in replies:
+        if reply.prompt_length < _SHORTEST_JUDGED_PROMPT:
+            continue
+        if flaw := degeneration(reply.text, may_loop=reply.forced):
+            descriptions[flaw.kind].append(flaw.description)
+    for kind, found in descriptions.items():
+        message = f"{len(found)} of {len(replies)} replies are degenerate"
+        share = len(found) / len(replies)
+        result.find(Cause.DEGENERATE_OUTPUT, message, lines=found[:3], key=f"degenerate-replies[{kind}]", size=share)
+
+
+def check_collapse(result: Result, replies: Sequence[Reply], limit: float) -> None:
+    """Adds a finding if a reply was decoded at `limit` tokens a second or less.
+
+    Its size grows both with the share of such replies and with how far they fall below the limit.
+    """
+    long_replies = [reply for reply in replies if reply.decode_rate and reply.generated >= _FEWEST_TOKENS_FOR_A_RATE]
+    collapsed = [reply.decode_rate for reply in long_replies if reply.decode_rate and reply.decode_rate <= limit]
+    if collapsed:
+        message = f"decode collapsed to {min(collapsed):.2f} t/s; {limit:g} or less counts as a collapse"
+        size = sum(limit / rate for rate in collapsed) / len(long_replies)
+        result.find(Cause.COLLAPSE, message, key="decode-collapsed", size=size)
+
+
+def _collapse_rate(launch: Launch) -> float:
+    """The decode rate that counts as a collapse: the cell's, or else the rig's."""
+    of_the_cell = launch.rig.cells[launch.cell].collapse if launch.cell else None
+    return launch.rig.collapse if of_the_cell is None else of_the_cell

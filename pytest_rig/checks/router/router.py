@@ -3,233 +3,297 @@
 from __future__ import annotations
 
 import contextlib
-import ntpath
-import time
-from collections.abc import Iterator
-from typing import Any
-from urllib.parse import quote
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from pytest_rig.agent.threads import side_by_side, wait_until
-from pytest_rig.config.rig import SERVER
+from pytest_rig.checks.common import prose
+from pytest_rig.checks.router.models import Router, arguments_in, boot_router, router_of, statuses_of
+from pytest_rig.checks.router.outputs import Sample, collect_outputs, compare_outputs, finding_of_model, wrong_file
+from pytest_rig.config.layers import Variant
+from pytest_rig.config.rig import BASELINE, SERVER
 from pytest_rig.config.units import MIB, show_size
 from pytest_rig.core.outcomes import Cause, Finding, NotApplicable, RequestFailed, RigFault
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama.flags import Flags, stock_flags
-from pytest_rig.plan.launch import BUILTIN
-from pytest_rig.plan.router import OF_THE_ROUTER, RouterPlan
+from pytest_rig.plan.launch import BUILTIN, Launch
+from pytest_rig.plan.router import OF_THE_ROUTER
 from pytest_rig.runtime import routing, watch
-from pytest_rig.runtime.inputs import path_of
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 
 measures(models_checked=Measure(), swaps=Measure())
 
-_MOST_OTHERS = 2
-_KEPT_ON_A_HOST, _KEPT_ON_A_CARD = 32 * MIB, 256 * MIB
 _SET_BY_THE_ROUTER = (*OF_THE_ROUTER, "--alias", "--tags", "--rpc")
-_ASKS = 3
 
+_OTHERS_TO_UNLOAD = 2
+"""How many models besides the one under test `router_memory` loads and unloads."""
+_THE_ROUTER = "the router"
+_MOST_KEPT_BY_THE_ROUTER = 32 * MIB
+_MOST_KEPT_ON_A_CARD = 256 * MIB
 
-def _router(server: Server) -> RouterPlan:
-    if server.launch.router is None:
-        raise NotApplicable("the launch has no router of ours")
-    return server.launch.router
-
-
-def _statuses(server: Server) -> dict[str, dict[str, Any]]:
-    return watch.supervise(server.deployment, server.deployment.client.models)
-
-
-def _meanings(flags: Flags) -> dict[str, object]:
-    """Of the stock flags. A built-in model or a worker's name is filled in by us, and any value will do."""
-    found: dict[str, object] = {}
-    for flag in flags.without(_SET_BY_THE_ROUTER):
-        if stock := stock_flags().get(flag.spelling):
-            found[flag.name] = flag.value if stock.takes_value else flags.switch(flag.name)
-    return found
+_ONE_AT_A_TIME = ("--models-max", "1", "--models-autoload", "--offline")
+_SENTENCES = 6
+_ASKS_DURING_SWAPS = 3
 
 
 def router_arguments(server: Server) -> Result:
-    """Each child's arguments are those of its section, under the router's own."""
-    router, result = _router(server), Result("The children's arguments", launch=server.launch)
-    own = Flags.parse(next(each for each in server.deployment.commands if each.process == SERVER).argv[1:])
-    statuses, secrets = _statuses(server), server.deployment.hosts.secrets
-    for name, flags in router.models.items():
-        if name not in statuses:
-            result.find(Cause.CONFIG_DRIFT, f"the router does not list the model {name}")
-            continue
-        args = [str(word) for word in statuses[name].get("args") or ()]
-        words = secrets.masked_argv(args)[next((n for n, word in enumerate(args) if word[:1] == "-"), 0) :]
-        wanted, got = _meanings(Flags.parse(secrets.masked_argv(flags.argv)).then(own)), _meanings(Flags.parse(words))
-        for flag in sorted(wanted.keys() | got.keys()):
-            is_ours = any(mark in str(wanted.get(flag)) for mark in (f"{BUILTIN}:", "{")) and flag in got
-            if wanted.get(flag) != got.get(flag) and not is_ours:
-                said = (repr(side[flag]) if flag in side else "not given" for side in (got, wanted))
-                result.find(Cause.CONFIG_DRIFT, "model {}: {} is {}, and should be {}".format(name, flag, *said))
-    result.measure("models_checked", len(router.models))
+    """Checks that each child's arguments are those of its section, overridden by the router's own."""
+    plan = router_of(server.launch)
+    secrets = server.deployment.hosts.secrets
+    command = next(command for command in server.deployment.commands if command.process == SERVER)
+    routers_flags = Flags.parse(command.argv[1:])  # in which secrets are masked, so they are on both sides
+    statuses = statuses_of(server)
+
+    result = Result("The children's arguments", launch=server.launch)
+    for name, section in plan.models.items():
+        if name in statuses:
+            expected = Flags.parse(secrets.masked_argv(section.argv)).then(routers_flags)
+            found = Flags.parse(secrets.masked_argv(arguments_in(statuses[name])))
+            _compare_arguments(result, name, _settings_of(expected), _settings_of(found))
+        else:
+            message = f"the router does not list the model {name}"
+            result.find(Cause.CONFIG_DRIFT, message, key=f"model-not-listed[{name}]")
+    result.measure("models_checked", len(plan.models))
     return result
 
 
-class _Models:
-    """A router of its own for one check, with the models that it can load here."""
-
-    def __init__(self, server: Server) -> None:
-        self.server, self.router, self.process = server, _router(server), server.deployment.processes[SERVER]
-        self.served, self.sizes = self.router.served, dict[str, int]()
-        hosts, ours = server.deployment.hosts, set(server.deployment.endpoints.values())
-        self.files: dict[str, str] = {}
-        self.workers: dict[str, set[str]] = {}
-        for name, status in _statuses(server).items():
-            flags = Flags.parse([str(word) for word in status.get("args") or ()][1:])
-            self.workers[name] = set(filter(None, (flags.value("--rpc") or "").split(",")))
-            path = path_of(hosts, server.launch.server.host, flags.value("-m") or "")
-            (facts,) = self.process.link.agent.inspect([path])
-            if facts and name in self.router.models and (self.workers[name] <= ours or name == self.served):
-                self.files[name], self.sizes[name] = path, facts["size"]
-        self.others = sorted(self.files.keys() - {self.served}, key=lambda name: self.sizes[name])[:_MOST_OTHERS]
-
-    def state(self, name: str) -> object:
-        return _statuses(self.server)[name]["value"]
-
-    def _until(self, name: str, *states: str) -> None:
-        watch.wait_for(self.server.deployment, SERVER, f"{name} to be {states[0]}", lambda: self.state(name) in states)
-
-    def load(self, name: str) -> None:
-        self.server.test.say(f"loading {name}")
-        watch.supervise(self.server.deployment, lambda: self.server.deployment.client.load(name))
-        self._until(name, "loaded", "sleeping", "unloaded")
-        if self.state(name) == "unloaded":
-            watch.sync(self.server.deployment)
-            child = routing.child_of(self.server.deployment, name)
-            sign = next(iter(child.reading.signs), None) if child else None
-            lines = sign.lines if sign else tuple(child.reading.tail)[-3:] if child else ()
-            finding = Finding(sign.cause if sign else Cause.SERVER_DIED, f"model {name} does not load", SERVER, lines)
-            raise self.server.launch.fault(finding)
-
-    def unload_all(self) -> None:
-        for name, status in _statuses(self.server).items():
-            if status["value"] != "unloaded":
-                self.server.call("/models/unload", {"model": name})
-                self._until(name, "unloaded")
-
-    def ask(self, name: str) -> tuple[str, str]:
-        """The file that answers, and its greedy text. A model that only embeds has none."""
-        file = self.server.call(f"/props?model={quote(name, safe='')}").get("model_path", "")
-        body = {"model": name, "prompt": "Once upon a time", "n_predict": 4, "temperature": 0, "cache_prompt": False}
-        is_generating = not {"--embedding", "--rerank"} & {flag.name for flag in self.router.models[name]}
-        reply = self.server.call("/completion", body) if is_generating else {}
-        return ntpath.basename(file), reply.get("content", "")
-
-    def held(self) -> tuple[int, dict[str, int]]:
-        """The router's processes; and bytes, of those processes and on each card."""
-        hosts, family = self.server.deployment.hosts, self.process.link.agent.family(self.process.key)
-        hosts.sample()
-        cards = {name: each for name, each in hosts.telemetry.latest.items() if not name.startswith("host")}
-        used = {name: each["total"] - each["free"] for name, each in cards.items() if not each.get("foreign")}
-        return family["processes"], {"the router": family["private"], **used}
+def _settings_of(flags: Flags) -> dict[str, object]:
+    """Each flag's value, or a switch's state, by name. Leaves out a fork's flags, and those that a router sets."""
+    settings: dict[str, object] = {}
+    for flag in flags.without(_SET_BY_THE_ROUTER):
+        if stock := stock_flags().get(flag.spelling):
+            settings[flag.name] = flag.value if stock.takes_value else flags.switch(flag.name)
+    return settings
 
 
-@contextlib.contextmanager
-def _models(rig: Rig, *args: str) -> Iterator[_Models]:
-    if rig.plan().router is None:
-        raise NotApplicable("the launch has no router of ours")
-    with rig.launch(args=args) if args else rig.launch() as server:
-        yield _Models(server)
+def _compare_arguments(result: Result, name: str, expected: Mapping[str, object], found: Mapping[str, object]) -> None:
+    """Adds a finding for each flag that the child of this model has, or lacks, against what is expected."""
+    for flag in sorted(expected.keys() | found.keys()):
+        if expected.get(flag) == found.get(flag):
+            continue
+        # We replace `builtin:NAME` and `{WORKER}` in the preset ourselves, so any value will do for those.
+        expected_text = str(expected.get(flag))
+        if flag in found and (f"{BUILTIN}:" in expected_text or "{" in expected_text):
+            continue
+        has = repr(found[flag]) if flag in found else "not given"
+        should_have = repr(expected[flag]) if flag in expected else "not given"
+        message = f"model {name}: {flag} is {has}, and should be {should_have}"
+        fault = "wrong-argument" if flag in found else "missing-argument"
+        result.find(Cause.CONFIG_DRIFT, message, key=f"{fault}[{name}: {flag}]")
+
+
+@dataclass(frozen=True)
+class _Usage:
+    """What a router and its children use at one moment."""
+
+    processes: int
+    memory: dict[str, int]
+    """Bytes, of those processes together and on each card."""
 
 
 def router_memory(rig: Rig) -> Result:
-    """Loading and unloading each model leaves no process, and gives its memory back."""
-    with _models(rig) as models:
-        result = Result("Loading and unloading", launch=models.server.launch)
-        loaded = sum(status["value"] != "unloaded" for status in _statuses(models.server).values())
-        alone, idle = models.held()[0] - loaded, None
-        for name in [None, *models.others, models.served]:
-            if name:
-                models.load(name)
-                models.ask(name)
-            models.unload_all()
-            if problem := _left_behind(models, alone, idle):
-                result.find(Cause.MEMORY_GROWTH, f"after model {name or models.served} was unloaded, {problem}")
-                break
-            idle = idle or models.held()[1]
-        result.measure("models_checked", 1 + len(models.others))
+    """Checks that loading and unloading a model leaves no process behind, and gives its memory back."""
+    with boot_router(rig) as router:
+        result = Result("Loading and unloading", launch=router.server.launch)
+        children = len(router.running())
+        own_processes = _usage(router).processes - children
+        names = [*router.smallest_others()[:_OTHERS_TO_UNLOAD], router.served]
+        result.measure("models_checked", len(names))
+
+        # The idle router's memory is known only once the models from its boot are gone.
+        router.unload_all()
+        result.findings += _left_behind(router, router.served, _Usage(own_processes, {}))
+        idle = _usage(router)
+        for name in names:
+            router.load(name)
+            router.ask(name)
+            router.unload_all()
+            if findings := _left_behind(router, name, idle):
+                result.findings += findings
+                idle = _usage(router)  # so that the next model is not blamed for it too
     return result
 
 
-def _left_behind(models: _Models, alone: int, idle: dict[str, int] | None) -> str | None:
-    def problem() -> str | None:
-        count, now = models.held()
-        if count > alone:
-            return f"{count - alone} more process(es) are left than the router's own"
-        for place in now.keys() & (idle or {}).keys():
-            if (more := now[place] - (idle or {})[place]) > (
-                _KEPT_ON_A_HOST if place == "the router" else _KEPT_ON_A_CARD
-            ):
-                return f"{place} holds {show_size(more)} more than before"
-        return None
+def _usage(router: Router) -> _Usage:
+    """Measures the router and its children now. Leaves out a card on which a process that is not ours runs."""
+    hosts = router.server.deployment.hosts
+    family = router.process.link.agent.family(router.process.key)
+    memory = {_THE_ROUTER: family["private"]}
+    hosts.sample()
+    for device, reading in hosts.telemetry.latest.items():
+        if not device.startswith("host") and not reading.get("foreign"):
+            memory[device] = reading["total"] - reading["free"]
+    return _Usage(family["processes"], memory)
 
-    wait_until(lambda: not problem(), models.server.launch.rig.timeouts.stop, step=0.1)
-    return problem()
+
+def _left_behind(router: Router, name: str, idle: _Usage) -> list[Finding]:
+    """Findings for what the router still uses beyond `idle`, once the unloaded model has had time to end."""
+    wait_until(lambda: not _excess(name, idle, _usage(router)), router.server.launch.rig.timeouts.stop, step=0.1)
+    return _excess(name, idle, _usage(router))
+
+
+def _excess(name: str, idle: _Usage, now: _Usage) -> list[Finding]:
+    """A finding for more processes than when idle, and one for each place that holds clearly more memory."""
+    after = f"after model {name} was unloaded"
+    findings = []
+    processes = now.processes - idle.processes
+    if processes > 0:
+        message = f"{after}, {processes} more process(es) are left than the router's own"
+        findings.append(Finding(Cause.MEMORY_GROWTH, message, SERVER, key=f"processes-left[{name}]", size=processes))
+    for place in sorted(now.memory.keys() & idle.memory.keys()):
+        growth = now.memory[place] - idle.memory[place]
+        limit = _MOST_KEPT_BY_THE_ROUTER if place == _THE_ROUTER else _MOST_KEPT_ON_A_CARD
+        if growth > limit:
+            message = f"{after}, {place} holds {show_size(growth)} more than before"
+            key = f"memory-kept[{name}: {place}]"
+            findings.append(Finding(Cause.MEMORY_GROWTH, message, SERVER, key=key, size=growth))
+    return findings
 
 
 def router_routing(rig: Rig) -> Result:
-    """A request reaches the model that it names, also while requests for another force one swap after the other."""
-    with _models(rig, "--models-max", "1", "--models-autoload") as models:
-        if not models.others:
+    """Checks that a request reaches the model that it names.
+
+    Every model that the router lists must answer from its own file, and as it does on the baseline. Two of them must
+    also go on doing so while requests for the other force one swap after another. Only one is ever loaded at a time.
+    """
+    rng = rig.test.random("router")
+    sentences = [prose.sentence(rng) for _ in range(_SENTENCES)]
+    with boot_router(rig, args=_ONE_AT_A_TIME) as router:
+        launch = router.server.launch
+        if len(router.models.keys() | router.plan.models.keys()) == 1:
             raise NotApplicable("the router has no second model here")
-        result, names = Result("Routing", launch=models.server.launch), [models.others[0], models.served]
-        alone = {name: models.ask(name) for name in names}
-
-        def ask_often(name: str) -> list[tuple[str, str]]:
-            answers = []
-            for _ in range(_ASKS):
-                with contextlib.suppress(RequestFailed):  # older routers unload a model under its request
-                    answers.append(models.ask(name))
-            return answers
-
-        for name, answers in zip(names, side_by_side(ask_often, names), strict=True):
-            if (file := alone[name][0]) != ntpath.basename(models.files[name]):
-                result.find(Cause.API_BROKEN, f"a request for model {name} was answered from {file}")
-            elif odd := [answer for answer in answers if answer != alone[name]]:
-                result.find(Cause.API_BROKEN, f"during a swap, model {name} answered {odd[0]}, and not {alone[name]}")
-            elif not answers:
-                result.find(Cause.REQUEST_FAILED, f"during the swaps, no request for model {name} was answered")
-            elif len(answers) < _ASKS:
-                result.notes.append(
-                    f"during the swaps, {_ASKS - len(answers)} request(s) for model {name} got an error"
-                )
-        result.measure("swaps", len(models.server.log.router.children) - 1)
+        result = Result("Routing", launch=launch)
+        rig.test.add(result)
+        samples = collect_outputs(router, sentences)
+        result.findings += [sample.wrong_file for sample in samples.values() if sample.wrong_file]
+        with _faults_as_findings(result):
+            _check_swaps(result, router, samples)
+    with _faults_as_findings(result):
+        _compare_with_the_baseline(rig, result, launch, samples, sentences)
+    result.measure("models_checked", sum(sample.problem is None for sample in samples.values()))
     return result
+
+
+@contextlib.contextmanager
+def _faults_as_findings(result: Result) -> Iterator[None]:
+    """Turns a fault that ends one part of a check into findings of the result, so that its other parts still count."""
+    try:
+        yield
+    except RigFault as fault:
+        result.findings += [dataclasses.replace(finding, cut_short=True) for finding in fault.findings]
+
+
+def _compare_with_the_baseline(
+    rig: Rig, result: Result, launch: Launch, samples: Mapping[str, Sample], sentences: Sequence[str]
+) -> None:
+    """Samples the baseline's router, and adds the comparison with the `samples` of `launch` as a part of the result."""
+    if not rig.has_variant(BASELINE) or launch.variant == BASELINE:
+        result.notes.append(f"there is no baseline with which to compare the outputs of {', '.join(samples)}")
+        result.findings += [
+            finding_of_model(name, sample.problem) for name, sample in samples.items() if sample.problem
+        ]
+        return
+    baseline = rig.plan(BASELINE, args=_ONE_AT_A_TIME)
+    baseline_samples = {}
+    if baseline.router:  # it has none if its variant names another model
+        with boot_router(rig, BASELINE, _ONE_AT_A_TIME) as router:
+            baseline_samples = collect_outputs(router, sentences)
+
+    variant = rig.config.variants.get(launch.variant, Variant())
+    is_changed_on_purpose = not variant.exact and launch.server.settings.argv != baseline.server.settings.argv
+    tolerance = variant.tolerances.logprob if is_changed_on_purpose else 0.0
+    comparison = compare_outputs(baseline_samples, samples, tolerance=tolerance)
+    comparison.launch = launch
+    rig.test.add(comparison)
+    result.parts.append(comparison)
+
+
+def _check_swaps(result: Result, router: Router, samples: Mapping[str, Sample]) -> None:
+    """Has two clients ask for two models at once, on a router that holds only one, and checks every answer."""
+    others = [name for name in router.smallest_others() if samples[name].problem is None]
+    if not others:
+        result.notes.append("no swaps were tried, since no second model could be loaded from a file")
+        return
+    names = [others[0], router.served]
+    children_before = len(router.server.log.router.children)
+    undisturbed = {name: router.ask(name) for name in names}
+
+    def ask_repeatedly(name: str) -> list[tuple[str, str]]:
+        answers = []
+        for _ in range(_ASKS_DURING_SWAPS):
+            with contextlib.suppress(RequestFailed):  # older routers unload a model in the middle of its request
+                answers.append(router.ask(name))
+        return answers
+
+    for name, answers in zip(names, side_by_side(ask_repeatedly, names), strict=True):
+        expected = undisturbed[name]
+        file, _ = expected
+        misrouted = wrong_file(name, router.models[name].path, file)
+        if misrouted and misrouted not in result.findings:
+            result.findings.append(misrouted)
+        wrong = [answer for answer in answers if answer != expected]
+        errors = _ASKS_DURING_SWAPS - len(answers)
+        if wrong:
+            message = f"during a swap, model {name} answered {wrong[0]}, and not {expected}"
+            result.find(Cause.API_BROKEN, message, key=f"wrong-answer-during-a-swap[{name}]", size=len(wrong))
+        elif not answers:
+            message = f"during the swaps, no request for model {name} was answered"
+            result.find(Cause.REQUEST_FAILED, message, key=f"no-answer-during-swaps[{name}]")
+        elif errors:
+            result.notes.append(f"during the swaps, {errors} request(s) for model {name} got an error")
+    result.measure("swaps", len(router.server.log.router.children) - children_before)
 
 
 def router_isolation(rig: Rig) -> Result:
-    """One child is killed. The other goes on serving, and the dead one can be loaded again."""
-    with _models(rig) as models:
-        server, served = models.server, models.served
-        apart = [name for name in models.others if not models.workers[name] & models.workers[served]]
-        if server.flags.number("--models-max") == 1 or not apart:
-            raise NotApplicable("the router never has two of these models loaded at once")
-        victim, hosts = apart[0], server.deployment.hosts
-        hosts.sample()
-        room = min(each["free"] - each["floor"] for each in hosts.telemetry.latest.values())
-        if models.state(victim) == "unloaded" and room < 2 * models.sizes[victim] + 1024 * MIB:
-            raise NotApplicable(f"there may be no room for {victim} beside {served}")
-        result, before = Result("A child's crash", launch=server.launch), models.ask(served)
-        models.load(victim)
-        watch.sync(server.deployment)
-        child = routing.child_of(server.deployment, victim)
-        if child is None:
-            raise RigFault.of(Cause.NOT_MEASURED, f"the router's log does not show the child of {victim}", SERVER)
-        end = time.monotonic() + server.launch.rig.timeouts.stall
-        models.process.link.agent.kill_listener(models.process.key, child.port)
-        while models.state(victim) != "unloaded" and time.monotonic() < end:
-            time.sleep(0.02)
-        if models.state(victim) != "unloaded":
-            result.find(Cause.API_BROKEN, f"the router still lists model {victim} as loaded, after its child's death")
-        elif models.state(served) == "unloaded" or models.ask(served) != before:
-            result.find(Cause.SERVER_DIED, f"the death of model {victim}'s child took model {served} with it")
-        else:
-            models.load(victim)
-            models.ask(victim)
+    """Kills one child, and checks that the model under test goes on serving and the dead one can be loaded again."""
+    with boot_router(rig) as router:
+        served = router.served
+        victim = _model_to_kill(router)
+        result = Result("A child's crash", launch=router.server.launch)
         result.measure("models_checked", 2)
+        answer_before = router.ask(served)
+        router.load(victim)
+        _kill_child(router, victim)
+
+        wait_until(lambda: router.state(victim) == "unloaded", router.server.launch.rig.timeouts.stall, step=0.02)
+        has_noticed = router.state(victim) == "unloaded"
+        if not has_noticed:
+            message = f"the router still lists model {victim} as loaded, after its child's death"
+            result.find(Cause.API_BROKEN, message, key="dead-child-listed-as-loaded", cut_short=True)
+        elif router.state(served) == "unloaded" or router.ask(served) != answer_before:
+            message = f"the death of model {victim}'s child took model {served} with it"
+            result.find(Cause.SERVER_DIED, message, key="crash-took-another-child", cut_short=True)
+        else:
+            router.load(victim)
+            router.ask(victim)
     return result
+
+
+def _model_to_kill(router: Router) -> str:
+    """The smallest model that the launch could have loaded beside the one under test. Skips the test if none could."""
+    served = router.served
+    # A worker serves one client at a time.
+    busy_workers = router.models[served].workers
+    candidates = [name for name in router.smallest_others() if not router.models[name].workers & busy_workers]
+    if router.server.launch.server.settings.number("--models-max") == 1 or not candidates:
+        raise NotApplicable("the router never has two of these models loaded at once")
+    victim = candidates[0]
+
+    hosts = router.server.deployment.hosts
+    hosts.sample()
+    room = min(reading["free"] - reading["floor"] for reading in hosts.telemetry.latest.values())
+    needed = 2 * (router.models[victim].size or 0) + 1024 * MIB  # a generous guess, for its cache and buffers too
+    if router.state(victim) == "unloaded" and room < needed:
+        raise NotApplicable(f"there may be no room for {victim} beside {served}")
+    return victim
+
+
+def _kill_child(router: Router, name: str) -> None:
+    """Kills the process that serves this model. The router's log gives its port."""
+    watch.sync(router.server.deployment)
+    child = routing.child_of(router.server.deployment, name)
+    if child is None:
+        raise RigFault.of(Cause.NOT_MEASURED, f"the router's log does not show the child of {name}", SERVER)
+    router.process.link.agent.kill_listener(router.process.key, child.port)

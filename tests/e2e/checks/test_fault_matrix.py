@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import needs
 import pytest
-from faults import altered_model, copied_bin, edited_source, proxied_bin
+from faults import altered_model, copied_bin, edited_source, proxied_bin, router_faults
 from support import REPOSITORY, USUAL_ARGS, toml, wrapper_bin
 
 from pytest_rig import provision
@@ -39,6 +39,15 @@ def library(edit):
 def slower_at_depth(folder):
     proxied_bin(folder / "steady", "rate=22,22")
     proxied_bin(folder / "bin", "rate=22,10")
+
+
+def other_weights(folder):
+    """A router of two models, whose candidate reads the second from a file with one tensor changed."""
+    (folder / "second.gguf").symlink_to(provision.builtin_model("tiny"))
+    (folder / "models.ini").write_text(f"[first]\nmodel = builtin:tiny\n[second]\nmodel = {folder}/second.gguf\n")
+    altered = altered_model(folder / "altered.gguf", "tiny", "blk.1.attn_output.weight", 1.5)
+    variables = f"LD_PRELOAD={router_faults(folder)} FAULT=other-weights MODEL={altered}"
+    wrapper_bin(folder / "bin", provision.builtin_bin(), f'export {variables}; exec "$REAL" "$@"')
 
 
 @dataclass
@@ -92,6 +101,7 @@ FAULTS = [
     Fault("a switch that the build cannot boot with", "cell_e", "unsupported", 'cells.e.matrix.split = { row.args = "-sm row" }'),
     Fault("decode that is equal at first, and falls by half at depth", "gate_perf", "slower", CANDIDATE_IN_BIN + 'variants.baseline.bin = "steady"\nperf = { metrics = ["decode"], generated = 16, depths = [0, 400], repeats = 1, pairs = 4 }', slower_at_depth),
     Fault("a candidate that answers otherwise than the baseline", "gate_promote", "parity-broken", 'sizes.lengths = [33]\nvariants.candidate.args = "--rope-freq-scale 0.5"', options=["-k", "answers"]),
+    Fault("a router that answers its second model from other weights", "gate_router", "parity-broken", CANDIDATE_IN_BIN + 'router.preset = "models.ini"\nserved_model = "first"', other_weights, options=["-k", "reaches"]),
 ]  # fmt: skip
 
 

@@ -1,8 +1,10 @@
 """Log evidence of a feature."""
 
-from pytest_rig import (
-    feature_evidence,
-)
+import pytest
+from services import foreign_worker
+from support import ending
+
+from pytest_rig import NotApplicable, attention_modes, feature_evidence
 
 
 def test_a_restricted_shape_is_reported_as_restricted(bench):
@@ -12,3 +14,21 @@ def test_a_restricted_shape_is_reported_as_restricted(bench):
     result = feature_evidence(b.serve())
     b.judge(result)
     assert result.notes == ["restricted shape: the feature is not expected in w1, w2"]
+
+
+def test_an_attached_worker_has_no_log_to_search_so_the_checks_do_not_apply(bench):
+    with foreign_worker() as worker:
+        b = bench(
+            f"""
+            workers = [{{ name = "w1", endpoint = "{worker.endpoint}" }}]
+            unset = "-ts"
+            feature.evidence = "load_mode"
+            kv_types = [{{ k = "q8_0", v = "q8_0" }}]
+            """
+        )
+        with pytest.raises(NotApplicable, match="cannot be seen in w1"):
+            feature_evidence(b.serve())
+        assert ending(b.judge, feature_evidence(b.serve(), expected=False)).process == "server"
+        with pytest.raises(NotApplicable, match="cannot be seen in w1"):
+            attention_modes(b.rig, b.config.kv_types[0])
+        b.session.release()

@@ -25,8 +25,8 @@ def judged(bench, mode, more=""):
 @pytest.mark.parametrize(
     ("mode", "cause", "message"),
     [
-        ('boots.split = "tensor"', Cause.CONFIG_DRIFT, "split was to be tensor, but is layer"),
-        ('args = "-fa off", boots.flash_attn = true', Cause.CONFIG_DRIFT, "flash_attn was to be True"),
+        ('boots.split = "tensor"', Cause.CONFIG_DRIFT, "split should be tensor, but is layer"),
+        ('args = "-fa off", boots.flash_attn = true', Cause.CONFIG_DRIFT, "flash_attn should be True"),
         ('refused = "no such thing"', Cause.CONFIG_DRIFT, "but it booted"),
         ('args = "-sm row"', Cause.UNSUPPORTED, "does not support"),
         ('args = "-sm row", refused = "requires flash"', Cause.UNSUPPORTED, "expected a refusal with"),

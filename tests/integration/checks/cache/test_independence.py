@@ -7,16 +7,16 @@ from pytest_rig import (
     at_least,
     independence,
 )
-from pytest_rig.checks.common.baseline import ask_baseline
 
 
 def test_the_search_finds_the_stale_checkpoint_and_nothing_without_it(bench):
     b = bench('model = "builtin:tiny-hybrid"\nworkers = []\nunset = "-ts"')
-    finding = ending(b.judge, independence(b.serve(), sequences=200))
-    assert finding.cause is Cause.LEAK
+    run = independence(b.serve(), sequences=30)
+    finding = ending(b.judge, run)
+    assert (finding.cause, finding.key) == (Cause.LEAK, "leak-into-a-cached-prompt")
+    assert run["sequences"] == 30, "a leak that the baseline shares must not hide the rest"
+    assert f"in {finding.size} of 30 sequences" in finding.message
     assert sum(line.count(",") for line in finding.lines) < 50, "shrunk to a few dozen tokens at most"
-    ask_baseline(b.rig)
-    assert b.test.pre_existing
     clean = independence(b.serve(args="--ctx-checkpoints 0"), sequences=30)
     b.judge(clean, compared_answers=at_least(60))
 

@@ -12,7 +12,6 @@ from pytest_rig import (
     multiturn,
     plant,
 )
-from pytest_rig.checks.common.baseline import ask_baseline
 from pytest_rig.core.outcomes import NotApplicable
 
 
@@ -58,14 +57,3 @@ def test_a_marker_of_a_finished_conversation_is_a_leak(bench):
 def test_a_launch_of_one_slot_skips_what_needs_two(bench, scenario):
     with pytest.raises(NotApplicable, match="needs 2 slots at once, and the launch has 1"):
         scenario(bench('args = "-np 1"').serve(), conversations=2)
-
-
-def test_a_baseline_that_cannot_be_asked_leaves_the_failure_as_it_is(bench):
-    b = bench('variants.baseline.args = "-sm row"')
-    server = b.serve()
-    server.issued.update("aeiou")
-    assert ending(b.judge, multiturn(server, 1, 1)).cause is Cause.LEAK
-    assert len(b.session.boots) == 1, "judging boots nothing"
-    ask_baseline(b.rig)
-    assert "the baseline could not be asked" in b.test.notes[0]
-    assert [deployment.launch.variant for deployment in b.test.deployments] == ["candidate"]

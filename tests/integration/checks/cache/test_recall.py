@@ -11,7 +11,6 @@ from pytest_rig import (
     plant,
     recall,
 )
-from pytest_rig.checks.common.baseline import ask_baseline
 from pytest_rig.checks.common.conversation import ChatFormat
 
 CHAT = 'model = "builtin:tiny-recall"\nworkers = []\nunset = "-ts"\nargs = "-np 1 -c 1024 -fa off"\n'
@@ -43,7 +42,7 @@ def test_recall_passes_and_then_fails_after_a_real_context_shift(bench, model):
 
 def test_a_corrupt_cache_misses_warm_and_hits_cold(bench):
     needs.language()
-    b = bench(CHAT.replace("tiny-recall", "smollm2") + "variants.baseline.args = '-ub 256'")
+    b = bench(CHAT.replace("tiny-recall", "smollm2"))
     server = b.serve()
     histories = plant(server, depth=120)
     saved = server.save_state(0)
@@ -57,8 +56,6 @@ def test_a_corrupt_cache_misses_warm_and_hits_cold(bench):
     server.slot_action(0, "restore", saved.name)
     with pytest.raises(Exception, match=r"kv-lost.*a cold replay scores 5, so the cache is at fault"):
         b.judge(recall(server, histories))
-    ask_baseline(b.rig)
-    assert b.test.notes == ["the baseline does not share this failure"]
 
 
 def test_a_model_too_weak_to_recall_is_inconclusive(bench):
@@ -66,6 +63,7 @@ def test_a_model_too_weak_to_recall_is_inconclusive(bench):
     finding = ending(b.judge, recall(b.serve()))
     assert finding.verdict is Verdict.INCONCLUSIVE
     assert "too weak" in finding.message
+    assert (finding.may_be_the_model, finding.suspects) == (True, Cause.KV_LOST)
 
 
 def test_probes_get_past_a_reasoning_models_thinking(bench, sandbox):

@@ -3,13 +3,12 @@
 import http.server
 import os
 import signal
-import subprocess
 import threading
 import urllib.request
 
 import pytest
-from faults import FAKES
-from support import ending, eventually, wrapper_bin
+from faults import encoder_model, router_faults
+from support import ending, eventually, free_port, wrapper_bin
 
 from pytest_rig import (
     chat_streaming,
@@ -19,7 +18,7 @@ from pytest_rig import (
     router_memory,
     router_routing,
 )
-from pytest_rig.core.outcomes import InputError
+from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.llama.client import Client
 
 PRESET = """
@@ -58,8 +57,7 @@ def routed(bench, sandbox):
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    path = tmp_path_factory.mktemp("router") / "router.so"
-    subprocess.run(["cc", "-shared", "-fPIC", FAKES / "router.c", "-o", path, "-ldl"], check=True)
+    path = router_faults(tmp_path_factory.mktemp("router"))
     model = provision.builtin_model("tiny")
     return lambda fault: f'server.env = {{ LD_PRELOAD = "{path}", FAULT = "{fault}", MODEL = "{model}" }}\n'
 
@@ -73,6 +71,7 @@ def test_the_gates_run_through_a_router_with_a_worker(project):
     assert [name for name, verdict in run.verdicts.items() if verdict != "pass"] == [
         "test_markers_are_recalled_from_the_cache"
     ]
+    assert run.test("reaches_the_model")["metrics"]["model_distance[other]"]["value"] == 0
     assert run.test("holds_its_share")["metrics"]["model_mib[w1]"]["value"]
     assert "spawning server instance with name=small one" in next(run.folder.rglob("server.log")).read_text()
 
@@ -97,6 +96,57 @@ def test_each_check_finds_its_fault(routed, planted, fault, check, cause, said):
     finding = ending(lambda: made.judge(check(made.rig)))
     assert finding.cause == cause
     assert said in finding.message
+
+
+FIVE_MODELS = """
+[small one]
+model = builtin:tiny
+
+[experts]
+model = builtin:tiny-moe
+
+[encoder]
+model = {folder}/encoder.gguf
+embeddings = true
+
+[ranker]
+model = {folder}/encoder.gguf
+reranking = true
+
+[largest]
+model = {folder}/largest.gguf
+"""
+
+
+def test_every_model_is_compared_one_at_a_time_and_rounding_is_no_fault(routed, sandbox, llama_bin, monkeypatch):
+    encoder_model(sandbox / "encoder.gguf")
+    (sandbox / "largest.gguf").symlink_to(provision.builtin_model("tiny-hybrid"))
+    wrapper_bin(sandbox / "bin", llama_bin, 'exec "$REAL" "$@" -fa off -ctk q8_0')
+    models, at_once = Client.models, []
+
+    def counting(client):
+        statuses = models(client)
+        at_once.append(sum(status["value"] != "unloaded" for status in statuses.values()))
+        return statuses
+
+    monkeypatch.setattr(Client, "models", counting)
+    made = routed('variants.candidate.bin = "bin"', preset="[*]\nc = 512\n" + FIVE_MODELS.format(folder=sandbox))
+    made.judge(result := router_routing(made.rig))
+    (comparison,) = result.parts
+    print(comparison.metrics)
+    assert all(comparison[f"model_distance[{name}]"] > 0 for name in ("small one", "experts", "largest"))
+    assert {"embedding_distance[encoder]", "embedding_distance[ranker]"} <= comparison.metrics.keys()
+    assert max(at_once) == 1
+
+
+def test_a_model_that_cannot_be_compared_is_named_as_not_shown(routed, sandbox):
+    (sandbox / "broken.gguf").write_bytes(b"GGUF")
+    more = f"[broken]\nmodel = {sandbox}/broken.gguf\n[far]\nmodel = builtin:tiny\nrpc = 127.0.0.1:{free_port()}\n"
+    made = routed(preset=PRESET + more)
+    findings = made.judge.rule(router_routing(made.rig).parts[0], {})
+    assert {finding.verdict for finding in findings} == {Verdict.INCONCLUSIVE}
+    assert sorted(finding.key for finding in findings) == ["model-not-shown[broken]", "model-not-shown[far]"]
+    assert "model broken is not shown" in findings[0].message
 
 
 def test_a_child_that_still_holds_the_routers_socket_is_not_taken_for_the_router(routed, planted):

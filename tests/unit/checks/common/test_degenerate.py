@@ -90,7 +90,7 @@ SOUND = {
 
 @pytest.mark.parametrize(("text", "description"), BROKEN.values(), ids=BROKEN)
 def test_broken_output_is_described(text, description):
-    found = degeneration(text)
+    found = degeneration(text).description
     assert description in found
     assert found.isprintable()
     assert len(found) < 300
@@ -104,7 +104,7 @@ def test_sound_output_passes(text):
 def test_a_loop_is_found_after_a_long_sound_reply():
     reply = "\n\n".join(text for name, text in SOUND.items() if name not in ("fenced code", "a blank line"))
     assert degeneration(reply) is None
-    assert "let me think" in degeneration(reply + "\nHmm, let me think about it. " * 12)
+    assert "let me think" in degeneration(reply + "\nHmm, let me think about it. " * 12).description
 
 
 def calls(text):
@@ -132,4 +132,4 @@ def test_the_work_grows_in_step_with_the_text(template):
 @given(st.lists(st.tuples(st.text(max_size=6) | st.text("a1 \n|`", max_size=6), st.integers(1, 60)), max_size=5))
 def test_any_text_gives_one_printable_line_or_nothing(parts):
     found = degeneration("".join(part * times for part, times in parts))
-    assert found is None or found.isprintable()
+    assert found is None or found.description.isprintable()
