@@ -133,7 +133,6 @@ def test_every_model_is_compared_one_at_a_time_and_rounding_is_no_fault(routed, 
     made = routed('variants.candidate.bin = "bin"', preset="[*]\nc = 512\n" + FIVE_MODELS.format(folder=sandbox))
     made.judge(result := router_routing(made.rig))
     (comparison,) = result.parts
-    print(comparison.metrics)
     assert all(comparison[f"model_distance[{name}]"] > 0 for name in ("small one", "experts", "largest"))
     assert {"embedding_distance[encoder]", "embedding_distance[ranker]"} <= comparison.metrics.keys()
     assert max(at_once) == 1
