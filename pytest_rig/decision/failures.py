@@ -115,11 +115,18 @@ class Rules:
             return False
         if not self.has_baseline:
             return finding.may_be_the_model
-        return baseline is not None and _are_shared([finding], baseline)
+        # How large a doubt is, and how often it comes, says nothing about the build.
+        return any(_is_the_same_doubt(finding, other) for other in baseline or ())
 
     def _cannot_be_shown(self, finding: Finding) -> str:
         subject = "neither build can" if self.has_baseline else "this launch cannot"
         return f"{subject} show it: {finding.message}"
+
+
+def _is_the_same_doubt(ours: Finding, theirs: Finding) -> bool:
+    if ours.key is None:
+        return _are_shared([ours], [theirs])
+    return theirs.cause is None and theirs.key == ours.key
 
 
 def _are_shared(ours: Sequence[Finding], theirs: Sequence[Finding]) -> bool:

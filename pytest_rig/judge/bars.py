@@ -81,10 +81,10 @@ def unmeasured(name: str, hint: str = "") -> Finding:
 
 
 def _missed(result: Result, check: BarCheck) -> Finding:
-    """The finding for a missed bar. Its key is the metric's name, and its size the distance to the bar."""
+    """The finding for a missed bar. Its size is the distance to the bar, and its key by default the metric."""
     meaning = result.on_miss.get(check.name)
     if meaning is None:
         cause = MEASURES.get(kind_of(check.name), Measure()).cause
         return Finding(cause, str(check), "server", key=check.name, size=check.distance)
-    key = f"{check.name}/{meaning.key}" if meaning.key else check.name
+    key = meaning.key or check.name
     return dataclasses.replace(meaning, message=f"{check}; {meaning.message}", key=key, size=check.distance)

@@ -235,7 +235,6 @@ class RunningTest:
         if not record.carried_from and not self.is_a_rerun:
             record.seconds = round(time.time() - (record.started or 0), 3)
             record.notes += self._remarks
-            self.test.pre_existing = record.pre_existing
             self.evidence.fill(record, self.judge)
             if record.verdict is Verdict.PASS and self.test.can_be_carried and not self.case.rig.server.attached:
                 set_basis(record, self.case.item.path, self.test.seed, self._sources, self.session)

@@ -44,7 +44,6 @@ class TestContext:
         self.tokens = 0
         """How many the test has had generated."""
         self.used_production = False
-        self.pre_existing = False
         self.can_be_carried = True
         """False once the test has looked at something that `--rig-resume` does not watch."""
         self.draws: collections.Counter[str] = collections.Counter()

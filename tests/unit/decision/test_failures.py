@@ -1,5 +1,7 @@
 """The verdict of a test that has findings, and when the baseline is asked about them."""
 
+from dataclasses import replace
+
 import pytest
 
 from pytest_rig.config.gates import STANDARD_GATES
@@ -55,6 +57,7 @@ def test_the_baseline_is_asked_only_where_its_answer_counts(given, finding, vari
         (rules(), [DOUBT], [], "inconclusive", False),
         (rules("gate_perf"), [DOUBT], [DOUBT], "inconclusive", False),
         (rules(is_release=False), [WEAK], [WEAK], "skipped", False),
+        (rules(is_release=False), [WEAK, replace(WEAK, size=9)], [WEAK], "skipped", False),
         (rules(is_release=False), [WEAK], None, "inconclusive", False),
         (rules(has_baseline=False), [WEAK], None, "skipped", False),
         (rules(has_baseline=False), [DOUBT], None, "inconclusive", False),
