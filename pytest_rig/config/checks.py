@@ -34,9 +34,10 @@ class Workload(Table):
     together: bool = True
     """Whether the sides may be alive at once, where they fit."""
     one_core: bool | None = None
-    """Whether both sides are held to the same core while timed. By default, only a lone CPU server with `-t 1`."""
+    """Whether both sides are pinned to the same core while timed. By default, only a lone CPU server with `-t 1`."""
 
     def refuse_unmeasurable(self) -> None:
+        """Raises ValueError if the source cannot measure what is asked for."""
         if self.source == "llama-bench" and (set(self.concurrency) != {1} or set(self.metrics) == {"ttft"}):
             raise ValueError('llama-bench measures neither `concurrency` nor ttft; use source = "server"')
 
@@ -47,10 +48,13 @@ class Workload(Table):
 
 
 def _table_of_names(value: object) -> object:
+    """A list of names is short for a table in which each has no settings."""
     return {str(name): {} for name in value} if isinstance(value, list | tuple) else value
 
 
 class Perf(Workload):
+    """The speed comparison: its default workload, and where it runs."""
+
     cells: Annotated[
         dict[Name, Workload],
         BeforeValidator(_table_of_names, json_schema_input_type=list[str] | dict[str, Workload]),
@@ -64,15 +68,19 @@ class Perf(Workload):
 
     @property
     def gated_cells(self) -> dict[str, str | None]:
-        """By the name that each has in a test's id."""
+        """The cells to compare on, by the name that each has in a test's id. None is the rig's own launch."""
         return {name: name for name in self.cells} or {"default": None}
 
     def changes(self, cell: str | None) -> dict[str, Any]:
-        """From the default workload to this cell's."""
-        tables = [self, *([self.cells[cell]] if cell is not None and cell in self.cells else [])]
-        return {
-            key: getattr(table, key) for table in tables for key in table.model_fields_set & {*Workload.model_fields}
-        }
+        """The keys of a workload that the rig has set for this cell, in this table or in the cell's own."""
+        tables: list[Workload] = [self]
+        if cell is not None and cell in self.cells:
+            tables.append(self.cells[cell])
+        changes = {}
+        for table in tables:
+            for key in table.model_fields_set & Workload.model_fields.keys():
+                changes[key] = getattr(table, key)
+        return changes
 
     @model_validator(mode="after")
     def _cells_can_be_measured(self) -> Self:
@@ -82,18 +90,31 @@ class Perf(Workload):
 
 
 COSTS = (
-    *("round_trips", "bytes_sent", "bytes_received", "graph_splits", "graphs_built"),
-    *("model_mib", "kv_mib", "compute_mib", "peak_rss_mib", "peak_gpu_mib"),
+    "round_trips",
+    "bytes_sent",
+    "bytes_received",
+    "graph_splits",
+    "graphs_built",
+    "model_mib",
+    "kv_mib",
+    "compute_mib",
+    "peak_rss_mib",
+    "peak_gpu_mib",
 )
+"""The kinds of counter that the comparison of costs has."""
 
 
 class Network(Table):
+    """A link between the server and a worker."""
+
     latency: Duration
     """Of a round trip, as ping gives it."""
     bandwidth: Bandwidth
 
 
 class Cost(Table):
+    """How much the candidate's traffic, graphs and memory may exceed the baseline's."""
+
     tolerance: Annotated[Limit, Field(ge=0)] = 0.05
     """The rise that every counter may have."""
     accept: dict[str, Annotated[Limit, Field(ge=0)]] = Field(default_factory=dict)
@@ -103,13 +124,16 @@ class Cost(Table):
 
     @model_validator(mode="after")
     def _accepts_counters(self) -> Self:
-        for kind in (name.partition("[")[0] for name in self.accept):
+        for name in self.accept:
+            kind = name.partition("[")[0]
             if kind not in COSTS:
                 raise ValueError(f"`accept` names {kind!r}, which is no counter; {suggest(kind, COSTS, 'counters')}")
         return self
 
 
 class Soak(Table):
+    """How long the soak runs, and what counts as a leak."""
+
     duration: Duration | None = None
     """By default, until growth is decided, and 30 minutes at most."""
     growth: Size = 16 * 1024
@@ -117,6 +141,8 @@ class Soak(Table):
 
 
 class Quality(Table):
+    """The text on which the candidate's predictions are compared with the baseline's."""
+
     text: str | None = None
     """A file on this machine; by default, a short text of our own."""
     context: Annotated[int, Field(ge=16, strict=True)] = 256
@@ -129,7 +155,7 @@ class Quality(Table):
 
 
 class Effective(Table):
-    """What a server really runs with, by its log and its own word."""
+    """What a server really runs with, by its log and by what it reports."""
 
     split: Literal["none", "layer", "row", "tensor"] | None = None
     """`none`: at most one device holds weights."""
@@ -157,7 +183,8 @@ class Mode(Switch):
 
     @model_validator(mode="after")
     def _boots_or_is_refused(self) -> Self:
-        if self.refused and (stray := {"boots", "same_perplexity_as"} & self.model_fields_set):
+        stray = {"boots", "same_perplexity_as"} & self.model_fields_set
+        if self.refused and stray:
             raise ValueError(f"a launch that is `refused` does not run; remove `{min(stray)}`")
         if self.cause and not self.refused:
             raise ValueError("`cause` belongs to a refusal; add `refused`, with the text that the log must show")
@@ -167,15 +194,17 @@ class Mode(Switch):
 
 
 class Replay(Table):
+    """Recorded requests to send to both builds."""
+
     file: str = Field(min_length=1)
     """Requests as JSON lines, on the machine that runs pytest."""
     show: bool = False
     """Whether findings, and so summary.md, may quote requests and replies."""
 
 
-ReplayFile = Annotated[
-    Replay,
-    BeforeValidator(
-        lambda value: {"file": value} if isinstance(value, str) else value, json_schema_input_type=str | Replay
-    ),
-]
+def _table_of_file(value: object) -> object:
+    """A path is short for a table with only `file`."""
+    return {"file": value} if isinstance(value, str) else value
+
+
+ReplayFile = Annotated[Replay, BeforeValidator(_table_of_file, json_schema_input_type=str | Replay)]

@@ -20,19 +20,36 @@ _SWITCHES = {
     "--kv-offload": ("--no-kv-offload", False),
     "--op-offload": ("--no-op-offload", False),
     "--host": ("--no-host", False),
+    "--no-host": ("--no-host", False),
     "--mmap": ("--mmap", True),
     "--repack": ("--repack", True),
 }
+# These have the same spelling and the same values in both programs.
 _SAME = (
-    *("--model", "--rpc", "--numa", "--prio", "--poll", "--threads", "--cpu-mask", "--cpu-strict", "--batch-size"),
-    *("--ubatch-size", "--cache-type-k", "--cache-type-v", "--split-mode", "--main-gpu"),
-    *("--load-mode", "--lazy-mode"),
+    "--model",
+    "--rpc",
+    "--numa",
+    "--prio",
+    "--poll",
+    "--threads",
+    "--cpu-mask",
+    "--cpu-strict",
+    "--batch-size",
+    "--ubatch-size",
+    "--cache-type-k",
+    "--cache-type-v",
+    "--split-mode",
+    "--main-gpu",
+    "--load-mode",
+    "--lazy-mode",
 )
 _EVERY_LAYER = "999"
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One result of llama-bench: a prompt or a reply of so many tokens, at a depth."""
+
     prompt: int
     generated: int
     depth: int
@@ -41,8 +58,13 @@ class Timing:
 
 
 def translate(flags: Flags, abilities: Abilities) -> tuple[list[str], Flags]:
-    """The words for llama-bench, and the flags that it has no use for. A repeated option would be a sweep too."""
-    if rules := rules_in(flags):  # their order decides, and llama-bench has no word for some of them
+    """A server's flags as words for llama-bench, and those of them that it does not take.
+
+    Each option is given once, since llama-bench would sweep over one that is repeated.
+    """
+    # All the flags that place tensors become one -ot: their order decides, and llama-bench lacks some of them.
+    rules = rules_in(flags)
+    if rules:
         flags = flags.without(PLACING).then(Flags.parse(["-ot", ",".join(map(str, rules))]))
     words: list[str] = []
     left_out: list[Flag] = []
@@ -56,36 +78,43 @@ def translate(flags: Flags, abilities: Abilities) -> tuple[list[str], Flags]:
 
 
 def _option(flags: Flags, name: str, abilities: Abilities) -> list[str]:
+    """The words for llama-bench that say what the server's flag `name` says. Empty if there are none."""
     last = flags.all(name)[-1]
     if name in _SEPARATORS:
         values = [flag.value for flag in flags.all(name)] if flags.adds_up(name) else [last.value]
         return [name, ",".join(values).replace(",", _SEPARATORS[name])]
     if name in _SWITCHES and not last.value:
         spelling, means_one = _SWITCHES[name]
-        return [spelling, str(int(flags.switch(last.spelling) is means_one))]
+        return [spelling, "1" if flags.switch(last.spelling) is means_one else "0"]
     if name == flags.name_of("-ngl"):
         return ["-ngl", _EVERY_LAYER if last.value in ("all", "auto", "-1") else last.value]
     if name == "--flash-attn":
-        if "--flash-attn <0|1>" in abilities.text:
+        if "--flash-attn <0|1>" in abilities.text:  # an older build, which has no `auto`
             return [name, "0" if last.value in ("off", "0", "false", "disabled") else "1"]
         return [name, last.value or "on"]
     if name in _SAME:
         return [name, last.value]
-    return list(last.words) if last.spelling not in stock_flags() else []
+    if last.spelling not in stock_flags():  # a fork's own flag, which its llama-bench may know too
+        return list(last.words)
+    return []
 
 
 def request(prompts: Sequence[int], generated: int, depths: Sequence[int], repeats: int) -> list[str]:
-    """Verbose, since only then does the log show where the model lies."""
-    lists = {"-p": prompts or [0], "-n": [generated], "-r": [repeats], **({"-d": depths} if any(depths) else {})}
-    words = [word for flag, values in lists.items() for word in (flag, ",".join(map(str, values)))]
-    return [*words, "-o", "jsonl", "-v", "--progress"]
+    """The words that ask llama-bench for these prompts and this reply at each depth, as JSON lines."""
+    words = ["-p", ",".join(map(str, prompts or [0])), "-n", str(generated), "-r", str(repeats)]
+    if any(depths):
+        words += ["-d", ",".join(map(str, depths))]
+    return [*words, "-o", "jsonl", "-v", "--progress"]  # only a verbose log shows where the model lies
 
 
 def timings_in(lines: Iterable[str]) -> list[Timing]:
+    """The results in llama-bench's output. Its log goes to the same file, so one may begin in the middle of a line."""
     found = []
     for line in lines:
-        if (start := line.find('{"build_commit"')) >= 0:
-            with contextlib.suppress(ValueError, KeyError):
-                row = json.loads(line[start:])
-                found.append(Timing(row["n_prompt"], row["n_gen"], row.get("n_depth", 0), row["samples_ts"]))
+        start = line.find('{"build_commit"')
+        if start < 0:
+            continue
+        with contextlib.suppress(ValueError, KeyError):
+            row = json.loads(line[start:])
+            found.append(Timing(row["n_prompt"], row["n_gen"], row.get("n_depth", 0), row["samples_ts"]))
     return found

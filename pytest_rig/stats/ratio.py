@@ -17,10 +17,12 @@ from typing import TypeVar
 ALPHA = 0.008
 """The chance of a false pass, and that of a false loss: a little under 1 in 100, as real noise is not quite normal."""
 _EACH_LOOK = 0.00075
+"""The chance of an error at each of the first looks."""
 _FOR_OUTLIERS = 0.2
 """The part of a look's chance that the trimmed mean gets."""
 _NO_SPREAD = 1e-9
 _TELLS_NOTHING = math.log(10)
+"""A bound that lies this far from the estimate is not worth showing."""
 _MOST_PAIRS_FORECAST = 1 << 12
 _LARGEST_EXPONENT = 700.0
 
@@ -36,12 +38,15 @@ class Speed(StrEnum):
 
 @dataclass(frozen=True)
 class Terms:
+    """The rules of a comparison, which are fixed before its first pair."""
+
     margin: float = 0.05
+    """A loss that is shown to be smaller than this share passes."""
     max_pairs: int = 200
     family: int = 1
-    """All the ratios that share the chance of a false loss. A pass needs each of them, and so shares nothing."""
+    """How many ratios share the chance of a false loss. A pass needs each of them, and so shares nothing."""
 
-    def room(self, higher_is_better: bool) -> float:
+    def log_margin(self, higher_is_better: bool) -> float:
         """The margin, as a loss in the logarithm."""
         return -math.log1p(-self.margin) if higher_is_better else math.log1p(self.margin)
 
@@ -89,23 +94,35 @@ def look_alpha(pairs: int, last: bool = False) -> float:
     Looks share most of their pairs, and so most of their errors. By simulation, those up to n pairs together err in
     about ALPHA x (n - 2) / (n + 5) of runs, which holds for any normal noise, as t does not depend on its size.
     """
-    own = _EACH_LOOK * min(1, 20 / pairs) if pairs > 2 else 0.0
-    return own + ALPHA * 7 / (pairs + 5) * last
+    alpha = _EACH_LOOK * min(1, 20 / pairs) if pairs > 2 else 0.0
+    if last:
+        alpha += ALPHA * 7 / (pairs + 5)
+    return alpha
 
 
 @lru_cache(maxsize=4096)
-def _reach(pairs: int, last: bool, family: int = 1, cut: int = 0) -> float:
-    """From the estimate to a bound, in standard deviations of one pair. `cut` pairs are trimmed from each end."""
+def _half_width(pairs: int, last: bool, family: int = 1, cut: int = 0) -> float:
+    """The distance from the estimate to a bound, in standard deviations of one pair. Infinite if there is no bound.
+
+    `cut` pairs are trimmed from each end. The look's chance is shared between the mean and the trimmed mean.
+    """
     from scipy.special import stdtrit
 
-    share = _FOR_OUTLIERS if cut else 1 - _FOR_OUTLIERS * bool(_trimmed(pairs))
-    alpha, kept = share * look_alpha(pairs, last) / family, pairs - 2 * cut
+    if cut:
+        share = _FOR_OUTLIERS
+    elif _pairs_to_trim(pairs):
+        share = 1 - _FOR_OUTLIERS
+    else:
+        share = 1
+    alpha = share * look_alpha(pairs, last) / family
+    kept = pairs - 2 * cut
     if kept < 2 or alpha <= 0:
         return math.inf
     return -float(stdtrit(kept - 1, alpha)) / math.sqrt(kept)
 
 
-def _trimmed(pairs: int) -> int:
+def _pairs_to_trim(pairs: int) -> int:
+    """How many the trimmed mean leaves out at each end."""
     return pairs // 5
 
 
@@ -113,62 +130,83 @@ def centre_and_spread(values: Sequence[float], cut: int = 0) -> tuple[float, flo
     """The mean without `cut` values at each end, and the deviation that Tukey and McLaughlin's t takes for it."""
     kept = sorted(values)[cut : len(values) - cut]
     winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
-    squares = math.dist(winsorised, [sum(winsorised) / len(values)] * len(values))
-    return sum(kept) / len(kept), squares / math.sqrt(max(1, len(kept) - 1))
+    winsorised_mean = sum(winsorised) / len(values)
+    root_of_squares = math.hypot(*(value - winsorised_mean for value in winsorised))
+    return sum(kept) / len(kept), root_of_squares / math.sqrt(max(1, len(kept) - 1))
+
+
+def variance_of_mean(values: Sequence[float], cut: int) -> float:
+    """A variance that, divided by the number of values, is that of their mean without `cut` at each end."""
+    _, spread = centre_and_spread(values, cut)
+    return spread**2 * len(values) / (len(values) - 2 * cut)
 
 
 def variance_of_a_pair(logs: Sequence[float]) -> float:
-    """Over the number of pairs, it is that of their mean, or of their trimmed mean where that is the steadier."""
-    pairs = len(logs)
-    return min(centre_and_spread(logs, cut)[1] ** 2 * pairs / (pairs - 2 * cut) for cut in (0, _trimmed(pairs)))
+    """`variance_of_mean` for the mean of these pairs, or for their trimmed mean where that is the steadier."""
+    return min(variance_of_mean(logs, 0), variance_of_mean(logs, _pairs_to_trim(len(logs))))
 
 
 def judge_ratio(logs: Sequence[float], terms: Terms, *, higher_is_better: bool = True, last: bool = False) -> Ratio:
-    """`logs` has the logarithm of each pair's ratio.
+    """The verdict and the interval after the pairs so far. `logs` has the logarithm of each pair's ratio.
 
     `last` says that no pair will follow, for a reason other than the results (the time is up).
     """
-    pairs, sign, room = len(logs), 1 if higher_is_better else -1, terms.room(higher_is_better)
+    pairs = len(logs)
     last = last or pairs >= terms.max_pairs
     if not all(map(math.isfinite, logs)):  # never dropped: the boot that measured nothing may be the regression
         return Ratio(Speed.INCONCLUSIVE, pairs, settled=True, reason="a boot measured no positive number")
     too_few = f"too few pairs of boots ({pairs}) to measure the noise"
     if not logs:
         return Ratio(Speed.INCONCLUSIVE, pairs, reason=too_few)
-
-    estimates = {cut: centre_and_spread(logs, cut) for cut in (0, _trimmed(pairs))}
-    if math.isinf(_reach(pairs, last)):
-        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(estimates[0][0]), reason=too_few)
-    if not (usable := [cut for cut, (_, spread) in estimates.items() if spread >= _NO_SPREAD]):
+    mean = sum(logs) / pairs
+    if math.isinf(_half_width(pairs, last)):
+        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(mean), reason=too_few)
+    cut = _best_cut(logs, last)
+    if cut is None:
         reason = "every pair gave the very same ratio, so the noise is unknown (a coarse clock, or reused samples?)"
-        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(estimates[0][0]), reason=reason)
-    cut = min(usable, key=lambda cut: _reach(pairs, last, cut=cut) * estimates[cut][1])
-    centre, spread = estimates[cut]
+        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(mean), reason=reason)
+
+    # From here on a gain is positive and a loss negative, whichever way the metric is better.
+    centre, spread = centre_and_spread(logs, cut)
+    sign = 1 if higher_is_better else -1
+    margin = terms.log_margin(higher_is_better)
     gain = sign * centre
-    least, most = gain - _reach(pairs, last, cut=cut) * spread, gain + _reach(pairs, last, terms.family, cut) * spread
-    low, high = sorted((_exp(sign * least), _exp(sign * most)))
-    figures = pairs, _exp(centre), low, high
+    least_gain = gain - _half_width(pairs, last, cut=cut) * spread
+    most_gain = gain + _half_width(pairs, last, terms.family, cut) * spread
+    ratio = _exp(centre)
+    low, high = sorted((_exp(sign * least_gain), _exp(sign * most_gain)))
 
-    if least > 0 and most > room:
-        return Ratio(Speed.FASTER, *figures, settled=True)
-    if least > -room:  # a gain beyond the margin is worth the pairs that show it
-        return Ratio(Speed.EQUIVALENT, *figures, settled=last or gain < room)
-    if most < 0:  # a small loss must not fail just because its bound cleared 1 before the other cleared the margin
-        may_prove_small = not last and _reach(terms.max_pairs, True) * spread < gain + room
-        return Ratio(Speed.SLOWER, *figures, settled=not may_prove_small)
-    if gain - least > _TELLS_NOTHING:
-        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(centre), reason=too_few)
-    to_pass, to_fail = (gain + room) / spread, -gain / spread
-    enough = min(pairs_to_reach(to_pass, pairs + 1), pairs_to_reach(to_fail, pairs + 1, terms.family))
-    return Ratio(Speed.INCONCLUSIVE, *figures, more_boots=2 * (enough - pairs))
+    if least_gain > 0 and most_gain > margin:
+        return Ratio(Speed.FASTER, pairs, ratio, low, high, settled=True)
+    if least_gain > -margin:  # it passes, but an estimated gain beyond the margin is worth the pairs that show it
+        return Ratio(Speed.EQUIVALENT, pairs, ratio, low, high, settled=last or gain < margin)
+    if most_gain < 0:  # a small loss must not fail just because one bound cleared 1 before the other cleared the margin
+        may_prove_small = not last and _half_width(terms.max_pairs, True) * spread < gain + margin
+        return Ratio(Speed.SLOWER, pairs, ratio, low, high, settled=not may_prove_small)
+    if gain - least_gain > _TELLS_NOTHING:
+        return Ratio(Speed.INCONCLUSIVE, pairs, ratio, reason=too_few)
+    pairs_to_pass = pairs_needed((gain + margin) / spread, pairs + 1)
+    pairs_to_fail = pairs_needed(-gain / spread, pairs + 1, terms.family)
+    more_pairs = min(pairs_to_pass, pairs_to_fail) - pairs
+    return Ratio(Speed.INCONCLUSIVE, pairs, ratio, low, high, more_boots=2 * more_pairs)
 
 
-def pairs_to_reach(reach: float, least: int = 3, family: int = 1) -> int:
-    """How many pairs bring a bound within `reach` standard deviations of the estimate."""
+def _best_cut(logs: Sequence[float], last: bool) -> int | None:
+    """How many pairs to trim at each end: none or a fifth, whichever narrows the interval. None if they do not vary."""
+    widths = {}
+    for cut in (0, _pairs_to_trim(len(logs))):
+        _, spread = centre_and_spread(logs, cut)
+        if spread >= _NO_SPREAD:
+            widths[cut] = _half_width(len(logs), last, cut=cut) * spread
+    return min(widths, key=lambda cut: widths[cut], default=None)
+
+
+def pairs_needed(half_width: float, least: int = 3, family: int = 1) -> int:
+    """How many pairs, and at least `least`, bring a bound within so many standard deviations of the estimate."""
     counts = range(least, max(least, _MOST_PAIRS_FORECAST))
-    return least + bisect_left(counts, True, key=lambda count: _reach(count, False, family) < reach)
+    return least + bisect_left(counts, True, key=lambda count: _half_width(count, False, family) < half_width)
 
 
 def _exp(exponent: float) -> float:
-    """Stays finite, as a record in JSON needs."""
+    """`math.exp`, but it stays finite, as a record in JSON needs."""
     return math.exp(min(exponent, _LARGEST_EXPONENT))

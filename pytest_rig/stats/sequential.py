@@ -17,125 +17,190 @@ from pytest_rig.stats.ratio import (
     Terms,
     centre_and_spread,
     judge_ratio,
-    pairs_to_reach,
+    pairs_needed,
     variance_of_a_pair,
+    variance_of_mean,
 )
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 500
+_LEAST_ROUNDS = 3
+_MOST_ROUNDS = 500
 _ENOUGH_FOR_A_VARIANCE = 8
 _FINE = 1 / 8
-"""Of the margin: a pair this exact decides in four or five. It is also the first guess at its boots' bias."""
+"""Of the margin: a pair this exact decides in four or five. It is also the first guess at the bias of its boots."""
 _SAFE = 0.7
 """Of the margin: what a plan counts on. The rest is for an estimate that falls on the wrong side of the truth."""
-_FIRST_SAMPLING, _MOST_SAMPLING = 1, 10
-"""Times the cost of a pair's boots."""
+_MOST_SAMPLING = 10
+"""A pair's rounds take at most this many times as long as its boots."""
+_PAIRS_TO_LEAVE_TIME_FOR = 5
 
 
 def log_ratios(old: Sequence[float], new: Sequence[float]) -> list[float]:
-    return [
-        math.log(b) - math.log(a) if 0 < a < math.inf and 0 < b < math.inf else math.nan
-        for a, b in zip(old, new, strict=True)
-    ]
+    """The logarithm of each new value over its old one. NaN where either is not a positive, finite number."""
+    logs = []
+    for before, after in zip(old, new, strict=True):
+        is_usable = 0 < before < math.inf and 0 < after < math.inf
+        logs.append(math.log(after) - math.log(before) if is_usable else math.nan)
+    return logs
 
 
 def typical(logs: Sequence[float]) -> tuple[float, float]:
-    """The mean of the middle half, and a variance that, over the number of rounds, is that of this mean."""
+    """The mean of the middle half, and a variance that, divided by the number of rounds, is that of this mean."""
     if not all(map(math.isfinite, logs)):
         return math.nan, 0.0
-    cut = (len(logs) + 1) // 4
-    if len(logs) < _ENOUGH_FOR_A_VARIANCE:
-        return centre_and_spread(logs, cut)[0], centre_and_spread(logs)[1] ** 2
-    centre, spread = centre_and_spread(logs, cut)
-    return centre, spread**2 * len(logs) / (len(logs) - 2 * cut)
+    quarter = (len(logs) + 1) // 4
+    centre, _ = centre_and_spread(logs, quarter)
+    if len(logs) < _ENOUGH_FOR_A_VARIANCE:  # the middle half of so few says too little of their spread
+        return centre, variance_of_mean(logs, 0)
+    return centre, variance_of_mean(logs, quarter)
 
 
 @dataclass
 class Track:
-    """One metric of one candidate."""
+    """One metric of one candidate. Each list has an entry for each pair."""
 
     request: Hashable
     """What its rounds send. Several tracks may be read from the same."""
     higher_is_better: bool = True
     ratio: Ratio = field(default_factory=lambda: Ratio(Speed.INCONCLUSIVE, 0))
     logs: list[float] = field(default_factory=list)
+    """The typical log ratio of the pair's rounds."""
     variances: list[float] = field(default_factory=list)
+    """Of one of its rounds."""
     rounds: list[int] = field(default_factory=list)
 
-    def noise(self, room: float) -> tuple[float, float]:
-        """The variance of a round, and that which the boots add to a pair, in units of `room`."""
+    def noise(self, unit: float) -> tuple[float, float]:
+        """The variance of one round, and that which the boots add to a pair, both in squares of `unit`."""
         of_a_round = fmean(self.variances, self.rounds)
-        of_boots = max(0.0, variance_of_a_pair(self.logs) - of_a_round / fmean(self.rounds)) / room**2
-        return of_a_round / room**2, fmean([_FINE**2, of_boots], [2, len(self.logs) - 1])
+        of_boots = max(0.0, variance_of_a_pair(self.logs) - of_a_round / fmean(self.rounds))
+        # A few pairs say little of the boots, so a first guess counts as much as two of them.
+        blended = fmean([_FINE**2, of_boots / unit**2], weights=[2, len(self.logs) - 1])
+        return of_a_round / unit**2, blended
 
 
 class Race:
+    """Follows every track from pair to pair, plans the next pair's rounds, and says when to stop."""
+
     def __init__(
-        self, tracks: Mapping[str, Track], terms: Terms, budget: float, repeats: int | None = None, *, one: bool = True
+        self,
+        tracks: Mapping[str, Track],
+        terms: Terms,
+        budget: float,
+        repeats: int | None = None,
+        *,
+        ends_at_a_loss: bool = True,
     ) -> None:
-        """`repeats` fixes the rounds of a pair. With `one` candidate, its first settled loss ends the race."""
-        self.tracks, self.pairs, self.is_over = tracks, 0, False
-        self._terms, self._left, self._repeats, self._one = terms, budget, repeats, one
-        self._seconds: dict[Hashable, float] = {}
-        self._boots = 0.0
-        """The seconds of the last pair that went to anything but rounds. The first pair's are the most."""
+        """`budget` is in seconds. `repeats` fixes the rounds of each request in a pair."""
+        self.tracks = tracks
+        self.pairs = 0
+        self.is_over = False
+        self._terms = terms
+        self._seconds_left = budget
+        self._repeats = repeats
+        self._ends_at_a_loss = ends_at_a_loss
+        self._round_seconds: dict[Hashable, float] = {}
+        """By request."""
+        self._boot_seconds = 0.0
+        """Those of the last pair that went to anything but rounds."""
         self._plan: dict[Hashable, int] = {}
+        """The rounds of each request in the next pair."""
 
     @property
     def open(self) -> dict[str, Track]:
+        """The tracks that need more pairs."""
         return {name: track for name, track in self.tracks.items() if not track.ratio.settled}
 
     @property
     def requests(self) -> list[Hashable]:
+        """What the open tracks need to be sent."""
         return list(dict.fromkeys(track.request for track in self.open.values()))
 
-    def has_enough(self, request: Hashable, rounds: int, variance: float, seconds: float, boots: float) -> bool:
-        """Asked after each round. The first pair has no plan, and goes by its own noise and seconds."""
-        if wanted := self._repeats or self._plan.get(request):
-            return rounds >= wanted
-        share = min(_FIRST_SAMPLING * boots, self._left / 8) / len(self.requests)
-        is_fine = rounds >= _ENOUGH_FOR_A_VARIANCE and variance / rounds < (_FINE * self._terms.margin) ** 2
-        return rounds >= _LEAST_ROUNDS and (is_fine or seconds >= share or rounds >= _MOST_ROUNDS)
+    def has_enough(self, request: Hashable, rounds: int, variance: float, seconds: float, boot_seconds: float) -> bool:
+        """Whether this pair has had enough rounds of a request. `variance` and `seconds` are of those so far.
+
+        The first pair has no plan. It goes on until it is exact enough, or its rounds have taken as long as its boots.
+        """
+        planned = self._repeats or self._plan.get(request)
+        if planned:
+            return rounds >= planned
+        if rounds < _LEAST_ROUNDS:
+            return False
+        allowed = min(boot_seconds, self._seconds_left / 8) / len(self.requests)
+        is_exact = rounds >= _ENOUGH_FOR_A_VARIANCE and variance / rounds < (_FINE * self._terms.margin) ** 2
+        return is_exact or seconds >= allowed or rounds >= _MOST_ROUNDS
 
     def add(self, logs: Mapping[str, Sequence[float]], sampling: Mapping[Hashable, float], seconds: float) -> None:
-        """A pair: the log ratio of each round by track, the seconds of each request's rounds, and those of it all.
+        """Adds a pair: each round's log ratio by track, the seconds of each request's rounds, and those of it all.
 
-        No pair is begun that would, at the pace so far, end after the budget.
+        The race is over if another pair would, at the pace so far, end after the budget.
         """
-        self.pairs, self._left, tracks = self.pairs + 1, self._left - seconds, self.open
-        self._boots = max(0.0, seconds - sum(sampling.values()))
-        for name, track in tracks.items():
+        self.pairs += 1
+        self._seconds_left -= seconds
+        self._boot_seconds = max(0.0, seconds - sum(sampling.values()))
+        sampled = self.open
+        for name, track in sampled.items():
             centre, variance = typical(logs[name])
             track.logs.append(centre)
             track.variances.append(variance)
             track.rounds.append(len(logs[name]))
-            self._seconds[track.request] = sampling[track.request] / len(logs[name])
-        self._judge(tracks, last=False)
-        lost = any(track.ratio.settled and track.ratio.verdict is Speed.SLOWER for track in tracks.values())
-        self.is_over = not self.open or (self._one and lost) or self.pairs >= self._terms.max_pairs
-        if not self.is_over:
-            self._plan = dict.fromkeys(self.requests, self._repeats) if self._repeats else self._best_plan()
-            if self._cost(self._plan) > self._left:
-                self._judge(self.open, last=True)
-                self.is_over = True
+            self._round_seconds[track.request] = sampling[track.request] / len(logs[name])
+        self._judge(sampled, last=False)
+
+        has_lost = any(track.ratio.settled and track.ratio.verdict is Speed.SLOWER for track in sampled.values())
+        if not self.open or (has_lost and self._ends_at_a_loss) or self.pairs >= self._terms.max_pairs:
+            self.is_over = True
+            return
+        self._plan = dict.fromkeys(self.requests, self._repeats) if self._repeats else self._best_plan()
+        if self._seconds_of(self._plan) > self._seconds_left:
+            self._judge(self.open, last=True)
+            self.is_over = True
 
     def _judge(self, tracks: Mapping[str, Track], *, last: bool) -> None:
         for track in tracks.values():
             track.ratio = judge_ratio(track.logs, self._terms, higher_is_better=track.higher_is_better, last=last)
 
-    def _cost(self, plan: Mapping[Hashable, int]) -> float:
-        return self._boots + sum(count * self._seconds[request] for request, count in plan.items())
+    def _seconds_of(self, plan: Mapping[Hashable, int]) -> float:
+        """How long a pair with these rounds takes."""
+        return self._boot_seconds + sum(rounds * self._round_seconds[request] for request, rounds in plan.items())
 
     def _best_plan(self) -> dict[Hashable, int]:
-        """Gives rounds to whichever request has the widest interval, and keeps the plan that decides soonest."""
-        noises = [(each.request, *each.noise(self._terms.room(each.higher_is_better))) for each in self.open.values()]
+        """The rounds of each request with which the race should be decided soonest.
+
+        It gives ever more rounds to whichever request has the noisiest track, and keeps the best plan on the way.
+        """
+        noises = []
+        for track in self.open.values():
+            of_a_round, of_boots = track.noise(self._terms.log_margin(track.higher_is_better))
+            noises.append(_Noise(track.request, of_a_round, of_boots))
+        pairs_to_come = max(1, _PAIRS_TO_LEAVE_TIME_FOR - self.pairs)
+        longest = min((1 + _MOST_SAMPLING) * self._boot_seconds, self._seconds_left / pairs_to_come)
+
         plan = dict.fromkeys(self.requests, _LEAST_ROUNDS)
-        longest = min((1 + _MOST_SAMPLING) * self._boots, self._left / max(1, 5 - self.pairs))
-        best, soonest = dict(plan), math.inf
-        while (seconds := self._cost(plan)) <= longest and max(plan.values()) <= _MOST_ROUNDS:
-            request, of_a_round, of_boots = max(noises, key=lambda noise: noise[1] / plan[noise[0]] + noise[2])
-            pairs = pairs_to_reach(_SAFE / math.sqrt(of_a_round / plan[request] + of_boots))
-            excess = min(pairs, self.pairs + self._left / max(seconds, 1e-9)) / self._terms.max_pairs
-            if (total := pairs * seconds * max(1, excess) ** 3) < soonest:
-                best, soonest = dict(plan), total
-            plan[request] = math.ceil(plan[request] * 1.25)
+        best = dict(plan)
+        least_cost = math.inf
+        while self._seconds_of(plan) <= longest and max(plan.values()) <= _MOST_ROUNDS:
+            noisiest = max(noises, key=lambda noise: noise.of_a_pair(plan))
+            cost = self._cost_to_decide(self._seconds_of(plan), noisiest.of_a_pair(plan))
+            if cost < least_cost:
+                best = dict(plan)
+                least_cost = cost
+            plan[noisiest.request] = math.ceil(plan[noisiest.request] * 1.25)
         return best
+
+    def _cost_to_decide(self, seconds_a_pair: float, variance: float) -> float:
+        """The seconds that pairs of this length and variance need, with a steep penalty beyond the limit on pairs."""
+        pairs = pairs_needed(_SAFE / math.sqrt(variance))
+        pairs_in_budget = self.pairs + self._seconds_left / max(seconds_a_pair, 1e-9)
+        excess = min(pairs, pairs_in_budget) / self._terms.max_pairs
+        return pairs * seconds_a_pair * max(1, excess) ** 3
+
+
+@dataclass(frozen=True)
+class _Noise:
+    """A track's variances, in squares of the margin."""
+
+    request: Hashable
+    of_a_round: float
+    of_boots: float
+
+    def of_a_pair(self, plan: Mapping[Hashable, int]) -> float:
+        return self.of_a_round / plan[self.request] + self.of_boots

@@ -18,11 +18,13 @@ from pytest_rig.core.outcomes import InputError
 MIN_RUNS = 8
 """A shorter history says too little about its own noise, and is never flagged."""
 
-_ALPHA = 0.005  # for steps, and again for drift
+_ALPHA = 0.005
+"""The chance that noise alone shows a step; and again that it shows a drift."""
 _SHORTEST_LEVEL = 3
 _SHORTEST_SLOPE = 6
 _OUTLIER_SIGMAS = 3.5
 _JUMP_SIGMAS = 3.0
+"""Where a slope begins or ends, a smaller jump is only a bend."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Shift:
 
 @dataclass(frozen=True)
 class _Stretch:
+    """The runs from `start` to `end`, with the fitted values at both."""
+
     start: int
     end: int
     first: float
@@ -66,20 +70,23 @@ def shifts(values: Sequence[float | None], *, min_change: float = 0.02) -> list[
     if len(points) < MIN_RUNS or len(set(points.values())) == 1:
         return []
     # Noise in a speed is proportional to it. Counts that touch zero have no logarithm, and are only scaled.
-    relative = min(points.values()) > 0
+    in_logs = min(points.values()) > 0
     scale = max(map(abs, points.values()))
-    points = {run: math.log(value) if relative else value / scale for run, value in points.items()}
+    scaled = {run: math.log(value) if in_logs else value / scale for run, value in points.items()}
 
-    def level(fitted: float) -> float:
-        return math.exp(fitted) if relative else fitted * scale
+    def unscaled(fitted: float) -> float:
+        return math.exp(fitted) if in_logs else fitted * scale
 
-    sigma = _noise(list(points.values()))
-    stretches = _partition(_without_outliers(points, sigma), sigma)
-    found = [Shift("drift", s.start, s.end, level(s.first), level(s.last)) for s in stretches if s.sloping]
+    sigma = _noise(list(scaled.values()))
+    stretches = _partition(_without_outliers(scaled, sigma), sigma)
+    found = []
+    for stretch in stretches:
+        if stretch.sloping:
+            found.append(Shift("drift", stretch.start, stretch.end, unscaled(stretch.first), unscaled(stretch.last)))
     for old, new in pairwise(stretches):
-        bend = (old.sloping or new.sloping) and abs(new.first - old.last) < _JUMP_SIGMAS * sigma
-        if not bend:
-            found.append(Shift("step", old.end, new.start, level(old.last), level(new.first)))
+        is_a_bend = (old.sloping or new.sloping) and abs(new.first - old.last) < _JUMP_SIGMAS * sigma
+        if not is_a_bend:
+            found.append(Shift("step", old.end, new.start, unscaled(old.last), unscaled(new.first)))
     large = [shift for shift in found if abs(shift.after - shift.before) > min_change * abs(shift.before)]
     return sorted(large, key=lambda shift: shift.start)
 
@@ -92,7 +99,7 @@ def _noise(values: list[float]) -> float:
 
 
 def _without_outliers(points: dict[int, float], sigma: float) -> dict[int, float]:
-    """A median of five ignores one or two odd runs, yet follows a step."""
+    """The points that lie near the median of the five around them. That ignores two odd runs, yet follows a step."""
     values = list(points.values())
     kept = {}
     for place, (run, value) in enumerate(points.items()):
@@ -103,38 +110,57 @@ def _without_outliers(points: dict[int, float], sigma: float) -> dict[int, float
 
 
 def _partition(points: dict[int, float], sigma: float) -> list[_Stretch]:
-    """The stretches with the least squared error plus a price for each cut and slope, by dynamic programming."""
+    """Cuts the points, given by run, into the flat and sloping stretches that fit them best."""
+    if len(points) < 2 * _SHORTEST_LEVEL:
+        return []
+    runs = list(points)
+    values = list(points.values())
+    last_stretches = _best_last_stretches(runs, values, sigma)
+
+    stretches: list[_Stretch] = []
+    end = len(points)
+    while end:
+        start, is_sloping = last_stretches[end]
+        if is_sloping:
+            stretches = _slope_or_step(runs[start:end], values[start:end], sigma) + stretches
+        else:
+            stretches = [_flat(runs[start:end], values[start:end]), *stretches]
+        end = start
+    return stretches
+
+
+def _best_last_stretches(runs: list[int], values: list[float], sigma: float) -> dict[int, tuple[int, bool]]:
+    """For each number of first points: where the last stretch of their best partition starts, and whether it slopes.
+
+    The best has the least squared error plus a price for each cut and each slope. This is dynamic programming.
+    """
     import numpy as np
     from scipy.special import stdtrit
 
-    count = len(points)
-    if count < 2 * _SHORTEST_LEVEL:
-        return []
+    count = len(values)
     freedom = 0.4 * (count - 1)  # about what the trimmed estimate of sigma is worth
     cut_price = float(stdtrit(freedom, _ALPHA / count / 2)) ** 2
     slope_price = float(stdtrit(freedom, _ALPHA / 2)) ** 2
 
-    runs, values = list(points), list(points.values())
-    x, y = np.array(runs, dtype=float), (np.array(values) - values[0]) / sigma
+    x = np.array(runs, dtype=float)
+    y = (np.array(values) - values[0]) / sigma
+    # Running sums from zero, so that the sums over any stretch are a difference of two columns.
     sums = np.pad(np.cumsum([np.ones(count), x, y, x * x, x * y, y * y], axis=1), ((0, 0), (1, 0)))
-    cost = np.full(count + 1, np.inf)
-    cost[0] = 0
-    final: dict[int, tuple[int, bool]] = {}  # for the first `end` points: where their last stretch starts; its kind
+    least_cost = np.full(count + 1, np.inf)
+    least_cost[0] = 0
+    last_stretches = {}
     for end in range(_SHORTEST_LEVEL, count + 1):
-        n, sx, sy, sxx, sxy, syy = sums[:, [end]] - sums[:, : end - _SHORTEST_LEVEL + 1]
-        gain = np.where(n >= _SHORTEST_SLOPE, (sxy - sx * sy / n) ** 2 / (sxx - sx * sx / n) - slope_price, 0)
-        totals = cost[: len(n)] + cut_price + syy - sy * sy / n - np.maximum(gain, 0)
-        start = int(totals.argmin())
-        cost[end], final[end] = totals[start], (start, bool(gain[start] > 0))
-
-    stretches: list[_Stretch] = []
-    end = count
-    while end:
-        start, sloping = final[end]
-        part = runs[start:end], values[start:end]
-        stretches[:0] = _slope_or_step(*part, sigma) if sloping else [_flat(*part)]
-        end = start
-    return stretches
+        # Each array has an entry for each place at which the last stretch could start.
+        starts = end - _SHORTEST_LEVEL + 1
+        n, sum_x, sum_y, sum_xx, sum_xy, sum_yy = sums[:, [end]] - sums[:, :starts]
+        error_if_flat = sum_yy - sum_y * sum_y / n
+        explained_by_slope = (sum_xy - sum_x * sum_y / n) ** 2 / (sum_xx - sum_x * sum_x / n)
+        gain_of_slope = np.where(n >= _SHORTEST_SLOPE, explained_by_slope - slope_price, 0)
+        costs = least_cost[:starts] + cut_price + error_if_flat - np.maximum(gain_of_slope, 0)
+        start = int(costs.argmin())
+        least_cost[end] = costs[start]
+        last_stretches[end] = (start, bool(gain_of_slope[start] > 0))
+    return last_stretches
 
 
 def _flat(runs: list[int], values: list[float]) -> _Stretch:
@@ -142,13 +168,22 @@ def _flat(runs: list[int], values: list[float]) -> _Stretch:
 
 
 def _slope_or_step(runs: list[int], values: list[float], sigma: float) -> list[_Stretch]:
-    """A slope costs less than a cut, so a modest step first shows as one. Name it by what fits better."""
-    count, mean, middle = len(values), fmean(values), fmean(runs)
+    """One sloping stretch, or two flat ones if a step fits these points clearly better.
+
+    A slope has a lower price than a cut, so a modest step first shows as a slope.
+    """
     slope, intercept = linear_regression(runs, values)
-    by_slope = slope**2 * sum((run - middle) ** 2 for run in runs)
-    excess = [0.0, *accumulate(value - mean for value in values)]
-    cuts = range(_SHORTEST_LEVEL, count - _SHORTEST_LEVEL + 1)
-    by_step, cut = max((excess[cut] ** 2 * count / (cut * (count - cut)), cut) for cut in cuts)
-    if by_step > by_slope + sigma**2:
+    middle = fmean(runs)
+    explained_by_slope = slope**2 * sum((run - middle) ** 2 for run in runs)
+
+    count = len(values)
+    mean = fmean(values)
+    excess_before = [0.0, *accumulate(value - mean for value in values)]
+    steps = []
+    for cut in range(_SHORTEST_LEVEL, count - _SHORTEST_LEVEL + 1):
+        steps.append((excess_before[cut] ** 2 * count / (cut * (count - cut)), cut))
+    explained_by_step, cut = max(steps)
+
+    if explained_by_step > explained_by_slope + sigma**2:
         return [_flat(runs[:cut], values[:cut]), _flat(runs[cut:], values[cut:])]
     return [_Stretch(runs[0], runs[-1], intercept + slope * runs[0], intercept + slope * runs[-1], sloping=True)]

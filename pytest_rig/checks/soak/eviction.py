@@ -14,40 +14,56 @@ from pytest_rig.judge.results import Result
 from pytest_rig.llama.reading import CacheState
 from pytest_rig.runtime.server import Server
 
-_OVER = 1.1
-"""Of the limit. Some builds keep their last prompt whatever its size, so one prompt alone is never too much."""
+_TOO_FULL = 1.1
+"""Times the limit. A cache that holds more has failed to evict."""
 
 
 def overfill_cache(server: Server, result: Result, seconds: float) -> None:
-    """Sends new prompts until the cache stops growing, where that takes `seconds` at most and spares the floor."""
-    rng, end = server.test.random("overfill"), time.monotonic() + seconds
-    if (state := _add(server, rng)) is None or (limit := server.flags.number("--cache-ram") or state.limit_mib) <= 0:
+    """Sends new prompts until the cache stops growing, and fails the result if it passes its limit instead.
+
+    It gives up, with a note, if that would take more than `seconds` or half of the memory above the floor.
+    """
+    rng = server.test.random("overfill")
+    end = time.monotonic() + seconds
+    cache = _send_new_prompt(server, rng)
+    if cache is None:
         return
+    limit = server.flags.number("--cache-ram") or cache.limit_mib
+    if limit <= 0:
+        return
+
     for sent in itertools.count(1):
-        start, before = time.monotonic(), state
-        state, now = _add(server, rng) or before, time.monotonic()
-        left, gained = _OVER * limit - state.mib, state.mib - before.mib
-        if left < 0 and state.prompts > 1:
-            said = f"the cache in host memory holds {state.mib:.0f} MiB, and --cache-ram is {limit}"
-            result.find(Cause.MEMORY_GROWTH, said)
+        before = cache
+        sent_at = time.monotonic()
+        cache = _send_new_prompt(server, rng) or before
+        now = time.monotonic()
+        mib_to_go = _TOO_FULL * limit - cache.mib
+        gained = cache.mib - before.mib
+
+        # Some builds keep their last prompt whatever its size, so one prompt alone is never too much.
+        if mib_to_go < 0 and cache.prompts > 1:
+            message = f"the cache in host memory holds {cache.mib:.0f} MiB, and --cache-ram is {limit}"
+            result.find(Cause.MEMORY_GROWTH, message, key="cache-passes-its-limit")
             return
         is_saving = sent > server.slots  # a prompt is saved only when another takes its slot
         if is_saving and gained <= 0:
             return
-        if now > end or 2 * left > _room(server) or (is_saving and left * (now - start) > gained * (end - now)):
+        is_too_slow = is_saving and mib_to_go / gained * (now - sent_at) > end - now
+        if now > end or is_too_slow or 2 * mib_to_go > _mib_above_floor(server):
             result.notes.append(f"the cache in host memory was not filled to {limit} MiB, so eviction is not shown")
             return
 
 
-def _add(server: Server, rng: random.Random) -> CacheState | None:
-    """The cache after one more prompt, if the build logs it."""
-    server.complete(prose.prompt(server, rng, min(server.sizes.prompt, server.context // server.slots // 2)), 1)
+def _send_new_prompt(server: Server, rng: random.Random) -> CacheState | None:
+    """Returns the state of the cache afterwards, or None if the build does not log it."""
+    length = min(server.sizes.prompt, server.context // server.slots // 2)
+    server.complete(prose.prompt(server, rng, length), 1)
     server.log.catch_up()
     return server.log.reading.host_cache
 
 
-def _room(server: Server) -> float:
-    """MiB above the floor of the server's host."""
+def _mib_above_floor(server: Server) -> float:
+    """The memory that the server's host has free above its floor."""
     hosts = server.deployment.hosts
     hosts.sample()
     reading = hosts.telemetry.latest[Device(server.launch.server.host).name]

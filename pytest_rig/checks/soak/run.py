@@ -1,17 +1,21 @@
-"""gate_soak: bursts of mixed traffic, and between them a fixed probe and a reading of what each process holds."""
+"""The soak: bursts of mixed traffic, and between them a fixed probe and a reading of what each process uses."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import time
+from dataclasses import dataclass
 
 from pytest_rig.checks.api.sessions import busy_slot
+from pytest_rig.checks.common.prefill import require_cold
 from pytest_rig.checks.common.scenario import check_in_common, logged_events
+from pytest_rig.checks.soak.decay import WHOLE, Decay, describe, find_decay
 from pytest_rig.checks.soak.eviction import overfill_cache
+from pytest_rig.checks.soak.leaks import judge_growth, trends_of
 from pytest_rig.checks.soak.probe import Probe
 from pytest_rig.checks.soak.traffic import Traffic
-from pytest_rig.checks.soak.usage import Holdings
+from pytest_rig.checks.soak.usage import UsageMeter
 from pytest_rig.config.rig import SERVER
 from pytest_rig.config.units import parse_duration
 from pytest_rig.core.outcomes import Cause, Finding, InputError, NotApplicable, RigFault
@@ -20,108 +24,237 @@ from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.slots import erase_slots
 
-measures(requests=Measure(), soaked=Measure("s"))
+measures(requests=Measure(), soaked=Measure("s"), probe_speed=Measure("ratio", Cause.SLOWER))
 
 _LONGEST = 1800.0
-"""Seconds, where no duration is given."""
+"""Seconds, for a soak with no duration, and for a second soak."""
 _ENOUGH = 400
-"""Requests, before such a soak may end."""
+"""The requests after which a soak with no duration may end."""
 _BURST = 1 / 40
-"""Of the requests so far, so that a soak of any length has only hundreds of readings."""
+"""A burst's share of the requests so far. Bursts grow, so that a soak of any length has only hundreds of readings."""
 _FILLING = 60.0
 """Seconds for filling the host cache, or a tenth of a longer soak."""
+_FOR_TRAFFIC = 0.85
+"""Of the time allowed. The rest is for the host cache and the fresh boots."""
+_PAUSE_CHANCE = 0.2
+_LONGEST_PAUSE = 120.0
 
 
 def soak(rig: Rig, duration: float | str | None = None) -> Result:
-    """For `duration`, by default `--rig-soak` or the rig's `soak.duration`. With none, until growth is decided."""
-    try:
-        wanted = parse_duration(duration) if isinstance(duration, str) else duration or rig.config.soak.duration
-    except ValueError as error:
-        raise InputError(f"soak(duration=...): {error}") from None
+    """Sends mixed traffic, and fails if memory, files or threads grow, or if a fixed probe changes or slows down.
+
+    It runs for `duration`, by default `--rig-soak` or the rig's `soak.duration`. With none, until growth is decided.
+    """
+    wanted = _wanted_seconds(rig, duration)
     server = rig.serve(rig.plan())
     server.require_ownership()
-    result, events = Result(f"Soak of {server.launch}", launch=server.launch), logged_events(server)
-    traffic, holdings, start = Traffic(server), Holdings(server), time.monotonic()
+    result = Result(f"Soak of {server.launch}", launch=server.launch)
+    events = logged_events(server)
+    traffic = Traffic(server)
+    meter = UsageMeter(server)
     rig.test.add(result)
-    allowed = min(wanted or _LONGEST, rig.time_allowed * 0.85)
+
+    start = time.monotonic()
+    allowed = min(wanted or _LONGEST, rig.time_allowed * _FOR_TRAFFIC)
     try:
-        _settle(server)
+        _empty_slots(server)
         probe = Probe(server)
-        _run(server, traffic, probe, holdings, result, start + allowed, may_end_early=not wanted)
+        ended_early = _run(server, traffic, probe, meter, result, start + allowed, may_end_early=not wanted)
     except RigFault:
-        _leave_requests(server, traffic, result)
+        _save_requests(server, traffic, result)
         raise
     finally:
         result.seconds = round(time.monotonic() - start, 3)
         result.measure("requests", traffic.requests)
         result.measure("soaked", result.seconds)
-    holdings.judge(result)
+
+    judge_growth(result, meter.usage, advice_on_length(wanted, allowed, ended_early=ended_early))
     check_in_common(result, server, [probe.first], events)
-    if holdings.standings():  # in a shorter run, one disturbance would read as decay
-        overfill_cache(server, result, min(max(_FILLING, result.seconds / 10), rig.session.time_left / 10))
-        _settle(server)
-        probe.judge_speed(rig, result)
+    if trends_of(meter.usage):  # a run that is too short for a trend has not aged the server either
+        _fill_cache(rig, server, result)
+        _judge_speed(rig, server, probe, result, traffic.requests)
     if wanted and allowed < wanted:
-        result.find(None, f"--rig-deadline left {allowed:.0f} s of the {wanted:.0f} s that were asked for")
+        message = f"--rig-deadline left {allowed:.0f} s of the {wanted:.0f} s that were asked for"
+        result.find(None, message, key="soak-cut-by-deadline")
     if result.on_miss or any(finding.cause for finding in result.findings):
-        _leave_requests(server, traffic, result)
+        _save_requests(server, traffic, result)
     return result
+
+
+def _wanted_seconds(rig: Rig, duration: float | str | None) -> float | None:
+    if not isinstance(duration, str):
+        return duration or rig.config.soak.duration
+    try:
+        return parse_duration(duration)
+    except ValueError as error:
+        raise InputError(f"soak(duration=...): {error}") from None
+
+
+def advice_on_length(wanted: float | None, allowed: float, *, ended_early: bool) -> str:
+    """What ended the soak, and so what would make it longer. It is said when too little was seen."""
+    if ended_early:
+        return "the soak ended early, since something else grows"
+    if allowed < (wanted or _LONGEST):
+        return f"--rig-deadline left the soak only {allowed:.0f} s, so give a later deadline"
+    if wanted:
+        return f"give the soak more than the {wanted:g} s that were asked for (--rig-soak)"
+    return f"a soak with no duration ends after {_LONGEST / 60:.0f} minutes, so give it a longer one (--rig-soak)"
 
 
 def _run(
     server: Server,
     traffic: Traffic,
     probe: Probe,
-    holdings: Holdings,
+    meter: UsageMeter,
     result: Result,
     end: float,
     *,
     may_end_early: bool,
-) -> None:
-    test, start, rng = server.test, time.monotonic(), server.test.random("gaps")
+) -> bool:
+    """Sends bursts until the monotonic clock reaches `end`. Returns whether it ended early, with growth decided."""
+    test = server.test
+    start = time.monotonic()
+    rng = test.random("gaps")
     rows: list[dict[str, float]] = []
     result.tables["soak"] = rows
-    growing_since = 0
+    first_grew_at: int | None = None
     while time.monotonic() < end:
         elapsed = time.monotonic() - start
-        test.say(
-            f"{traffic.requests} requests, " + (f"second {elapsed:.0f} of {end - start:.0f}", "soaking")[may_end_early]
-        )
-        traffic.play(max(2, round(_BURST * traffic.requests / traffic.clients)), end)
-        if rng.random() < 0.2:
-            time.sleep(max(0.0, min(_BURST * elapsed, end - time.monotonic(), 120)))
-        _settle(server)
+        progress = "soaking" if may_end_early else f"second {elapsed:.0f} of {end - start:.0f}"
+        test.say(f"{traffic.requests} requests, {progress}")
+        _send_burst(traffic, end)
+        if rng.random() < _PAUSE_CHANCE:
+            time.sleep(max(0.0, min(_BURST * elapsed, end - time.monotonic(), _LONGEST_PAUSE)))
+
+        _empty_slots(server)
         reply = probe.check(traffic.requests)
         erase_slots(server.deployment)
-        rows.append({"requests": traffic.requests, "seconds": round(time.monotonic() - start, 2)})
-        rows[-1] |= {"probe decode_rate": reply.decode_rate or 0} | holdings.read(traffic.requests)
-        test.progress("soak", **rows[-1])
-        if may_end_early and traffic.requests >= _ENOUGH and (standings := holdings.standings().values()):
-            grows = any(each.grows for each in standings)
-            growing_since = growing_since or traffic.requests * grows
-            if all(each.is_flat for each in standings) or (grows and traffic.requests >= 2 * growing_since):
-                return
+        row = {
+            "requests": traffic.requests,
+            "seconds": round(time.monotonic() - start, 2),
+            "probe decode_rate": reply.decode_rate or 0,
+            **meter.read(traffic.requests),
+        }
+        rows.append(row)
+        test.progress("soak", **row)
+
+        if not may_end_early or traffic.requests < _ENOUGH:
+            continue
+        trends = trends_of(meter.usage).values()
+        if trends and all(trend.is_flat for trend in trends):
+            return True
+        if any(trend.grows for trend in trends):
+            # A pool that fills looks like a leak at first, so growth must still show after twice as many requests.
+            first_grew_at = first_grew_at or traffic.requests
+            if traffic.requests >= 2 * first_grew_at:
+                return True
+    return False
 
 
-def _settle(server: Server) -> None:
-    """Waits for what clients that hung up left running, and empties the slots."""
+def _send_burst(traffic: Traffic, end: float) -> None:
+    traffic.play(max(2, round(_BURST * traffic.requests / traffic.clients)), end)
+
+
+def _fill_cache(rig: Rig, server: Server, result: Result) -> None:
+    """Checks that the host cache keeps to its limit, and leaves the slots empty."""
+    seconds = max(_FILLING, result.seconds / 10)
+    overfill_cache(server, result, min(seconds, rig.time_allowed / 10))
+    _empty_slots(server)
+
+
+def _judge_speed(rig: Rig, server: Server, probe: Probe, result: Result, requests: int) -> None:
+    """Fails the result if the server has slowed down with age. It stops that server."""
+    history = probe.history()
+    if not require_cold(result, probe.ask(server)):  # straight after itself, where the cache could answer
+        return
+    result.measure("probe_speed", history.start[WHOLE] / history.end[WHOLE])
+    slowed = [part for part in history.end if history.has_slowed(part)]
+
+    fresh = probe.time_fresh_boots(rig, history)
+    if fresh is None:
+        no_time = "--rig-deadline left no time to compare the probe with a fresh boot"
+        if slowed:
+            result.find(None, f"the probe's {slowed[0]} has slowed, and {no_time}", key="decay-unconfirmed")
+        else:
+            result.notes.append(f"{no_time}; by its own times it has not slowed")
+        return
+
+    decay = find_decay(history, fresh)
+    if decay is None:
+        if slowed:
+            figures = describe(history, fresh, min(slowed, key=fresh.ratio))
+            result.notes.append(f"no decay of a quarter is shown against a fresh boot: {figures}")
+        return
+
+    figures = describe(history, fresh, decay.part)
+    if not decay.is_certain:
+        second = _soak_again(rig, server, requests)
+        if second.decay is None and second.is_complete:
+            result.notes.append(f"{figures}; a second soak did not repeat that, so it was taken for a disturbance")
+            return
+        if second.decay is None:
+            message = f"the server may slow down as it ages, but there was no time to repeat the soak: {figures}"
+            result.find(None, message, key="decay-unconfirmed")
+            return
+        figures += "; a second soak showed a decay too"
+    message = f"the server slows down as it ages: {figures}"
+    result.find(Cause.SLOWER, message, key="slows-with-age", size=decay.loss)
+
+
+@dataclass(frozen=True)
+class _SecondSoak:
+    decay: Decay | None
+    is_complete: bool
+    """It got as many requests as the first, and was compared with a fresh boot."""
+
+
+def _soak_again(rig: Rig, first: Server, requests: int) -> _SecondSoak:
+    """Ages another boot by as many requests, where time allows. A real decay comes again; a disturbance does not."""
+    if rig.time_allowed < 4 * first.deployment.seconds:
+        return _SecondSoak(None, is_complete=False)
+    server = rig.serve(first.launch)  # the fresh boot that was just timed, if it is still alive
+    end = time.monotonic() + min(_LONGEST, rig.time_allowed * _FOR_TRAFFIC)
+    traffic = Traffic(server)
+    _empty_slots(server)
+    probe = Probe(server)
+    start = time.monotonic()
+    while traffic.requests < requests and time.monotonic() < end:
+        rig.test.say(f"soaking again to confirm a decay: {traffic.requests} of {requests} requests")
+        _send_burst(traffic, end)
+        _empty_slots(server)
+        probe.check(traffic.requests)
+    _fill_cache(rig, server, Result("Second soak", seconds=time.monotonic() - start))
+
+    history = probe.history()
+    fresh = probe.time_fresh_boots(rig, history)
+    if fresh is None:
+        return _SecondSoak(None, is_complete=False)
+    return _SecondSoak(find_decay(history, fresh), is_complete=traffic.requests >= requests)
+
+
+def _empty_slots(server: Server) -> None:
+    """Waits for what clients that hung up have left running, and then empties the slots."""
     end = time.monotonic() + server.launch.rig.timeouts.stall
-    with contextlib.suppress(NotApplicable):
+    with contextlib.suppress(NotApplicable):  # the server does not show its slots
         while busy_slot(server):
             if time.monotonic() > end:
-                raise server.launch.fault(Finding(Cause.STALLED, "a slot stays taken, with no client left", SERVER))
+                message = "a slot stays taken, with no client left"
+                raise server.launch.fault(Finding(Cause.STALLED, message, SERVER, key="slot-stays-taken"))
             time.sleep(0.02)
-    if not erase_slots(server.deployment):
-        # In a unified cache, attention runs up to the last cell in use. A slot's token may first land behind the
-        # others' cells, and the second round moves it to the front.
-        for slot in 2 * list(range(server.slots)):
+    if erase_slots(server.deployment):
+        return
+    # This server cannot erase a slot, so one token overwrites each. In a unified cache, attention runs up to the last
+    # cell in use. A slot's token may first land behind the others' cells, and the second round moves it to the front.
+    for _ in range(2):
+        for slot in range(server.slots):
             server.complete("A", 1, id_slot=slot, cache_prompt=False)
 
 
-def _leave_requests(server: Server, traffic: Traffic, result: Result) -> None:
+def _save_requests(server: Server, traffic: Traffic, result: Result) -> None:
+    """Writes the last requests to the test's folder, so that a failure can be replayed."""
     path = server.test.folder / "00-requests.jsonl"
     text = "".join(f"{json.dumps(body)}\n" for body in list(traffic.last))
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # a full disk must not hide the failure
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(server.deployment.hosts.secrets.hide(text), encoding="ascii")
         result.notes.append(f"the last {len(traffic.last)} requests are in {path}, which a rig's `replay` can name")

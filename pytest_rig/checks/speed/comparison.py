@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import ValidationError
 
+from pytest_rig.checks.parity.answers import variant_of
 from pytest_rig.checks.speed.one_core import wants_one_core
-from pytest_rig.checks.speed.pairs import Pairs, Side, bench_once
-from pytest_rig.checks.speed.side_by_side import Company, Crowded, why_apart
-from pytest_rig.checks.speed.summary import SpeedResult, conclude, sample_rows
-from pytest_rig.checks.speed.workload import LEAD_IN, SpeedCase, cases_of
+from pytest_rig.checks.speed.pairs import Pairs, bench_once
+from pytest_rig.checks.speed.samples import Side, SpeedCase, cases_of
+from pytest_rig.checks.speed.side_by_side import Crowded, Neighbours, why_apart
+from pytest_rig.checks.speed.summary import SpeedResult, conclude, sample_rows, track_name
+from pytest_rig.checks.speed.workload import LEAD_IN
 from pytest_rig.config.checks import Workload
 from pytest_rig.config.rig import BASELINE
 from pytest_rig.core.outcomes import InputError, NotApplicable
@@ -23,8 +26,13 @@ from pytest_rig.runtime.rig import Rig
 from pytest_rig.stats.ratio import Terms, boot_order
 from pytest_rig.stats.sequential import Race, Track, log_ratios
 
+_FOR_PAIRS = 0.9
+"""Of the time allowed. The rest is for a last pair that takes longer than the others."""
+
 
 class WorkloadChanges(TypedDict, total=False):
+    """The keys of the rig's `perf` table that a call of `speed` can replace."""
+
     source: Literal["server", "llama-bench"]
     prefill: Sequence[int]
     generated: int
@@ -47,57 +55,102 @@ def speed(
     cell: str | None = None,
     **changes: Unpack[WorkloadChanges],
 ) -> SpeedResult:
-    """Each side is a variant's name or a `rig.plan(...)`. The rest defaults to the rig's `perf` table.
+    """Boots the reference and the candidates in pairs, and fails each metric that a candidate is shown to lose.
 
-    `metrics` picks among prefill, decode and ttft; `changes` are further keys of that table, such as `margin`.
+    Each side is a variant's name or a `rig.plan(...)`. The rest defaults to the rig's `perf` table. `metrics` picks
+    among prefill, decode and ttft; `changes` are further keys of that table, such as `margin`.
     """
-    perf = rig.config.perf
     if rig.config.server.attached:
         raise NotApplicable(NOT_OURS)
-    others = [candidates] if isinstance(candidates, str | Launch) else candidates or perf.candidates
-    sides = _sides([rig.plan(side, cell) if isinstance(side, str) else side for side in (reference, *others)])
-    chosen = {} if metrics is None else {"metrics": [metrics] if isinstance(metrics, str) else metrics}
-    work = _workload({**perf.changes(sides[1].launch.cell), **changes, **chosen})
-    key = fingerprint([[side.launch.key for side in sides], work.model_dump()])
+    perf = rig.config.perf
+    if isinstance(candidates, str | Launch):
+        candidates = [candidates]
+    launches = []
+    for side in (reference, *(candidates or perf.candidates)):
+        launches.append(rig.plan(side, cell) if isinstance(side, str) else side)
+
+    settings = {**perf.changes(launches[1].cell), **changes}
+    if metrics is not None:
+        settings["metrics"] = [metrics] if isinstance(metrics, str) else metrics
+    work = _workload(settings)
+
+    # Several gates may ask for the same comparison, which can take half an hour.
+    key = fingerprint([[launch.key for launch in launches], work.model_dump()])
     known = rig.session.shared_results.get(key, rig.test)
     if isinstance(known, SpeedResult):
         rig.test.notes.append("this comparison was made earlier in the run")
         return dataclasses.replace(known, tables={}, notes=[])
-    one_core = wants_one_core(work, [side.launch for side in sides])
-    work = _within_context(rig, sides[1].launch, work)
-    cases = cases_of(work) + (_deep_decode(rig, sides[1].launch, work) if perf.deep_decode else [])
-
-    title = f"Speed of {', '.join(side.name for side in sides[1:])} against {sides[0].name}"
-    result = SpeedResult(title, launch=sides[1].launch, label="" if work.source == "server" else work.source)
-    rig.test.add(result)
-    terms = Terms(work.margin, work.pairs, family=len(cases) * len(others) * len(perf.gated_cells))
-    budget = min(work.budget, rig.time_allowed * 0.9)
-    end, apart = time.monotonic() + budget, _why_apart(rig, sides, work)
-    pairs = Pairs(rig, work, cases, None if apart else Company(rig), one_core=one_core)
-    try:
-        try:
-            race = _race(rig, pairs, sides, work, cases, terms, end)
-        except Crowded as crowded:
-            apart, pairs.company, pairs.side_by_side = str(crowded), None, 0
-            race = _race(rig, pairs, sides, work, cases, terms, end)
-    finally:
-        result.tables["samples"] = sample_rows(sides, cases)
-    limit = "perf.pairs" if race.pairs >= work.pairs else "--rig-deadline" if budget < work.budget else "perf.budget"
-    conclude(result, sides, work, cases, {name: track.ratio for name, track in race.tracks.items()}, limit)
-    result.measure("pairs_side_by_side", pairs.side_by_side)
-    if work.together and work.source == "server" and not pairs.side_by_side:
-        result.notes.append(f"the sides were booted in turn: {apart or 'together they might breach a floor'}")
-    result.notes += ["on a Linux host, both sides were held to the same core while timed (perf.one_core)"] * one_core
+    result = _compare(rig, launches, work)
     rig.session.shared_results.put(key, rig.test, result)
     return result
 
 
+def _compare(rig: Rig, launches: Sequence[Launch], work: Workload) -> SpeedResult:
+    """Times the launches against the first of them, until every ratio is decided or a limit is reached."""
+    perf = rig.config.perf
+    candidate = launches[1]
+    one_core = wants_one_core(work, launches)
+    work = _within_context(rig, candidate, work)
+    cases = cases_of(work)
+    if perf.deep_decode:
+        cases += _deep_decode(rig, candidate, work)
+
+    sides = _sides(launches)
+    title = f"Speed of {', '.join(side.name for side in sides[1:])} against {sides[0].name}"
+    result = SpeedResult(title, launch=candidate, label="" if work.source == "server" else work.source)
+    rig.test.add(result)
+    terms = Terms(work.margin, work.pairs, family=len(cases) * len(sides[1:]) * len(perf.gated_cells))
+    budget = min(work.budget, rig.time_allowed * _FOR_PAIRS)
+    end = time.monotonic() + budget
+
+    launch_of_side = {side.name: launch for side, launch in zip(sides, launches, strict=True)}
+    pairs = Pairs(rig, launch_of_side, work, cases, one_core=one_core)
+    wants_side_by_side = work.together and work.source == "server"
+    why_in_turn = None
+    if wants_side_by_side:
+        rig.session.take()
+        why_in_turn = why_apart(rig, launches)
+        if why_in_turn is None:
+            pairs.neighbours = Neighbours(rig)
+    try:
+        race = _race(rig, pairs, sides, work, cases, terms, end)
+    except Crowded as crowded:
+        why_in_turn = str(crowded)
+        pairs.neighbours = None
+        pairs.taken_side_by_side = 0
+        race = _race(rig, pairs, sides, work, cases, terms, end)
+    finally:
+        result.tables["samples"] = sample_rows(sides, cases)
+
+    ratios = {name: track.ratio for name, track in race.tracks.items()}
+    conclude(result, sides, cases, ratios, work.margin, _limit_reached(work, race.pairs, budget))
+    result.measure("pairs_side_by_side", pairs.taken_side_by_side)
+    if wants_side_by_side and not pairs.taken_side_by_side:
+        result.notes.append(f"the sides were booted in turn: {why_in_turn or 'together they might breach a floor'}")
+    if one_core:
+        result.notes.append("on a Linux host, both sides were pinned to the same core while timed (perf.one_core)")
+    return result
+
+
+def _limit_reached(work: Workload, pairs: int, budget: float) -> str:
+    """The setting that would have to be raised for more pairs."""
+    if pairs >= work.pairs:
+        return "perf.pairs"
+    if budget < work.budget:
+        return "--rig-deadline"
+    return "perf.budget"
+
+
 def _within_context(rig: Rig, launch: Launch, work: Workload) -> Workload:
-    """Leaves out the default prompts that a slot cannot hold. The boot that tells serves in the first pair."""
+    """The workload without those default prompts that a slot cannot hold. Lengths that were given stay.
+
+    The boot that tells the slot's size is not wasted: it serves in the first pair.
+    """
     if "prefill" in work.model_fields_set or work.source != "server":
         return work
     room = rig.session.any_boot(launch, rig.test).slot_context - max(work.depths) - 1
-    return work.model_copy(update={"prefill": tuple(n for n in work.prefill if n < room) or work.prefill[:1]})
+    fitting = tuple(length for length in work.prefill if length < room)
+    return work.model_copy(update={"prefill": fitting or work.prefill[:1]})
 
 
 def _deep_decode(rig: Rig, launch: Launch, work: Workload) -> list[SpeedCase]:
@@ -105,80 +158,107 @@ def _deep_decode(rig: Rig, launch: Launch, work: Workload) -> list[SpeedCase]:
     if "depths" in work.model_fields_set or "decode" not in work.metrics or work.source != "server":
         return []
     room = rig.session.any_boot(launch, rig.test).slot_context - work.generated - LEAD_IN - 1
-    return [SpeedCase("decode", work.generated, min(max(work.prefill), room))] if room > 0 else []
-
-
-def _why_apart(rig: Rig, sides: Sequence[Side], work: Workload) -> str | None:
-    if not work.together or work.source != "server":
-        return "the rig says so"
-    rig.session.take()
-    return why_apart(rig, [side.launch for side in sides])
+    if room <= 0:
+        return []
+    return [SpeedCase("decode", work.generated, depth=min(max(work.prefill), room))]
 
 
 def _workload(settings: dict[str, Any]) -> Workload:
-    settings = {key: f"{v} s" if key == "budget" and isinstance(v, int | float) else v for key, v in settings.items()}
+    """Validates the settings of a call of `speed`. Unlike in rigs.toml, a budget may be a plain number of seconds."""
+    if isinstance(settings.get("budget"), int | float):
+        settings = settings | {"budget": f"{settings['budget']} s"}
     try:
         return Workload.model_validate(settings)
     except ValidationError as error:
         first = error.errors()[0]
+        # An unknown key is named in the context, and a bad value by its place. The one check with neither is of source.
         key = first.get("ctx", {}).get("key") or next(iter(first["loc"]), "source")
         raise InputError(f"speed({key}=...): {first['msg'].removeprefix('Value error, ')}") from None
 
 
 def _sides(launches: Sequence[Launch]) -> list[Side]:
-    names = [launch.variant for launch in launches]
-    return [
-        Side(name if names.count(name) == 1 else f"{name} {place + 1}", launch)
-        for place, (name, launch) in enumerate(zip(names, launches, strict=True))
-    ]
+    """An empty side for each launch, named for its variant. Launches of the same variant are numbered."""
+    variants = [launch.variant for launch in launches]
+    sides = []
+    for number, launch in enumerate(launches, 1):
+        side = Side(launch.variant if variants.count(launch.variant) == 1 else f"{launch.variant} {number}")
+        variant = variant_of(launch)
+        if variant.exact and launch.model == launches[0].model:
+            side.answer_tolerance = variant.tolerances.logprob
+        sides.append(side)
+    return sides
 
 
 def _race(
     rig: Rig, pairs: Pairs, sides: Sequence[Side], work: Workload, cases: Sequence[SpeedCase], terms: Terms, end: float
 ) -> Race:
-    """The tracks are named "SIDE: CASE"."""
-    named = {f"{side.name}: {case}": (side, case) for side in sides[1:] for case in cases}
-    tracks = {name: Track(case.request, case.kind != "ttft") for name, (_, case) in named.items()}
+    """Takes pairs from the start, until the race is over. `end` is the budget's end on the monotonic clock."""
+    tracks = {}
+    for side in sides[1:]:
+        for case in cases:
+            tracks[track_name(side, case)] = Track(case.request, case.higher_is_better)
     for side in sides:
         side.samples.clear()
-        if work.source == "llama-bench":  # which shows no output
+        if work.source == "llama-bench":  # it shows no output, so a server must first show that the output is sound
             pairs.boot(side)
-    repeats = 1 if work.source == "llama-bench" else work.repeats if "repeats" in work.model_fields_set else None
-    race = Race(tracks, terms, end - time.monotonic(), repeats, one=len(sides) == 2)
+    race = Race(tracks, terms, end - time.monotonic(), _fixed_rounds(work), ends_at_a_loss=len(sides) == 2)
+
+    # The side that is alive already goes first, which saves a boot.
     live = rig.session.live
-    lineup = sorted(sides, key=lambda side: live is None or side.launch.key != live.launch.key)
+    lineup = sorted(sides, key=lambda side: live is None or pairs.launches[side.name].key != live.launch.key)
+    say = functools.partial(_say_open_intervals, rig, race, with_sides=len(sides) > 2)
     while not race.is_over:
-        start, order = time.monotonic(), boot_order(race.pairs, lineup)
+        start = time.monotonic()
+        order = boot_order(race.pairs, lineup)
         if work.source == "server":
-            spent = pairs.take(order, race, lambda: rig.test.say(_standing(race, len(sides) > 2)))
+            seconds_of_rounds = pairs.take(order, race, say)
         else:
-            spent = _bench(rig, order, work, cases)
-        for side in order:
-            sample = side.samples[-1]
-            values = {str(case): sample[case] for case in cases if case in sample.rounds}
-            flags = sorted(sample.flags)
-            rig.test.progress("sample", pair=race.pairs + 1, variant=side.name, values=values, flags=flags)
-        logs = {
-            name: log_ratios(sides[0].samples[-1].rounds[case], side.samples[-1].rounds[case])
-            for name, (side, case) in named.items()
-            if name in race.open
-        }
-        race.add(logs, spent, time.monotonic() - start)
+            seconds_of_rounds = _take_with_llama_bench(rig, order, pairs.launches, work, cases)
+        _record_progress(rig, order, cases, pair=race.pairs + 1)
+        race.add(_last_log_ratios(sides, cases, race), seconds_of_rounds, time.monotonic() - start)
     return race
 
 
-def _bench(rig: Rig, order: Sequence[Side], work: Workload, cases: Sequence[SpeedCase]) -> dict[Hashable, float]:
-    """Its time cannot be told from its boot's."""
+def _fixed_rounds(work: Workload) -> int | None:
+    """The rounds of each request in a pair, or None if the race is to choose them."""
+    if work.source == "llama-bench":
+        return 1  # the tool repeats by itself, and we take its median
+    return work.repeats if "repeats" in work.model_fields_set else None
+
+
+def _take_with_llama_bench(
+    rig: Rig, order: Sequence[Side], launches: Mapping[str, Launch], work: Workload, cases: Sequence[SpeedCase]
+) -> dict[Hashable, float]:
+    """Adds a sample to each side. The seconds of its rounds are 0, since they cannot be told from its boot's."""
     for side in order:
-        side.samples.append(bench_once(rig, side, work, cases))
+        side.samples.append(bench_once(rig, side, launches[side.name], work, cases))
     return dict.fromkeys(cases, 0.0)
 
 
-def _standing(race: Race, with_sides: bool) -> str:
-    """The intervals that are still open."""
-    shown = (
-        f"{name if with_sides else name.partition(': ')[2]} {track.ratio.low:.2f}-{track.ratio.high:.2f}"
-        for name, track in race.open.items()
-        if track.ratio.low is not None
-    )
-    return ", ".join([f"pair {race.pairs + 1}", *shown])
+def _last_log_ratios(sides: Sequence[Side], cases: Sequence[SpeedCase], race: Race) -> dict[str, list[float]]:
+    """The log ratio of each round of the last pair, for each track that is still open."""
+    reference = sides[0].samples[-1]
+    logs = {}
+    for side in sides[1:]:
+        for case in cases:
+            if track_name(side, case) in race.open:
+                logs[track_name(side, case)] = log_ratios(reference.rounds[case], side.samples[-1].rounds[case])
+    return logs
+
+
+def _record_progress(rig: Rig, sides: Sequence[Side], cases: Sequence[SpeedCase], pair: int) -> None:
+    """Writes each side's last sample to disk, so that a run that is killed still shows it."""
+    for side in sides:
+        sample = side.samples[-1]
+        values = {str(case): sample[case] for case in cases if case in sample.rounds}
+        rig.test.progress("sample", pair=pair, variant=side.name, values=values, flags=sorted(sample.flags))
+
+
+def _say_open_intervals(rig: Rig, race: Race, *, with_sides: bool) -> None:
+    """Shows the pair's number, and the intervals that are not decided yet."""
+    parts = [f"pair {race.pairs + 1}"]
+    for name, track in race.open.items():
+        if track.ratio.low is not None:
+            shown = name if with_sides else name.partition(": ")[2]
+            parts.append(f"{shown} {track.ratio.low:.2f}-{track.ratio.high:.2f}")
+    rig.test.say(", ".join(parts))

@@ -1,4 +1,4 @@
-"""Holds the sides of a speed comparison to the same core while they are timed.
+"""Pins the sides of a speed comparison to the same core while they are timed.
 
 Left to the scheduler, each side settles on a core of its own. On a shared machine those differ in speed from second
 to second, and taking turns cancels none of that.
@@ -11,40 +11,58 @@ from collections.abc import Iterator, Sequence
 
 from pytest_rig.config.checks import Workload
 from pytest_rig.core.outcomes import InputError, RigFault
+from pytest_rig.hosts.processes import Process
 from pytest_rig.plan.launch import Launch, ProcessPlan
 from pytest_rig.runtime.deployment import Deployment
 
-_MORE_THREADS = ("-tb", "-td", "-tbd")
+_OTHER_THREAD_FLAGS = ("-tb", "-td", "-tbd")
+"""The threads for batches and for a draft model. Each defaults to `-t`."""
 
 
 def _has_one_thread(process: ProcessPlan) -> bool:
-    return process.settings.number("-t") == 1 and all(process.settings.number(f) in (None, 1) for f in _MORE_THREADS)
+    if process.settings.number("-t") != 1:
+        return False
+    return all(process.settings.number(flag) in (None, 1) for flag in _OTHER_THREAD_FLAGS)
 
 
 def computes_on_one_thread(launch: Launch) -> bool:
-    """Each of its processes does, so a request of one micro-batch loses nothing on one core."""
+    """Whether every process has one thread and no GPU. A request of one micro-batch then loses nothing on one core."""
     return all(_has_one_thread(process) and not process.config.gpu for process in launch.owned)
 
 
 def computes_on_many_cores(launch: Launch) -> bool:
-    """Such threads spin while they wait for each other. Two launches that do so at once take many times as long."""
+    """Whether a process without a GPU has several threads.
+
+    Such threads spin while they wait for each other. Two launches that do so at once take many times as long.
+    """
     return any(not _has_one_thread(process) and not process.config.gpu for process in launch.owned)
 
 
 def wants_one_core(work: Workload, launches: Sequence[Launch]) -> bool:
-    """Unasked, only where one thread computes it all, so that no overlap is hidden."""
+    """Whether to pin these launches: if `one_core` says so, or by default if each is a lone server with one thread.
+
+    Any other launch does work in parallel, and pinning it would hide a build that has lost that overlap.
+    """
     if work.source != "server" or work.one_core is False:
         return False
-    wider = [process.name for launch in launches for process in launch.owned if not _has_one_thread(process)]
-    if work.one_core and wider:
-        raise InputError(f"{launches[0].rig.where('perf.one_core')}: {wider[0]} must then run with -t 1")
-    is_alone = not any(launch.workers or launch.router or launch.server.config.gpu for launch in launches)
-    return bool(work.one_core) or (is_alone and not wider)
+    with_more_threads: list[str] = []
+    for launch in launches:
+        with_more_threads += [process.name for process in launch.owned if not _has_one_thread(process)]
+    if work.one_core:
+        if with_more_threads:
+            where = launches[0].rig.where("perf.one_core")
+            raise InputError(f"{where}: {with_more_threads[0]} must then run with -t 1")
+        return True
+    has_other_parts = any(launch.workers or launch.router or launch.server.config.gpu for launch in launches)
+    return not has_other_parts and not with_more_threads
 
 
 @contextlib.contextmanager
 def on_one_core(deployments: Sequence[Deployment]) -> Iterator[None]:
-    processes = [process for deployment in deployments for process in deployment.processes.values()]
+    """Pins all their processes to one core for the block, and then gives them their cores back."""
+    processes: list[Process] = []
+    for deployment in deployments:
+        processes += deployment.processes.values()
     try:
         for process in processes:
             process.hold_to_one_core(True)

@@ -5,25 +5,23 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import cast
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.common.tools import run_tool
 from pytest_rig.checks.speed.one_core import computes_on_many_cores, computes_on_one_thread, on_one_core
-from pytest_rig.checks.speed.side_by_side import Company
-from pytest_rig.checks.speed.workload import Prompts, Sample, SpeedCase, Stopwatch
+from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Rounds, Sample, Side, SpeedCase
+from pytest_rig.checks.speed.side_by_side import Neighbours
+from pytest_rig.checks.speed.workload import Prompts, Stopwatch
 from pytest_rig.config.checks import Workload
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.hosts import Hosts
 from pytest_rig.judge.bars import kind_of
 from pytest_rig.llama import bench
-from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.reading import Reading
-from pytest_rig.llama.reply import Reply
 from pytest_rig.plan.commands import model_flags
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.rig import Rig
@@ -31,127 +29,153 @@ from pytest_rig.runtime.server import Server
 from pytest_rig.stats.ratio import boot_order
 from pytest_rig.stats.sequential import Race, log_ratios, typical
 
-THROTTLED, FOREIGN, DEGRADED = "throttled", "foreign GPU process", "degraded boot"
-_FLAGGED_BY = {"throttled_samples": THROTTLED, "foreign_gpu_processes": FOREIGN}
-
-
-@dataclass
-class Side:
-    """A launch in the comparison, and what its boots gave."""
-
-    name: str
-    launch: Launch
-    samples: list[Sample] = field(default_factory=list)
-    answer: Reply | None = None
-    commit: str = ""
-    kv: str = ""
-    left_out: Flags = field(default_factory=Flags)
-    """What llama-bench was not given."""
+_FLAG_OF_METRIC = {"throttled_samples": THROTTLED, "foreign_gpu_processes": FOREIGN}
 
 
 class Pairs:
-    """Takes pairs from servers: side by side where `company` has room for that, and else one after the other."""
+    """Boots and times the sides, one pair after the other. Servers run side by side where they fit, else in turn."""
 
     def __init__(
-        self, rig: Rig, work: Workload, cases: Sequence[SpeedCase], company: Company | None, *, one_core: bool
+        self, rig: Rig, launches: Mapping[str, Launch], work: Workload, cases: Sequence[SpeedCase], *, one_core: bool
     ) -> None:
-        self._rig, self._work, self._cases, self.company = rig, work, cases, company
+        """`launches` are by the name of their side. `one_core` pins them to the same core while they are timed."""
+        self.launches = launches
+        self.neighbours: Neighbours | None = None
+        """Set it to let the sides be alive at once."""
+        self.taken_side_by_side = 0
+        self._rig = rig
+        self._work = work
+        self._cases = cases
+        self._one_core = one_core
         self._prompts = Prompts(rig.test.random("speed").random())
-        self.side_by_side = 0
-        """How many were taken so."""
-        self._first, self._one_core = rig.session.live, one_core
-
-    def boot(self, side: Side, *, beside: bool = False) -> Stopwatch:
-        """The deployment that an earlier test left running serves once, as its boot is as good as another."""
-        paid, self._first = self._first, None
-        fresh = beside or paid is None or paid is not self._rig.session.live
-        return self._warm_up(side, self._rig.serve(side.launch, fresh=fresh, beside=beside))
-
-    def _boot_all(self, order: Sequence[Side]) -> list[Stopwatch]:
-        """At the same time, as far as their threads allow. A launch with a GPU may have experts on the CPU too."""
-        launches = [side.launch for side in order]
-        if any(map(computes_on_many_cores, launches)):
-            return [self.boot(side, beside=True) for side in order]
-        booted = list(zip(order, self._rig.serve_together(launches), strict=True))
-        if all(map(computes_on_one_thread, launches)):
-            return side_by_side(lambda each: self._warm_up(*each), booted)
-        return [self._warm_up(*each) for each in booted]
-
-    def _warm_up(self, side: Side, server: Server) -> Stopwatch:
-        watch = Stopwatch(server, self._work, self._cases, self._prompts)
-        settings = watch.server.log.reading.settings
-        side.answer = side.answer or watch.answer
-        side.commit = (watch.server.deployment.build or "").rpartition("-")[2]
-        side.kv = "/".join(settings[key] for key in ("type_k", "type_v") if key in settings)
-        return watch
+        self._inherited = rig.session.live
+        """What an earlier test left running. Its boot is as good as another, so it may serve as the first."""
+        self._seconds_spent: dict[Hashable, float] = {}
+        """On each request's rounds, in the current pair."""
 
     def take(self, order: Sequence[Side], race: Race, say: Callable[[], None]) -> dict[Hashable, float]:
-        """Adds a sample to each side. Returns the seconds that each request's rounds took."""
-        start, company = time.monotonic(), self.company
-        watches = [] if company and company.is_proven else [self.boot(order[0])]
-        launches, spent = [side.launch for side in order], collections.defaultdict[Hashable, float](float)
-        if company and (company.is_proven or company.has_room(watches[0].server.deployment, launches[1:])):
-            with company.together():
-                if company.is_proven:
-                    watches = self._boot_all(order)
-                else:
-                    watches += [self.boot(side, beside=True) for side in order[1:]]
-                company.require_peace([watch.server.deployment for watch in watches])
-                say()
-                self._time(watches, race, spent, time.monotonic() - start)
-            self.side_by_side += 1
+        """Adds a sample to each side. Returns the seconds that each request's rounds took.
+
+        The race says which requests to send, and how often. `say` shows the progress once the booting is done.
+        """
+        self._seconds_spent = collections.defaultdict(float)
+        start = time.monotonic()
+        neighbours = self.neighbours
+        if neighbours and neighbours.is_proven:
+            watches = self._take_side_by_side(neighbours, order, None, race, say, start)
         else:
-            for place, side in enumerate(order):
-                watches += [self.boot(side)] if place else []
-                say()
-                self._time(watches[-1:], race, spent, time.monotonic() - start, watches[0].sample if place else None)
-                if company:
-                    company.weigh(watches[-1].server.deployment)
+            # The first side boots alone, since what it takes tells whether the others fit beside it.
+            first = self.boot(order[0])
+            others = [self.launches[side.name] for side in order[1:]]
+            if neighbours and neighbours.has_room(first.server.deployment, others):
+                watches = self._take_side_by_side(neighbours, order, first, race, say, start)
+            else:
+                watches = self._take_in_turn(order, first, race, say, start)
         for side, watch in zip(order, watches, strict=True):
             side.samples.append(watch.sample)
-        return spent
+        return self._seconds_spent
 
-    def _time(
+    def _take_side_by_side(
         self,
-        watches: Sequence[Stopwatch],
+        neighbours: Neighbours,
+        order: Sequence[Side],
+        first: Stopwatch | None,
         race: Race,
-        spent: dict[Hashable, float],
-        boots: float,
-        like: Sample | None = None,
-    ) -> None:
-        """As many rounds as the race wants, or as the sample `like` has. `boots` is what these boots cost.
+        say: Callable[[], None],
+        start: float,
+    ) -> list[Stopwatch]:
+        """Times all the sides while all are alive. `first` is the first side, if that has been booted already."""
+        with neighbours.together():
+            if first is None:
+                watches = self._boot_all(order)
+            else:
+                watches = [first, *(self.boot(side, beside=True) for side in order[1:])]
+            neighbours.require_no_interference([watch.server.deployment for watch in watches])
+            say()
+            self._time(watches, race, boot_seconds=time.monotonic() - start)
+        self.taken_side_by_side += 1
+        return watches
 
-        The deepest request goes first, as the warm-up has left its past in the slot.
-        """
-        held = [watch.server.deployment for watch in watches if self._one_core]
-        with on_one_core(held), _disturbances(self._rig.session.hosts) as flags:
-            for request in sorted(cast(list[SpeedCase], race.requests), key=lambda case: -case.depth):
-                start, rounds, is_done = time.monotonic(), 0, False
+    def _take_in_turn(
+        self, order: Sequence[Side], first: Stopwatch, race: Race, say: Callable[[], None], start: float
+    ) -> list[Stopwatch]:
+        """Times the first side, which is alive, and then boots and times each other one for as many rounds."""
+        watches = []
+        for side in order:
+            is_first = side is order[0]
+            watch = first if is_first else self.boot(side)
+            say()
+            self._time([watch], race, time.monotonic() - start, like=None if is_first else first.sample)
+            if self.neighbours:
+                self.neighbours.measure(watch.server.deployment)
+            watches.append(watch)
+        return watches
+
+    def boot(self, side: Side, *, beside: bool = False) -> Stopwatch:
+        """Boots a side and warms it up. With `beside`, the live deployment stays alive."""
+        may_reuse = not beside and self._inherited is not None and self._inherited is self._rig.session.live
+        self._inherited = None
+        server = self._rig.serve(self.launches[side.name], fresh=not may_reuse, beside=beside)
+        return self._warm_up(side, server)
+
+    def _boot_all(self, order: Sequence[Side]) -> list[Stopwatch]:
+        """Boots and warms up all the sides, at the same time as far as their threads allow."""
+        launches = [self.launches[side.name] for side in order]
+        if any(computes_on_many_cores(launch) for launch in launches):
+            return [self.boot(side, beside=True) for side in order]
+        booted = list(zip(order, self._rig.serve_together(launches), strict=True))
+        if all(computes_on_one_thread(launch) for launch in launches):
+            return side_by_side(lambda each: self._warm_up(*each), booted)
+        # A launch with a GPU may have experts on the CPU too, whose threads would stall the other side's.
+        return [self._warm_up(side, server) for side, server in booted]
+
+    def _warm_up(self, side: Side, server: Server) -> Stopwatch:
+        """Warms a server up, and notes in its side what it answers and what it is."""
+        watch = Stopwatch(server, self._work, self._cases, self._prompts)
+        settings = server.log.reading.settings
+        side.answer = side.answer or watch.answer
+        side.commit = (server.deployment.build or "").rpartition("-")[2]
+        side.kv_types = "/".join(settings[key] for key in ("type_k", "type_v") if key in settings)
+        return watch
+
+    def _time(self, watches: Sequence[Stopwatch], race: Race, boot_seconds: float, like: Sample | None = None) -> None:
+        """Sends each open request in as many rounds as the race wants, or as the sample `like` has."""
+        pinned = [watch.server.deployment for watch in watches] if self._one_core else []
+        # The deepest request goes first, as the warm-up has left its past in the slot.
+        requests = sorted(cast(list[SpeedCase], race.requests), key=lambda case: -case.depth)
+        with on_one_core(pinned), _disturbances(self._rig.session.hosts) as flags:
+            for request in requests:
+                start = time.monotonic()
+                rounds = 0
+                is_done = False
                 while not is_done:
                     for watch in boot_order(rounds, watches):
                         watch.time(request)
-                    rounds, seconds = rounds + 1, time.monotonic() - start
+                    rounds += 1
+                    seconds = time.monotonic() - start
                     if like:
                         is_done = rounds == len(like.rounds[request])
                     else:
-                        is_done = race.has_enough(request, rounds, _variance(watches, request), seconds, boots)
-                spent[request] += seconds
+                        is_done = race.has_enough(request, rounds, _variance(watches, request), seconds, boot_seconds)
+                self._seconds_spent[request] += seconds
         for watch in watches:
             watch.check()
-            watch.sample.flags |= flags | _degradation(watch.server.deployment.readings.values())
+            watch.sample.flags |= flags | _flags_in_logs(watch.server.deployment.readings.values())
 
 
 def _variance(watches: Sequence[Stopwatch], request: SpeedCase) -> float:
-    """Of a round's log ratio. A side that is alone stands for both."""
-    first, last = (watch.sample.rounds[request] for watch in (watches[0], watches[-1]))
+    """The variance of one round's log ratio. A side that is timed alone is taken to be as noisy as the other."""
+    first = watches[0].sample.rounds[request]
     if len(watches) > 1:
-        return typical(log_ratios(first, last))[1]
-    return 2 * typical(log_ratios([1.0] * len(first), first))[1]
+        _, variance = typical(log_ratios(first, watches[-1].sample.rounds[request]))
+        return variance
+    _, variance = typical(log_ratios([1.0] * len(first), first))
+    return 2 * variance
 
 
-def bench_once(rig: Rig, side: Side, work: Workload, cases: Sequence[SpeedCase]) -> Sample:
-    """llama-bench warms up by itself."""
-    launch, hosts = side.launch, rig.session.hosts
+def bench_once(rig: Rig, side: Side, launch: Launch, work: Workload, cases: Sequence[SpeedCase]) -> Sample:
+    """Runs llama-bench in the place of the launch's server, and returns its rates. The tool warms up by itself."""
+    hosts = rig.session.hosts
     lengths = sorted({case.tokens for case in cases if case.kind == "prefill"})
     generated = work.generated if any(case.kind == "decode" for case in cases) else 0
     abilities = hosts.programs.abilities(launch.server, bench.PROGRAM)
@@ -160,12 +184,16 @@ def bench_once(rig: Rig, side: Side, work: Workload, cases: Sequence[SpeedCase])
         words += bench.request(lengths, generated, sorted(set(work.depths)), work.repeats)
         with _disturbances(hosts) as flags:
             log = run_tool(deployment, bench.PROGRAM, words)
-        flags |= _degradation([log.reading, *deployment.readings.values()])
+        flags |= _flags_in_logs([log.reading, *deployment.readings.values()])
+
     timings = bench.timings_in(log.lines())
-    rates = {
-        SpeedCase("prefill" if t.prompt else "decode", t.prompt or t.generated, t.depth): [median(t.rates)]
-        for t in timings
-    }
+    rates: Rounds = {}
+    for timing in timings:
+        if timing.prompt:
+            case = SpeedCase("prefill", timing.prompt, timing.depth)
+        else:
+            case = SpeedCase("decode", timing.generated, timing.depth)
+        rates[case] = [median(timing.rates)]
     if len(timings) != len(cases) or rates.keys() != set(cases):
         message = f"llama-bench was asked for {len(cases)} results and gave {len(timings)}; see {log.path}"
         raise launch.fault(Finding(Cause.NOT_MEASURED, message, SERVER))
@@ -174,7 +202,7 @@ def bench_once(rig: Rig, side: Side, work: Workload, cases: Sequence[SpeedCase])
 
 @contextlib.contextmanager
 def _disturbances(hosts: Hosts) -> Iterator[set[str]]:
-    """The set is filled when the block ends."""
+    """Watches the GPUs during a block. When the block ends, the set gets the flags for what was seen."""
     flags: set[str] = set()
     hosts.sample()  # what came before is not this boot's
     window = hosts.telemetry.open()
@@ -183,9 +211,11 @@ def _disturbances(hosts: Hosts) -> Iterator[set[str]]:
         hosts.sample()
     finally:
         hosts.telemetry.close(window)
-    seen = {kind_of(name) for name, metric in window.metrics().items() if metric.value}
-    flags.update(flag for kind, flag in _FLAGGED_BY.items() if kind in seen)
+    for name, metric in window.metrics().items():
+        if metric.value and kind_of(name) in _FLAG_OF_METRIC:
+            flags.add(_FLAG_OF_METRIC[kind_of(name)])
 
 
-def _degradation(readings: Iterable[Reading]) -> set[str]:
-    return {DEGRADED for reading in readings if reading.lost_pipeline}
+def _flags_in_logs(readings: Iterable[Reading]) -> set[str]:
+    """A boot is degraded if it ran short of memory and gave up pipeline parallelism."""
+    return {DEGRADED} if any(reading.lost_pipeline for reading in readings) else set()

@@ -14,11 +14,16 @@ from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.rig import Rig
 
-_FOR_THE_KNOWN, _FOR_THE_UNKNOWN = 1.25, 2.0
-"""Times the memory that a side was seen to take; and that another took, where it has not been booted yet."""
-_PAUSE, _IDLE = 0.3, 0.2
-"""Seconds in which nothing is asked, and the share of a core that a side may use in them."""
-_OF_CROWDING = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY, Cause.PORT_IN_USE)
+_MARGIN_IF_MEASURED = 1.25
+"""A side needs this many times the memory that it was seen to take."""
+_MARGIN_IF_UNKNOWN = 2.0
+"""A side that has not been booted yet needs this many times what the first side took."""
+_IDLE_SECONDS = 0.3
+_IDLE_SHARE = 0.2
+"""The share of a core that a side may use while nothing is asked of it."""
+_IDLE_LOOKS = 2
+"""A side counts as busy only if it is at every look. At the first it may still be finishing its warm-up."""
+_CAUSES_OF_CROWDING = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY, Cause.PORT_IN_USE)
 
 
 class Crowded(Exception):
@@ -26,70 +31,89 @@ class Crowded(Exception):
 
 
 def why_apart(rig: Rig, launches: Sequence[Launch]) -> str | None:
-    """What rules it out before anything boots."""
-    floors = [rig.session.hosts.devices.floors(launch) for launch in launches]
-    if any(worker.attached for launch in launches for worker in launch.workers):
-        return "an attached worker serves one server at a time"
-    if any(wanted_port(process) for launch in launches for process in launch.owned):
-        return "the launch has a fixed port"
+    """Why these launches cannot be alive at once, as far as that is known before any boots. None if they may be."""
+    for launch in launches:
+        if any(worker.attached for worker in launch.workers):
+            return "an attached worker serves one server at a time"
+        if any(wanted_port(process) for process in launch.owned):
+            return "the launch has a fixed port"
     if len({launch.model for launch in launches}) > 1:
         return "two models could push each other out of the file cache"
+
+    floors = [rig.session.hosts.devices.floors(launch) for launch in launches]
     if not all(floors[0].values()) or any(each != floors[0] for each in floors):
         return "a floor is 0, or not the same for all"
-    bars = {kind_of(name) for launch in launches for name in rig.config.bars_of(launch.cell)}
-    if any(process.ceiling for process in rig.config.processes) or bars & TELEMETRY_UNITS.keys():
+
+    barred: set[str] = set()
+    for launch in launches:
+        barred.update(kind_of(name) for name in rig.config.bars_of(launch.cell))
+    if any(process.ceiling for process in rig.config.processes) or barred & TELEMETRY_UNITS.keys():
         return "the rig's ceilings and its bars on memory or power are meant for one launch"
     return None
 
 
-class Company:
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self._hosts = rig, rig.session.hosts
-        self._takes: dict[str, dict[str, int]] = {}
-        """Bytes by launch and device."""
-        self.is_proven = False
-        """The sides have been alive together, and left each other in peace."""
+class Neighbours:
+    """Learns whether launches fit in memory together, and whether they leave each other alone."""
 
-    def weigh(self, alone: Deployment) -> dict[str, int]:
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._hosts = rig.session.hosts
+        self._bytes_taken: dict[str, dict[str, int]] = {}
+        """The most that each launch was seen to take, by its key and then by device."""
+        self.is_proven = False
+        """The sides have been alive together without disturbing each other."""
+
+    def measure(self, alone: Deployment) -> dict[str, int]:
         """Notes what a deployment takes while no other is alive. Returns the bytes that are left above each floor."""
-        telemetry, takes = self._hosts.telemetry, self._takes.setdefault(alone.launch.key, {})
         self._hosts.sample()
+        telemetry = self._hosts.telemetry
+        taken = self._bytes_taken.setdefault(alone.launch.key, {})
         spare = {}
         for device, floor in self._hosts.devices.floors(alone.launch).items():
             free = telemetry.latest[device]["free"]
-            idle = max(telemetry.idle_free.get(device, 0), alone.free_at_start[device])
-            takes[device], spare[device] = max(takes.get(device, 0), idle - free), free - floor
+            free_when_idle = max(telemetry.idle_free.get(device, 0), alone.free_at_start[device])
+            taken[device] = max(taken.get(device, 0), free_when_idle - free)
+            spare[device] = free - floor
         return spare
 
     def has_room(self, first: Deployment, others: Sequence[Launch]) -> bool:
-        spare = self.weigh(first)
+        """Whether the other launches would fit above every floor beside `first`, which must be alive alone."""
+        for device, spare in self.measure(first).items():
+            if sum(self._bytes_needed(launch, device, first.launch) for launch in others) >= spare:
+                return False
+        return not _was_short_of_memory(first)
 
-        def need(launch: Launch, device: str) -> float:
-            known = self._takes.get(launch.key)
-            return _FOR_THE_KNOWN * known[device] if known else _FOR_THE_UNKNOWN * self._takes[first.launch.key][device]
+    def _bytes_needed(self, launch: Launch, device: str, first: Launch) -> float:
+        taken = self._bytes_taken.get(launch.key)
+        if taken:
+            return _MARGIN_IF_MEASURED * taken[device]
+        return _MARGIN_IF_UNKNOWN * self._bytes_taken[first.key][device]
 
-        fits = all(sum(need(launch, device) for launch in others) < room for device, room in spare.items())
-        return fits and not _is_cramped(first)
+    def require_no_interference(self, deployments: Sequence[Deployment]) -> None:
+        """Raises Crowded if a side booted smaller for lack of memory, or spins while idle.
 
-    def require_peace(self, deployments: Sequence[Deployment]) -> None:
-        """A build that spins while idle would slow the other side too, and so hide what it costs."""
-        for each in filter(_is_cramped, deployments):
-            raise Crowded(f"{each.launch} boots smaller beside another")
-        if not self.is_proven:
-            start, before = time.monotonic(), list(map(_cpu, deployments))
-            time.sleep(_PAUSE)
-            for each, seconds in zip(deployments, before, strict=True):
-                if _cpu(each) - seconds > _IDLE * (time.monotonic() - start):
-                    raise Crowded(f"{each.launch} keeps a core busy while idle")
-        self.is_proven = True
+        One that spins would slow the other side too, and so hide what it costs.
+        """
+        for deployment in deployments:
+            if _was_short_of_memory(deployment):
+                raise Crowded(f"{deployment.launch} boots smaller beside another")
+        if self.is_proven:
+            return
+        busy = list(deployments)
+        for _ in range(_IDLE_LOOKS):
+            busy = _busy_while_idle(busy)
+            if not busy:
+                self.is_proven = True
+                return
+        raise Crowded(f"{busy[0].launch} keeps a core busy while idle")
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Ends with all stopped."""
+        """A block in which several deployments are alive. It turns a lack of room into Crowded, and stops them all."""
         try:
             yield
         except RigFault as fault:
-            if fault.finding.cause not in _OF_CROWDING:
+            if fault.finding.cause not in _CAUSES_OF_CROWDING:
                 raise
             self._rig.session.expect_the_fault()
             raise Crowded(f"side by side they ended in {fault.finding.cause}") from None
@@ -97,9 +121,22 @@ class Company:
             self._rig.session.stop_live(self._rig.test)
 
 
-def _is_cramped(deployment: Deployment) -> bool:
+def _was_short_of_memory(deployment: Deployment) -> bool:
+    """Whether `--fit` shrank the launch, or the server gave up pipeline parallelism."""
     return any(reading.fitted or reading.lost_pipeline for reading in deployment.readings.values())
 
 
-def _cpu(deployment: Deployment) -> float:
+def _busy_while_idle(deployments: Sequence[Deployment]) -> list[Deployment]:
+    """Waits for a moment, and returns those that used the CPU in it."""
+    start = time.monotonic()
+    before = {deployment: _cpu_seconds(deployment) for deployment in deployments}
+    time.sleep(_IDLE_SECONDS)
+    busy = []
+    for deployment in deployments:
+        if _cpu_seconds(deployment) - before[deployment] > _IDLE_SHARE * (time.monotonic() - start):
+            busy.append(deployment)
+    return busy
+
+
+def _cpu_seconds(deployment: Deployment) -> float:
     return sum(process.usage()["cpu"] for process in deployment.processes.values())

@@ -1,19 +1,16 @@
-"""A finished speed comparison as a result: which verdicts stand, and its metrics and tables."""
+"""Turns a speed comparison's samples and ratios into verdicts, metrics and tables. Everything here is pure."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
 from pytest_rig.checks.common.greedy import difference
 from pytest_rig.checks.common.tools import untested_difference
-from pytest_rig.checks.parity.answers import variant_of
-from pytest_rig.checks.speed.pairs import DEGRADED, FOREIGN, THROTTLED, Side
-from pytest_rig.checks.speed.workload import Rounds, SpeedCase
-from pytest_rig.config.checks import Workload
+from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Rounds, Side, SpeedCase
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.stats.ratio import Ratio, Speed
@@ -30,7 +27,10 @@ measures(
 )
 
 Row = dict[str, Any]
+_PASSING = (Speed.FASTER, Speed.EQUIVALENT)
+_WORST_FIRST = (Speed.SLOWER, Speed.INCONCLUSIVE, Speed.FASTER, Speed.EQUIVALENT)
 _BAD_BOOT = 0.8
+"""A boot is bad if it has less than this share of the reference's speed in its pair."""
 
 
 @dataclass
@@ -39,90 +39,130 @@ class SpeedResult(Result):
     """By candidate, then by metric: `ratios["candidate"]["prefill 512"]`."""
 
 
+def track_name(side: Side, case: SpeedCase) -> str:
+    """The name under which a race follows one case of one candidate."""
+    return f"{side.name}: {case}"
+
+
 def sample_rows(sides: Sequence[Side], cases: Sequence[SpeedCase]) -> list[Row]:
-    rows: list[Row] = [
-        {"boot": sample.boot, "pair": pair, "variant": side.name, "metric": str(case)}
-        | {"server": _middle(sample.by_server, case), "client": _middle(sample.by_client, case)}
-        | {"rounds": len(sample.rounds[case]), "flags": ", ".join(sorted(sample.flags))}
-        for side in sides
-        for pair, sample in enumerate(side.samples, 1)
-        for case in cases
-        if case in sample.rounds
-    ]
+    """The table `samples`: a row for each case that each boot was timed on, in the order of the boots."""
+    rows: list[Row] = []
+    for side in sides:
+        for pair, sample in enumerate(side.samples, 1):
+            for case in cases:
+                if case not in sample.rounds:
+                    continue
+                row = {
+                    "boot": sample.boot,
+                    "pair": pair,
+                    "variant": side.name,
+                    "metric": str(case),
+                    "server": _median_if_timed(sample.by_server, case),
+                    "client": _median_if_timed(sample.by_client, case),
+                    "rounds": len(sample.rounds[case]),
+                    "flags": ", ".join(sorted(sample.flags)),
+                }
+                rows.append(row)
     return sorted(rows, key=lambda row: row["boot"])
 
 
-def _middle(rounds: Rounds, case: SpeedCase) -> float | None:
+def _median_if_timed(rounds: Rounds, case: SpeedCase) -> float | None:
     return median(rounds[case]) if case in rounds else None
 
 
 def conclude(
     result: SpeedResult,
     sides: Sequence[Side],
-    work: Workload,
     cases: Sequence[SpeedCase],
-    found: Mapping[str, Ratio],
+    ratios: Mapping[str, Ratio],
+    margin: float,
     limit: str,
 ) -> None:
-    """`limit` names the setting that allows no more pairs."""
+    """Fills in the result of a finished comparison. The first side is the reference.
+
+    `ratios` are by `track_name`, and `limit` names the setting that allowed no more pairs.
+    """
     reference, *candidates = sides
     rows = []
     for side in candidates:
-        doubts = dict(_doubts(reference, side))
-        ratios = result.ratios[side.name] = {}
+        result.ratios[side.name] = {}
+        suffix = f", {side.name}" if len(candidates) > 1 else ""
         for case in cases:
-            ratio = found[f"{side.name}: {case}"]
-            if doubt := doubts.get(ratio.verdict):
-                reason = f"it would be {ratio.verdict}, but {doubt}"
-                ratio = dataclasses.replace(ratio, verdict=Speed.INCONCLUSIVE, reason=reason)
-            ratios[str(case)] = ratio
-            result.notes += _bad_boots(reference, side, case, ratio)
-            rows.append(_ratio_row(reference, side, case, ratio, work.margin))
-            _measure(result, side, case, ratio, f", {side.name}" if len(candidates) > 1 else "")
+            ratio = _withhold_if_doubtful(ratios[track_name(side, case)], reference, side)
+            result.ratios[side.name][str(case)] = ratio
+            rows.append(_ratio_row(reference, side, case, ratio, margin))
+            _measure(result, side, case, ratio, suffix)
+            if ratio.verdict in _PASSING:
+                _note_bad_boots(result, reference, side, case)
     result.tables["ratios"] = rows
     if len(candidates) > 1:
         result.tables["variants"] = [_variant_row(side, cases, result.ratios.get(side.name, {})) for side in sides]
     result.measure("pairs", len(reference.samples))
-    result.measure("flagged_samples", sum(bool(sample.flags) for side in sides for sample in side.samples))
-    result.notes += _notes(sides)
-    _find(result, len(reference.samples), limit)
+    _report_flags(result, sides)
+    _add_findings(result, cases, len(reference.samples), limit)
 
 
-def _doubts(reference: Side, side: Side) -> Iterator[tuple[Speed, str]]:
-    """Verdicts that something other than the candidate's speed would explain, with that explanation."""
-    passing = (Speed.FASTER, Speed.EQUIVALENT)
-    if flags := _lopsided(reference, side, (THROTTLED, FOREIGN, DEGRADED)):
-        yield from ((verdict, f"{reference.name} alone was flagged: {flags}") for verdict in passing)
-    if flags := _lopsided(side, reference, (THROTTLED, FOREIGN)):  # a degraded boot is the candidate's own doing
-        yield Speed.SLOWER, f"{side.name} alone was flagged: {flags}"
-    if untested := untested_difference("llama-bench", reference.left_out, side.left_out):
-        yield from ((verdict, untested.message) for verdict in passing)
+def _withhold_if_doubtful(ratio: Ratio, reference: Side, side: Side) -> Ratio:
+    """The ratio, made inconclusive if something other than the candidate's speed would explain its verdict."""
+    doubt = None
+    if ratio.verdict in _PASSING:
+        doubt = _doubt_about_a_pass(reference, side)
+    elif ratio.verdict is Speed.SLOWER:
+        flags = _one_sided_flags(side, reference, {THROTTLED, FOREIGN})  # a degraded boot is the candidate's own doing
+        if flags:
+            doubt = f"{side.name} alone was flagged: {flags}"
+    if doubt is None:
+        return ratio
+    reason = f"it would be {ratio.verdict}, but {doubt}"
+    return dataclasses.replace(ratio, verdict=Speed.INCONCLUSIVE, reason=reason, settled=True)
 
-    variant = variant_of(side.launch)
-    if variant.exact and side.launch.model == reference.launch.model and reference.answer and side.answer:
+
+def _doubt_about_a_pass(reference: Side, side: Side) -> str | None:
+    """Why the candidate could look as fast as the reference without being so, or None."""
+    if side.answer_tolerance is not None and reference.answer and side.answer:
         differs = difference(reference.answer, side.answer)
-        if differs and (differs.gap is None or differs.gap > variant.tolerances.logprob):
-            why = f"{side.name} gives another answer, {differs}; if it is meant to, set `exact = false`"
-            yield from ((verdict, why) for verdict in passing)
+        if differs and (differs.gap is None or differs.gap > side.answer_tolerance):
+            return f"{side.name} gives another answer, {differs}; if it is meant to, set `exact = false`"
+    untested = untested_difference("llama-bench", reference.left_out, side.left_out)
+    if untested:
+        return untested.message
+    flags = _one_sided_flags(reference, side, {THROTTLED, FOREIGN, DEGRADED})
+    if flags:
+        return f"{reference.name} alone was flagged: {flags}"
+    return None
 
 
-def _lopsided(side: Side, other: Side, flags: Sequence[str]) -> str:
-    """The flags that only `side` has, in half the pairs or more. Fewer are outliers, which the interval bears."""
-    pairs = zip(side.samples, other.samples, strict=True)
-    alone = [only for mine, theirs in pairs if (only := (mine.flags - theirs.flags) & set(flags))]
-    return ", ".join(sorted(set().union(*alone))) if 2 * len(alone) >= len(side.samples) else ""
+def _one_sided_flags(side: Side, other: Side, among: set[str]) -> str:
+    """The flags that only `side` has, if that is so in half the pairs or more. The interval bears a few outliers."""
+    flags: set[str] = set()
+    pairs = 0
+    for own, others in zip(side.samples, other.samples, strict=True):
+        only_own = (own.flags - others.flags) & among
+        if only_own:
+            flags |= only_own
+            pairs += 1
+    return ", ".join(sorted(flags)) if 2 * pairs >= len(side.samples) else ""
 
 
-def _bad_boots(reference: Side, side: Side, case: SpeedCase, ratio: Ratio) -> Iterator[str]:
-    """Those that a pass has set aside. They may be the machine's doing, or a fault that strikes now and then."""
-    samples = zip(reference.samples, side.samples, strict=True)
-    pairs = [(old[case], new[case]) for old, new in samples if case in new.rounds]
-    count = sum(old < _BAD_BOOT * new if case.kind == "ttft" else new < _BAD_BOOT * old for old, new in pairs)
-    if count and ratio.verdict in (Speed.FASTER, Speed.EQUIVALENT):
-        yield f"{case} of {side.name} passes, but lost over a fifth in {count} of {len(pairs)} pairs"
+def _share_of_speed(case: SpeedCase, ratio: float) -> float:
+    """A ratio of candidate over reference, turned so that less than 1 is slower for a time too."""
+    return ratio if case.higher_is_better else 1 / ratio
 
 
-def _typical(side: Side, case: SpeedCase) -> float:
+def _note_bad_boots(result: Result, reference: Side, side: Side, case: SpeedCase) -> None:
+    """Notes the slow boots that a pass has set aside. They may be the machine's doing, or an occasional fault."""
+    pairs = 0
+    bad = 0
+    for old, new in zip(reference.samples, side.samples, strict=True):
+        if case in new.rounds:
+            pairs += 1
+            if _share_of_speed(case, new[case] / old[case]) < _BAD_BOOT:
+                bad += 1
+    if bad:
+        result.notes.append(f"{case} of {side.name} passes, but lost over a fifth in {bad} of {pairs} pairs")
+
+
+def _median_of_boots(side: Side, case: SpeedCase) -> float:
     return median(sample[case] for sample in side.samples if case in sample.rounds)
 
 
@@ -130,55 +170,100 @@ def _ratio_row(reference: Side, side: Side, case: SpeedCase, ratio: Ratio, margi
     return {
         "metric": str(case),
         "variant": side.name,
-        **{key: getattr(ratio, key) for key in ("ratio", "low", "high", "verdict", "pairs")},
+        "ratio": ratio.ratio,
+        "low": ratio.low,
+        "high": ratio.high,
+        "verdict": ratio.verdict,
+        "pairs": ratio.pairs,
         "margin": margin,
         "more_boots": ratio.more_boots,
-        "reference": _typical(reference, case),
-        "value": _typical(side, case),
+        "reference": _median_of_boots(reference, case),
+        "value": _median_of_boots(side, case),
         "unit": "s" if case.kind == "ttft" else "t/s",
     }
 
 
 def _variant_row(side: Side, cases: Sequence[SpeedCase], ratios: dict[str, Ratio]) -> Row:
-    """The rates are those of the first prefill and the first decode; the verdict is the worst of all."""
-    row: Row = {"variant": side.name, "commit": side.commit, "kv": side.kv}
+    """A side's row of the table `variants`: its first prefill, its first decode and its worst verdict.
+
+    The reference has no `ratios`.
+    """
+    row: Row = {"variant": side.name, "commit": side.commit, "kv": side.kv_types}
     for kind, column in (("prefill", "pp"), ("decode", "tg")):
-        if case := next((case for case in cases if case.kind == kind), None):
-            row[f"{column}/s"] = round(_typical(side, case), 2)
-            ratio = ratios[str(case)].ratio if ratios else 1.0
-            row[f"{column} ratio"] = ratio and round(ratio, 3)
-    verdicts = {ratio.verdict for ratio in ratios.values()}
-    worst_first = (Speed.SLOWER, Speed.INCONCLUSIVE, Speed.FASTER, Speed.EQUIVALENT)
-    return row | {"verdict": next((verdict for verdict in worst_first if verdict in verdicts), "reference")}
+        of_this_kind = [case for case in cases if case.kind == kind]
+        if not of_this_kind:
+            continue
+        case = of_this_kind[0]
+        ratio = ratios[str(case)].ratio if ratios else 1.0
+        row[f"{column}/s"] = round(_median_of_boots(side, case), 2)
+        row[f"{column} ratio"] = None if ratio is None else round(ratio, 3)
+    verdicts = [ratio.verdict for ratio in ratios.values()]
+    row["verdict"] = min(verdicts, key=_WORST_FIRST.index) if verdicts else "reference"
+    return row
 
 
 def _measure(result: Result, side: Side, case: SpeedCase, ratio: Ratio, suffix: str) -> None:
-    for name, value in (("speed_ratio", ratio.ratio), ("speed_ratio_low", ratio.low), ("speed_ratio_high", ratio.high)):
-        result.measure(name, value, of=f"{case}{suffix}")
+    """Adds a case's ratio, and the candidate's own rate or time. `suffix` tells several candidates apart."""
+    result.measure("speed_ratio", ratio.ratio, of=f"{case}{suffix}")
+    result.measure("speed_ratio_low", ratio.low, of=f"{case}{suffix}")
+    result.measure("speed_ratio_high", ratio.high, of=f"{case}{suffix}")
     name = "ttft" if case.kind == "ttft" else f"{case.kind}_rate"
-    result.measure(name, _typical(side, case) or None, of=f"{case.size}{suffix}")
+    # A value of 0 means that the clock could not tell, which must leave no metric.
+    result.measure(name, _median_of_boots(side, case) or None, of=f"{case.size}{suffix}")
     if case.kind != "ttft" and case in side.samples[0].by_client:
-        by_client = median(median(sample.by_client[case]) for sample in side.samples if case in sample.by_client)
-        result.measure(f"client_{name}", by_client or None, of=f"{case.size}{suffix}")
+        by_client = [median(sample.by_client[case]) for sample in side.samples if case in sample.by_client]
+        result.measure(f"client_{name}", median(by_client) or None, of=f"{case.size}{suffix}")
 
 
-def _notes(sides: Sequence[Side]) -> Iterator[str]:
+def _report_flags(result: Result, sides: Sequence[Side]) -> None:
+    """Counts and notes the flagged samples, and notes the launch's flags that llama-bench did not get."""
+    flagged = 0
+    left_out = []
     for side in sides:
-        for flag in sorted({flag for sample in side.samples for flag in sample.flags}):
-            count = sum(flag in sample.flags for sample in side.samples)
-            yield f"flagged in {count} of {len(side.samples)} boots of {side.name}: {flag}"
-    if left_out := dict.fromkeys(flag.spelling for side in sides for flag in side.left_out):
-        yield f"llama-bench ran without {', '.join(left_out)}"
+        flags = []
+        for sample in side.samples:
+            flags += sorted(sample.flags)
+            flagged += bool(sample.flags)
+        for flag in sorted(set(flags)):
+            result.notes.append(f"flagged in {flags.count(flag)} of {len(side.samples)} boots of {side.name}: {flag}")
+        left_out += [option.spelling for option in side.left_out]
+    result.measure("flagged_samples", flagged)
+    if left_out:
+        result.notes.append(f"llama-bench ran without {', '.join(dict.fromkeys(left_out))}")
 
 
-def _find(result: SpeedResult, pairs: int, limit: str) -> None:
-    ratios = [(name, case, ratio) for name, of in result.ratios.items() for case, ratio in of.items()]
-    for name, case, ratio in ratios:
-        if ratio.verdict is Speed.SLOWER:
-            result.find(Cause.SLOWER, f"{case} of {name} is {ratio}")
-    undecided = [(name, case, ratio) for name, case, ratio in ratios if ratio.verdict is Speed.INCONCLUSIVE]
-    if undecided and not result.findings:
-        message = f"{len(undecided)} of {len(ratios)} ratios are undecided after {pairs} pair(s) of boots"
-        if more := max(ratio.more_boots or 0 for *_, ratio in undecided):
-            message += f"; about {more} more boots would decide them (raise {limit})"
-        result.find(None, message, lines=[f"{case} of {name} is {ratio}" for name, case, ratio in undecided])
+def _add_findings(result: SpeedResult, cases: Sequence[SpeedCase], pairs: int, limit: str) -> None:
+    """Fails each ratio that is slower. With none, any undecided ratios together make the result inconclusive."""
+    slower = []
+    undecided = {}
+    for name, ratios in result.ratios.items():
+        for case in cases:
+            ratio = ratios[str(case)]
+            if ratio.verdict is Speed.SLOWER:
+                slower.append((name, case, ratio))
+            elif ratio.verdict is Speed.INCONCLUSIVE:
+                undecided[f"{case} of {name}"] = ratio
+
+    for name, case, ratio in slower:
+        assert ratio.ratio is not None  # a verdict always has its figures
+        key = f"speed[{case}]" if len(result.ratios) == 1 else f"speed[{case}, {name}]"
+        loss = 1 - _share_of_speed(case, ratio.ratio)
+        # The first loss ends a comparison, and leaves the other metrics open.
+        result.find(Cause.SLOWER, f"{case} of {name} is {ratio}", key=key, size=loss, cut_short=bool(undecided))
+
+    if undecided and not slower:
+        total = len(cases) * len(result.ratios)
+        message = f"{len(undecided)} of {total} ratios are undecided after {pairs} pair(s) of boots"
+        message += _advice(list(undecided.values()), limit)
+        lines = [f"{metric} is {ratio}" for metric, ratio in undecided.items()]
+        result.find(None, message, lines=lines, key="speed-undecided", size=len(undecided))
+
+
+def _advice(undecided: Sequence[Ratio], limit: str) -> str:
+    """What would decide these ratios, as the end of a sentence. More boots are advised only where they would."""
+    if any(ratio.settled for ratio in undecided):
+        return "; more boots alone would not decide them, for the reasons below"
+    forecasts = [ratio.more_boots for ratio in undecided if ratio.more_boots]
+    if len(forecasts) < len(undecided):
+        return f"; they need more boots (raise {limit})"
+    return f"; about {max(forecasts)} more boots would decide them (raise {limit})"

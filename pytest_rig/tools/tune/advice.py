@@ -14,46 +14,70 @@ from pytest_rig.plan.commands import Command, at_home, model_flags, wanted_port,
 from pytest_rig.plan.launch import Launch
 from pytest_rig.tools.tune.change import Change
 
-_SERVER_PORT, _FIRST_WORKER_PORT = 8080, 50052
+_SERVER_PORT = 8080
+_FIRST_WORKER_PORT = 50052
+
+TablePath = tuple[str, ...]
+"""Of a table in rigs.toml, below its rig: `("variants", "candidate")`."""
 
 
 def toml_lines(hosts: Hosts, launch: Launch, change: Change) -> str:
-    """Whole values, each for the last table that sets one of its flags: an earlier one would be overridden."""
-    rig, tables = launch.rig, dict[tuple[str, ...], dict[str, object]]()
-    later: list[tuple[tuple[str, str], Layer | None]] = [
-        (("variants", launch.variant), rig.variants.get(launch.variant))
-    ]
-    later += [(("cells", launch.cell), rig.cells[launch.cell])] if launch.cell else []
+    """The lines to replace in rigs.toml, each under its table's header. A line has the key's whole new value."""
+    tables: dict[TablePath, dict[str, object]] = {}
     for key, flags in (("args", change.flags), ("worker_args", change.worker_flags)):
-        if not flags.items:
-            continue
-        path: tuple[str, ...] = ()
-        words = getattr(rig, key)
-        own = [word for process in (rig.workers if flags.worker else [rig.server]) for word in process.args]
-        if _sets(own, flags):
-            path, words = (later[0][0], getattr(later[0][1], key, ())) if flags.worker else (("server",), tuple(own))
-        for place, layer in later:
-            said = [word for edits in (layer.edits if layer else ()) for word in (*getattr(edits, key), *edits.unset)]
-            if place[0] == "cells" or _sets(said, flags):
-                path, words = place, getattr(layer, key)
-        whole = _parsed(words, flags.worker).then(flags).argv[1:]
-        pairs = zip(whole, hosts.secrets.masked_argv(whole), strict=True)
-        merged = [word if re.fullmatch(r"\$\{\w+\}", word) else masked for word, masked in pairs]
-        is_plain = all(re.fullmatch(r"""[^\s'"]+""", word) for word in merged)
-        tables.setdefault(path, {})[key] = " ".join(merged) if is_plain else merged
-    return "\n".join(
-        f"[{'.'.join(tomlkit.key(name).as_string() for name in ('rigs', rig.name, *path))}]\n{tomlkit.dumps(table)}"
-        for path, table in tables.items()
-    )
+        if flags.items:
+            path, words = _deciding_table(launch, key, flags)
+            tables.setdefault(path, {})[key] = _toml_value(hosts, _parsed(words, flags.worker).then(flags).argv[1:])
+    blocks = []
+    for path, table in tables.items():
+        header = ".".join(tomlkit.key(name).as_string() for name in ("rigs", launch.rig.name, *path))
+        blocks.append(f"[{header}]\n{tomlkit.dumps(table)}")
+    return "\n".join(blocks)
+
+
+def _deciding_table(launch: Launch, key: str, flags: Flags) -> tuple[TablePath, Sequence[str]]:
+    """The table in which these flags must be set so that no later one overrides them, and its words for `key`.
+
+    Later tables win: the rig, then a process's own table, then the variant, and last the cell.
+    """
+    rig = launch.rig
+    if launch.cell:
+        return ("cells", launch.cell), getattr(rig.cells[launch.cell], key)
+    variant = rig.variants.get(launch.variant)
+    # A worker's own table cannot be named for all the workers, so the variant overrides it instead.
+    is_set_by_a_worker = flags.worker and any(_sets_one_of(worker.args, flags) for worker in rig.workers)
+    if is_set_by_a_worker or (variant and _layer_sets_one_of(variant, key, flags)):
+        return ("variants", launch.variant), getattr(variant, key, ())
+    if not flags.worker and _sets_one_of(rig.server.args, flags):
+        return ("server",), rig.server.args
+    return (), getattr(rig, key)
+
+
+def _toml_value(hosts: Hosts, words: Sequence[str]) -> str | list[str]:
+    """The words with their secrets masked: as one string, or as a list if one has a space or a quote."""
+    shown = []
+    for word, masked in zip(words, hosts.secrets.masked_argv(words), strict=True):
+        is_variable = re.fullmatch(r"\$\{\w+\}", word)  # which gives no secret away
+        shown.append(word if is_variable else masked)
+    is_plain = all(re.fullmatch(r"""[^\s'"]+""", word) for word in shown)
+    return " ".join(shown) if is_plain else shown
 
 
 def _parsed(words: Sequence[str], worker: bool) -> Flags:
-    """As rigs.toml has them, where the first word may be a `${VARIABLE}`. The first word that comes out is ours."""
+    """Words of rigs.toml as flags. The first may be a `${VARIABLE}`, so a made-up flag is put in front of them."""
     return Flags.parse(["--first", *words], worker=worker)
 
 
-def _sets(words: Sequence[str], flags: Flags) -> bool:
+def _sets_one_of(words: Sequence[str], flags: Flags) -> bool:
     return any(flag.spelling in _parsed(words, flags.worker) for flag in flags)
+
+
+def _layer_sets_one_of(layer: Layer, key: str, flags: Flags) -> bool:
+    """Whether a table, or one that it extends, sets or unsets one of the flags."""
+    words: list[str] = []
+    for edits in layer.edits:
+        words += [*getattr(edits, key), *edits.unset]
+    return _sets_one_of(words, flags)
 
 
 def command_lines(hosts: Hosts, launch: Launch) -> list[str]:

@@ -1,84 +1,115 @@
-"""Boots a changed launch and keeps what it showed, on disk, so that a search that goes on repeats none."""
+"""Boots a changed launch and keeps what it showed. A launch that fails is a result, and does not end the search."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import math
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_rig.config.rig import SERVER
 from pytest_rig.config.units import MIB, show_size
-from pytest_rig.core.outcomes import Cause, InputError, RequestFailed, RigFault
-from pytest_rig.hosts.log import Appender
+from pytest_rig.core.outcomes import Cause, Finding, InputError, NotApplicable, RequestFailed, RigFault, unfit
 from pytest_rig.judge.bars import rule
-from pytest_rig.plan.launch import Launch, Request, fingerprint
-from pytest_rig.report.files import json_lines
+from pytest_rig.plan.launch import Launch, Request
 from pytest_rig.runtime.ceilings import memory_result
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 from pytest_rig.tools.tune.change import Change
-from pytest_rig.tools.tune.room import Scale
+from pytest_rig.tools.tune.ledger import (
+    ANSWERS,
+    FILL,
+    TIME,
+    Ledger,
+    Trial,
+    are_unchanged,
+    files_fingerprint,
+    is_build_identifiable,
+    loaded_files,
+)
+from pytest_rig.tools.tune.room import MemoryMeter
 from pytest_rig.tools.tune.work import Mix, Rates, fill
 
-FILL, TIME, ANSWERS = "fill", "time", "answers"
-_NO_DATA = (
-    *(Cause.HOST_LOST, Cause.FLOOR_UNMEASURABLE, Cause.RIG_BUSY, Cause.PORT_IN_USE),
-    *(Cause.RIG_UNFIT, Cause.WRONG_BUILD, Cause.HARNESS_ERROR),
+_ENDS_THE_SEARCH = (
+    Cause.HOST_LOST,
+    Cause.FLOOR_UNMEASURABLE,
+    Cause.RIG_BUSY,
+    Cause.PORT_IN_USE,
+    Cause.RIG_UNFIT,
+    Cause.WRONG_BUILD,
+    Cause.HARNESS_ERROR,
 )
-"""These say nothing about the flags, and end the search."""
-
-
-@dataclass
-class Trial:
-    """Memory is in MiB, by device."""
-
-    kind: str
-    change: Change
-    label: str = ""
-    """Tells one sample of a launch from another."""
-    boots: int = 0
-    seconds: float = 0.0
-    failure: str | None = None
-    """Its cause."""
-    message: str = ""
-    logs: str = ""
-    prefill_rate: float | None = None
-    decode_rate: float | None = None
-    takes: dict[str, float] = field(default_factory=dict)
-    least_free: dict[str, float] = field(default_factory=dict)
-    kv_mib: float = 0.0
-    compute_mib: float = 0.0
-    host_cache_mib: float = 0.0
-    devices: int = 0
-    trained: int = 0
-    """The context that the model is trained for, as this launch stretches it."""
-    build: str = ""
+"""These causes say nothing about the flags."""
+_ALWAYS_THE_SAME = (Cause.BAD_ARGUMENT, Cause.BAD_MODEL, Cause.UNSUPPORTED, Cause.CONTEXT_OVERFLOW)
+"""No disturbance ends a boot with one of these, so a repeat would tell nothing."""
 
 
 class Trials:
+    """Runs the trials of one search, each only once, and goes on from those that the ledger still has."""
+
     def __init__(self, rig: Rig, request: Request, ledger: Path, headroom: float, budget: float = math.inf) -> None:
-        self.rig, self._request, self._end = rig, request, time.monotonic() + budget
+        """`headroom` is in MiB, and `budget` in seconds."""
+        self.rig = rig
+        self._request = request
+        self._end = time.monotonic() + budget
         self.today = rig.resolve(request)
         self.reference: Change | None = None
         """What others are timed against. Its failure ends the search, and is not kept: the next may go better."""
-        self.scale = Scale(rig.session.hosts, self.today, headroom)
-        for name in (name for name, room in self.scale.room.items() if room <= 0):
-            free, floor = (show_size(each[name] * MIB) for each in (self.scale.idle, self.scale.floors))
-            raise InputError(f"{name} has {free} free and a floor of {floor}: with --headroom, that leaves no room")
-        self.all: list[Trial] = []
-        for row in json_lines(ledger if ledger.exists() else None):
-            with contextlib.suppress(TypeError, KeyError):  # another version's
-                self.all.append(Trial(**{**row, "change": Change(*map(tuple, row["change"].values()))}))
+        self.memory = MemoryMeter(rig.session.hosts, self.today, headroom)
+        for device, room in self.memory.room.items():
+            if room <= 0:
+                free = show_size(self.memory.idle[device] * MIB)
+                floor = show_size(self.memory.floors[device] * MIB)
+                problem = f"{device} has {free} free and a floor of {floor}"
+                raise InputError(f"{problem}: with --headroom, that leaves no room")
+
+        self._fingerprints: dict[Change, str] = {}
+        """Of each launch's files, as this search first met them."""
+        self._ledger = Ledger(ledger)
+        self.all = self._resume()
+        """In their order, those that were repeated too."""
         self.resumed = self.boots
-        self._ledger = Appender(ledger)
-        if self.all:
-            rig.test.say(f"going on from {self.resumed} earlier boots; --fresh starts over")
+
+    def _resume(self) -> list[Trial]:
+        """The ledger's trials that still stand: those whose every file is unchanged."""
+        # A check of the answers also rests on the rig's bars and text, and on llama-perplexity. It is made anew.
+        earlier = [trial for trial in self._ledger.read() if trial.kind != ANSWERS]
+        say = self.rig.test.say
+        if earlier and not is_build_identifiable(self.rig.session, self.today):
+            say("starting over: a wrapper script hides whether the build is still that of the earlier boots")
+            return []
+        kept = [trial for trial in earlier if self._still_stands(trial)]
+        if len(kept) < len(earlier):
+            say(f"{len(earlier) - len(kept)} earlier trial(s) no longer count: the build or a model has changed")
+        if kept:
+            say(f"going on from {sum(trial.boots for trial in kept)} earlier boots; --fresh starts over")
+        return kept
+
+    def _still_stands(self, trial: Trial) -> bool:
+        try:
+            files = self._fingerprint(trial.change)
+        except (InputError, NotApplicable):  # its launch is no longer possible
+            return False
+        return trial.files == files and are_unchanged(self.rig.session, trial.loaded)
+
+    def _fingerprint(self, change: Change) -> str:
+        """The fingerprint of a launch's files. Raises if that has changed during this search."""
+        now = files_fingerprint(self.rig.session, self.plan(change))
+        if self._fingerprints.setdefault(change, now) != now:
+            problem = f"the build, the model or another file of {change} has changed during the search"
+            raise unfit(Cause.WRONG_BUILD, problem, fix="run the same command again")
+        return now
+
+    def require_unchanged_files(self) -> None:
+        """Raises if a file that the trials rest on has changed. For the end of the search, before its answer."""
+        for change in list(self._fingerprints):
+            self._fingerprint(change)
+        findings = self.rig.session.provenance.look_again()
+        if findings:
+            raise RigFault(*findings)
 
     @property
     def boots(self) -> int:
@@ -89,102 +120,154 @@ class Trials:
         return self._end - time.monotonic()
 
     @property
+    def current(self) -> list[Trial]:
+        """All the trials but those that a repeat has replaced."""
+        repeated = {trial.key for trial in self.all if trial.is_repeat}
+        return [trial for trial in self.all if trial.is_repeat or trial.key not in repeated]
+
+    @property
     def fills(self) -> list[Trial]:
-        return [trial for trial in self.all if trial.kind == FILL]
+        return [trial for trial in self.current if trial.kind == FILL]
 
     def plan(self, change: Change) -> Launch:
-        own = Request.of(args=change.args, worker_args=change.worker_args).overrides if change != Change() else ()
-        return self.rig.resolve(dataclasses.replace(self._request, overrides=own))
+        """Today's launch with a change on top."""
+        if change == Change():
+            return self.today
+        overrides = Request.of(args=change.args, worker_args=change.worker_args).overrides
+        return self.rig.resolve(dataclasses.replace(self._request, overrides=overrides))
 
     def spare(self, trial: Trial) -> dict[str, float]:
-        """Beyond floor and headroom."""
-        return {name: room - trial.takes[name] for name, room in self.scale.room.items() if name in trial.takes}
+        """The MiB that a trial left on each device, beyond floor and headroom."""
+        return {name: room - trial.takes[name] for name, room in self.memory.room.items() if name in trial.takes}
 
     def fits(self, trial: Trial) -> bool:
+        """Whether it succeeded, and kept the headroom on every device."""
         return not trial.failure and all(spare >= 0 for spare in self.spare(trial).values())
 
     def outcome(self, trial: Trial) -> str:
-        return trial.failure or ("ok" if self.fits(trial) else "no headroom")
+        if trial.failure:
+            return trial.failure
+        return "ok" if self.fits(trial) else "no headroom"
 
-    def fill(self, change: Change) -> Trial:
-        return self.once(FILL, change, lambda trial: self._boot(trial, fill))
+    def may_be_a_disturbance(self, trial: Trial) -> bool:
+        """Whether it did not fit, for a reason that another program could have caused, and is not yet confirmed."""
+        return not self.fits(trial) and not trial.is_repeat and trial.failure not in _ALWAYS_THE_SAME
 
-    def time(self, change: Change, mix: Mix, label: str) -> Trial:
-        """Samples with the same label get the same prompts."""
+    def fill(self, change: Change, *, repeat: bool = False) -> Trial:
+        """Boots a launch and fills every slot."""
+        return self.once(FILL, change, lambda trial: self._boot(trial, fill), repeat=repeat)
+
+    def time(self, change: Change, mix: Mix, label: str, *, repeat: bool = False) -> Trial:
+        """Boots a launch and times the mix on it. Samples with the same label get the same prompts."""
         seed = zlib.crc32(label.encode())
-        return self.once(TIME, change, lambda trial: self._boot(trial, lambda server: mix.time(server, seed)), label)
 
-    def once(self, kind: str, change: Change, run: Callable[[Trial], None], label: str = "") -> Trial:
-        for known in self.all:
-            if (known.kind, known.change, known.label) == (kind, change, label):
+        def run(trial: Trial) -> None:
+            self._boot(trial, lambda server: mix.time(server, seed))
+
+        return self.once(TIME, change, run, label, repeat=repeat)
+
+    def once(
+        self, kind: str, change: Change, run: Callable[[Trial], None], label: str = "", *, repeat: bool = False
+    ) -> Trial:
+        """Returns the trial if it is known, and else has `run` fill it in. `repeat` asks for a second one."""
+        trial = Trial(kind, change, label, is_repeat=repeat)
+        for known in self.current:
+            if known.key == trial.key and (known.is_repeat or not repeat):
                 return known
-        trial, say = Trial(kind, change, label), self.rig.test.say
-        say(f"boot {self.boots + 1}: {change} ({label.partition(' for ')[0] or kind})")
-        with self._as_data(trial):
+
+        self._fingerprint(Change())
+        trial.files = self._fingerprint(change)
+        work = label.partition(" for ")[0] or kind
+        if repeat:
+            work += ", again to confirm"
+        self.rig.test.say(f"boot {self.boots + 1}: {change} ({work})")
+        with self._recording(trial):
             run(trial)
+        self._fingerprint(change)  # a file that changed under the trial may be why it failed
         self.all.append(trial)
         if not (trial.failure and change == self.reference):
-            self._ledger.write("\n" + json.dumps(dataclasses.asdict(trial)))  # the last line may have been cut off
-        figures = [f"{name} {mib:.0f} MiB" for name, mib in trial.takes.items()]
-        rates = {"prefill": trial.prefill_rate, "decode": trial.decode_rate}
-        figures += [f"{name} {rate:.1f} t/s" for name, rate in rates.items() if rate]
-        say(f"  {self.outcome(trial)}: {trial.message or ', '.join(figures)}")
+            self._ledger.add(trial)
+        self.rig.test.say(f"  {self.outcome(trial)}: {trial.message or _figures(trial)}")
         return trial
 
     @contextlib.contextmanager
-    def _as_data(self, trial: Trial) -> Iterator[None]:
-        session, test = self.rig.session, self.rig.test
-        start, earlier, finding = time.monotonic(), len(session.boots), None
+    def _recording(self, trial: Trial) -> Iterator[None]:
+        """Notes in the trial the block's boots, its time and the fault that ended it. Stops what it has booted."""
+        session = self.rig.session
+        test = self.rig.test
+        start = time.monotonic()
+        earlier_boots = len(session.boots)
+        finding: Finding | None
         try:
             yield
             session.stop_live(test)
-            finding = next(iter(test.faults), None)
+            finding = test.faults[0] if test.faults else None
         except RigFault as fault:
-            finding, began = fault.finding, session.boots[earlier:]
-            if finding.cause in _NO_DATA or (began and not began[-1].free_at_start):  # under its floor when idle
+            finding = fault.finding
+            began = session.boots[earlier_boots:]
+            was_under_floor_when_idle = bool(began) and not began[-1].free_at_start
+            if finding.cause in _ENDS_THE_SEARCH or was_under_floor_when_idle:
                 raise
             session.expect_the_fault()
             session.stop_live()
         test.deployments.clear()
         test.results.clear()
-        loaded = [each for each in session.boots[earlier:] if any(one.process == SERVER for one in each.commands)]
-        trial.boots, trial.seconds = len(loaded), round(time.monotonic() - start, 1)
-        trial.logs = str(loaded[-1].folder) if loaded else ""
+
+        trial.seconds = round(time.monotonic() - start, 1)
+        for deployment in session.boots[earlier_boots:]:
+            if any(command.process == SERVER for command in deployment.commands):
+                trial.boots += 1
+                trial.logs = str(deployment.folder)
+                trial.loaded += loaded_files(deployment)
         if finding:
-            trial.failure, trial.message = finding.cause or "not-shown", session.hosts.secrets.hide(finding.message)
-            self.scale.settle()
+            trial.failure = finding.cause or "not-shown"
+            trial.message = session.hosts.secrets.hide(finding.message)
+            self.memory.settle()
 
     def _boot(self, trial: Trial, work: Callable[[Server], Rates]) -> None:
-        session, hosts = self.rig.session, self.rig.session.hosts
+        """Boots the trial's launch, gives it the work, and notes its rates and the memory that it took."""
+        session = self.rig.session
+        hosts = session.hosts
         window = hosts.telemetry.open()
         try:
             server = self.rig.serve(self.plan(trial.change), fresh=True)
             deployment = server.deployment
-            self._note_build(trial, server)
-            peaks = {name: process.usage()["peak"] for name, process in deployment.processes.items()}
+            _note_sizes(trial, server)
+            peaks_at_boot = {name: process.usage()["peak"] for name, process in deployment.processes.items()}
             trial.prefill_rate, trial.decode_rate = work(server)
-            holdings = self.scale.holdings(deployment, peaks)
+            host_use = self.memory.use_of_hosts(deployment, peaks_at_boot)
         finally:
             hosts.telemetry.close(window)
-        reading = server.log.reading
-        if trial.kind == FILL and reading.lost_pipeline:
-            raise RigFault.of(Cause.OUT_OF_MEMORY, "the server had to give up pipeline parallelism", SERVER)
-        if over := rule(memory_result(hosts, window, self.rig.test), {}, {})[1]:
-            raise RigFault(*over)
-        trial.host_cache_mib = reading.host_cache_mib or 0.0
-        trial.least_free = {name: min(free for _, free in window.traces[name].points) for name in self.scale.floors}
-        at_the_end = {name: each["free"] / MIB for name, each in hosts.telemetry.latest.items()}
-        session.stop_live(self.rig.test)
-        before = {name: free / MIB for name, free in deployment.free_at_start.items()}
-        trial.takes = self.scale.taken(before, trial.least_free, at_the_end, holdings)
 
-    def _note_build(self, trial: Trial, server: Server) -> None:
-        deployment, buffers = server.deployment, server.placement.values()
-        code = {name: identity.code for name, identity in deployment.identities.items()}
-        trial.build = fingerprint([code, deployment.inputs[:1]])
-        if any(each.build not in ("", trial.build) for each in self.all):
-            raise InputError("the build or the model has changed since the earlier boots; give --fresh to start over")
-        trial.kv_mib, trial.compute_mib = sum(b.kv_mib for b in buffers), sum(b.compute_mib for b in buffers)
-        trial.devices = len(server.log.reading.devices)
-        with contextlib.suppress(RequestFailed, LookupError, TypeError):
-            trial.trained = int(server.call("/v1/models")["data"][0]["meta"]["n_ctx_train"])
+        log = server.log.reading
+        if trial.kind == FILL and log.lost_pipeline:
+            raise RigFault.of(Cause.OUT_OF_MEMORY, "the server had to give up pipeline parallelism", SERVER)
+        _, over_ceilings = rule(memory_result(hosts, window, self.rig.test), {}, {})
+        if over_ceilings:
+            raise RigFault(*over_ceilings)
+
+        trial.host_cache_mib = log.host_cache_mib or 0.0
+        for device in self.memory.floors:
+            trial.least_free[device] = min(free for _, free in window.traces[device].points)
+        free_at_end = {device: reading["free"] / MIB for device, reading in hosts.telemetry.latest.items()}
+        session.stop_live(self.rig.test)
+        free_before = {device: free / MIB for device, free in deployment.free_at_start.items()}
+        trial.takes = self.memory.taken(free_before, trial.least_free, free_at_end, host_use)
+
+
+def _note_sizes(trial: Trial, server: Server) -> None:
+    """Notes what a server that has booted says of its buffers, its devices and its model."""
+    trial.kv_mib = sum(buffers.kv_mib for buffers in server.placement.values())
+    trial.compute_mib = sum(buffers.compute_mib for buffers in server.placement.values())
+    trial.devices = len(server.log.reading.devices)
+    with contextlib.suppress(RequestFailed, LookupError, TypeError):  # not every build tells
+        trial.trained = int(server.call("/v1/models")["data"][0]["meta"]["n_ctx_train"])
+
+
+def _figures(trial: Trial) -> str:
+    figures = [f"{device} {mib:.0f} MiB" for device, mib in trial.takes.items()]
+    if trial.prefill_rate:
+        figures.append(f"prefill {trial.prefill_rate:.1f} t/s")
+    if trial.decode_rate:
+        figures.append(f"decode {trial.decode_rate:.1f} t/s")
+    return ", ".join(figures)

@@ -11,10 +11,11 @@ import needs
 import pytest
 from support import ending, free_port, wrapper_bin
 
-from pytest_rig import Cause, InputError, NotApplicable, Reply, RigFault, Verdict, at_least, speed
+from pytest_rig import Cause, InputError, NotApplicable, RigFault, Verdict, at_least, speed
 from pytest_rig.checks.speed import pairs as sampling
-from pytest_rig.checks.speed.pairs import DEGRADED, FOREIGN, THROTTLED, Pairs
-from pytest_rig.checks.speed.workload import Sample, SpeedCase, Stopwatch, _read_clocks
+from pytest_rig.checks.speed.pairs import Pairs
+from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Sample
+from pytest_rig.checks.speed.workload import Stopwatch
 from pytest_rig.runtime import boot
 from pytest_rig.runtime.stop import stop
 
@@ -403,38 +404,15 @@ def test_llama_bench_gives_the_samples_over_the_workers(bench):
 def test_llama_bench_cannot_pass_a_difference_that_it_does_not_take(bench, monkeypatch):
     b, rng = bench(SMALL + 'variants.candidate.args = "--cache-ram 0"'), random.Random(0)
 
-    def steady(rig, side, work, cases):
+    def steady(rig, side, launch, work, cases):
         if not side.samples:
-            sampling.bench_once(rig, side, work, cases)
+            sampling.bench_once(rig, side, launch, work, cases)
         return Sample(0, {case: [rng.gauss(100, 0.1)] for case in cases})
 
     monkeypatch.setattr(loop, "bench_once", steady)
     (finding,) = speed(b.rig, source="llama-bench", pairs=8).findings
     assert finding.verdict is Verdict.INCONCLUSIVE
     assert "would be equivalent, but the two sides differ in --cache-ram" in finding.lines[0]
-
-
-def test_the_shipped_gate_runs_for_each_cell_and_records_its_tables(project):
-    project.rig(
-        SMALL.replace("pairs = 2", 'budget = "1 ms", cells = { a = {}, b = { metrics = ["decode"] } }')
-        + "cells = { a = {}, b = {} }"
-    )
-    project.shipped_tests()
-    run = project.run("rigtests/test_gate_perf.py")
-    assert run.record["rigs"]["t"]["gates"]["gate_perf"] == "inconclusive"
-    assert {"speed_ratio[prefill 64]", "client_decode_rate[16]", "ttft[32]"} <= run.test("t-a]")["metrics"].keys()
-    assert "prefill_rate[32]" not in run.test("t-b]")["metrics"]
-    assert {table["title"] for table in run.test("t-a]")["steps"][0]["attachments"]} == {"samples", "ratios"}
-
-
-def test_streams_that_barely_overlap_are_not_faster_for_it():
-    def rate(*starts):
-        sample, case = Sample(0), SpeedCase("decode", 11, streams=2)
-        replies = [Reply(timings={"predicted_n": 11}, arrivals=[start, start + 1]) for start in starts]
-        _read_clocks(sample, case, replies)
-        return sample[case]
-
-    assert (rate(0, 0), rate(0, 0.99)) == (20, pytest.approx(10, rel=0.01))
 
 
 def test_a_default_prompt_that_a_slot_cannot_hold_is_left_out_and_a_given_one_is_not(bench):

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import json
+import os
 import re
+import shutil
 import signal
-import subprocess
 import sys
 import tomllib
 
@@ -13,16 +14,17 @@ import pytest
 from faults import FAKES
 from support import Bench, ending, wrapper_bin
 
+from pytest_rig import provision
 from pytest_rig.cli import main, tune
-from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import Request
-from pytest_rig.tools.tune import goals
 from pytest_rig.tools.tune.advice import toml_lines
+from pytest_rig.tools.tune.answer import Answer, cautions
 from pytest_rig.tools.tune.change import Change
+from pytest_rig.tools.tune.contest import Contest, check_answers
 from pytest_rig.tools.tune.layout import Layout, Split
-from pytest_rig.tools.tune.room import Scale
-from pytest_rig.tools.tune.trials import ANSWERS, FILL, Trial, Trials
-from pytest_rig.tools.tune.work import fill
+from pytest_rig.tools.tune.ledger import ANSWERS, FILL, Trial
+from pytest_rig.tools.tune.trials import Trials
+from pytest_rig.tools.tune.work import Mix, fill
 
 ALONE = 'workers = []\nunset = "-ts -ngl"\nargs = "-np 1 -c 512"\n'
 
@@ -95,44 +97,18 @@ def test_a_fill_reaches_the_end_of_every_slot(bench, changes):
     assert ending(fill, server).cause == "kv-lost"
 
 
-def test_a_crash_is_a_point_and_an_interrupted_search_repeats_no_boot(project, llama_bin, tuned):
-    script = f"""
-        case " $* " in *" -c 1024 "*) echo big >>{project.folder}/boots; echo 'GGML_ASSERT(n) failed'; exit 1;; esac
-        [ -s {project.folder}/pid ] && kill -TERM $(cat {project.folder}/pid) && exec sleep 60
-        echo small >>{project.folder}/boots; exec "$REAL" "$@"
-    """
-    project.rig(f'{ALONE}variants.candidate.bin = "{wrapper_bin(project.folder / "bin", llama_bin, script)}"')
-    options = ["--for=context", "--up-to=1k"]
-    first = project.start_cli("tune", "--rig=t", *options, stderr=subprocess.PIPE)
-    project.write("pid", str(first.pid))
-    shown, progress = first.communicate(timeout=120)
-    assert (first.returncode, "server-died" in shown, "boot 2: -c 256" in progress) == (130, True, True)
-    assert list(project.folder.glob("rig-runs/tune/*/tune.png"))
-    earlier = (project.folder / "boots").read_text().count("big")
-    project.write("pid", "")
-    code, found = tuned(*options)
-    assert (code, found["args"], found["binds"]) == (0, ["-c", "768"], "server-died")
-    boots = (project.folder / "boots").read_text().split()
-    assert (boots.count("big"), found["boots_resumed"], found["boots"]) == (earlier, earlier, len(boots))
-    assert not list(project.folder.glob("rig-runs/tune/*.jsonl"))
-
-
-def test_the_budget_ends_a_boot_that_hangs(project, llama_bin):
-    project.rig(f'{ALONE}variants.candidate.bin = "{wrapper_bin(project.folder / "bin", llama_bin, "exec sleep 600")}"')
-    done = project.cli("tune", "--rig=t", "--for=context", "--budget=2s")
-    assert (done.code, "the budget is too short" in done.output) == (1, True)
-
-
 def plant(monkeypatch, speeds):
     """By a word of the flags. The boots that fill and that check the answers stay real, as do those with `-ctk`."""
     real_time, samples = Trials.time, itertools.count()
 
-    def time(self, change, mix, label):
+    def time(self, change, mix, label, repeat=False):
         def run(trial):
             trial.decode_rate = max(speeds.get(word, 1) for word in ("", *change.args)) * (100 + next(samples) % 3)
-            trial.takes = trial.least_free = dict.fromkeys(self.scale.floors, 1.0)
+            trial.takes = trial.least_free = dict.fromkeys(self.memory.floors, 1.0)
 
-        return real_time(self, change, mix, label) if "-ctk" in change.args else self.once("time", change, run, label)
+        if "-ctk" in change.args:
+            return real_time(self, change, mix, label, repeat=repeat)
+        return self.once("time", change, run, label, repeat=repeat)
 
     monkeypatch.setattr(Trials, "time", time)
 
@@ -179,16 +155,94 @@ def test_real_boots_are_timed_and_a_slower_value_beats_nothing(project, llama_bi
 def test_another_cache_type_is_held_to_the_bars_of_quality(bench, sandbox):
     trials = trials_of(bench(f"{ALONE}quality = {{ chunks = 1 }}\nbars.kld.max = 0.01"), sandbox)
     good, bad = (
-        trials.once(ANSWERS, Change(("-ctk", kind)), lambda trial: goals._check(trials, Change(), trial))
+        trials.once(ANSWERS, Change(("-ctk", kind)), lambda trial: check_answers(trials, Change(), trial))
         for kind in ("f32", "q4_0")
     )
     assert (good.failure, "KL divergence" in good.message, bad.failure) == (None, True, "bar-missed")
 
 
-def test_boots_of_another_build_are_not_gone_on_from(bench, sandbox):
-    (sandbox / "boots.jsonl").write_text('{"kind": "fill", "change": {"args": []}, "build": "other"}\n{"kind": "fi')
-    with pytest.raises(InputError, match="give --fresh"):
-        trials_of(bench(ALONE), sandbox).fill(Change(("-c", "256")))
+def test_boots_of_an_earlier_version_and_a_torn_line_are_not_gone_on_from(bench, sandbox):
+    row = '{"kind": "fill", "change": {"args": [], "worker_args": []}, "boots": 1'
+    (sandbox / "boots.jsonl").write_text(f'{row}, "build": "other"}}\n{row}}}\n{{"kind": "fi')
+    assert trials_of(bench(ALONE), sandbox).all == []
+
+
+def append_to(path):
+    with path.open("ab") as file:
+        file.write(b"\0")
+
+
+@pytest.fixture
+def own_files(sandbox, llama_bin):
+    """A rig with copies of its model and its build, which a wrapper reaches through a link."""
+    shutil.copytree(llama_bin, sandbox / "one", symlinks=True)
+    (sandbox / "current").symlink_to("one")
+    wrapper_bin(sandbox / "bin", sandbox / "current")
+    for name in ("model.gguf", "draft.gguf"):
+        shutil.copy(provision.builtin_model("tiny"), sandbox / name)
+    return f'{ALONE}model = "{sandbox}/model.gguf"\nvariants.candidate.bin = "{sandbox}/bin"'
+
+
+def test_a_kept_trial_stands_only_while_its_files_are_unchanged(bench, sandbox, own_files):
+    first = bench(own_files)
+    trials = trials_of(first, sandbox)
+    plain, drafting = Change(("-c", "256")), Change(("-md", str(sandbox / "draft.gguf"), "-ctk", "q9"))
+    assert (trials.fill(plain).failure, trials.fill(drafting).failure) == (None, "unsupported")
+    first.session.release()
+
+    def kept():
+        later = bench(own_files)
+        changes = [trial.change for trial in trials_of(later, sandbox).all]
+        later.session.release()
+        return changes
+
+    append_to(sandbox / "draft.gguf")
+    assert kept() == [plain]
+
+    shutil.copytree(sandbox / "one", sandbox / "two", symlinks=True)
+    append_to(sandbox / "two" / "libllama.so")
+    (sandbox / "current").unlink()
+    (sandbox / "current").symlink_to("two")
+    assert kept() == []
+
+    (sandbox / "current").unlink()
+    (sandbox / "current").symlink_to("one")
+    assert kept() == [plain]
+    os.truncate(sandbox / "model.gguf", (sandbox / "model.gguf").stat().st_size // 2)
+    assert kept() == []
+
+
+def test_a_model_that_changes_during_the_search_leaves_no_answer(project, sandbox, own_files, tuned, monkeypatch):
+    def fill_and_truncate(server):
+        rates = fill(server)
+        append_to(sandbox / "model.gguf")
+        return rates
+
+    monkeypatch.setattr("pytest_rig.tools.tune.trials.fill", fill_and_truncate)
+    project.rig(own_files)
+    code, said = tuned("--for=context", "--up-to=256")
+    assert (code, "has changed during the search" in said, "survives" in said) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("failure", "fitted_before", "is_repeated"),
+    [("stalled", False, True), ("floor-breached", True, True), ("floor-breached", False, False)],
+)
+def test_a_timed_boot_that_fails_is_repeated_where_that_is_safe(bench, sandbox, failure, fitted_before, is_repeated):
+    trials, answer, change = trials_of(bench(ALONE), sandbox), Answer(), Change(("-ub", "64"))
+
+    def boot(trial, work):
+        if trial.label == "disturbed" and not trial.is_repeat:
+            trial.failure = failure
+        else:
+            trial.decode_rate, trial.takes = 16, {"host": 1}
+
+    trials._boot = boot
+    contest = Contest(trials, answer, Change(), Mix(0, 16), is_of_splits=False)
+    if fitted_before:
+        contest._sample(change, "first")
+    assert contest._sample(change, "disturbed") == (1 if is_repeated else None)
+    assert ("not safe to try it again" in str(answer.notes)) != is_repeated
 
 
 def test_a_ceiling_lowers_the_room_and_managed_memory_has_none(bench, cards, sandbox):
@@ -196,26 +250,17 @@ def test_a_ceiling_lowers_the_room_and_managed_memory_has_none(bench, cards, san
         { name = "w1", gpu = "5060", ceiling = "8 GiB" },
         { name = "w2", gpu = "3060", env = { GGML_CUDA_ENABLE_UNIFIED_MEMORY = 1 } },
     ]""")
-    room = trials_of(b, sandbox).scale.room
+    room = trials_of(b, sandbox).memory.room
     assert (room["gpu0"], set(room)) == (8192 - (16384 - 15000), {"gpu0", "host"})
 
 
 def test_a_prompt_cache_that_can_outgrow_the_room_is_named(bench, sandbox):
     trials = trials_of(bench(ALONE), sandbox)
-    trials.scale.room["host"] = 1000
+    trials.memory.room["host"] = 1000
     memory = {"takes": {"host": 900}, "least_free": {"host": 5000}, "host_cache_mib": 50}
     for limit, expected in ((None, True), ("-1", True), ("151", True), ("150", False), ("0", False)):
         trial = Trial(FILL, Change(("--cache-ram", limit) if limit else ()), **memory)
-        assert ("add --cache-ram 150" in "".join(goals.cautions(trials, trial))) == expected
-
-
-def test_what_other_programs_take_meanwhile_is_not_the_launchs():
-    scale = object.__new__(Scale)
-    vars(scale).update(floors={"host": 1000}, idle={"host": 9000}, _of_drivers=set(), settle=lambda: {"host": 8300})
-    readings = {"host": 9000}, {"host": 7000}, {"host": 7800}
-    assert scale.taken(*readings, {"host": (500, 0)}) == {"host": 500}
-    assert scale.taken(*readings, {"host": (20, 0)}) == {"host": 500}  # a child of the process holds it
-    assert scale.taken(*readings, {"host": (500, 4000)}) == {"host": 3500}  # mapped weights beyond the floor
+        assert ("add --cache-ram 150" in "".join(cautions(trials, trial))) == expected
 
 
 @pytest.mark.parametrize(

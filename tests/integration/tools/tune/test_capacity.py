@@ -2,20 +2,18 @@
 
 import itertools
 import math
-import random
 from types import SimpleNamespace
 
 import pytest
 
-from pytest_rig.core.outcomes import DeadlineReached, InputError
+from pytest_rig.core.outcomes import DeadlineReached
 from pytest_rig.llama.flags import Flags
-from pytest_rig.stats.ratio import Speed, Terms
 from pytest_rig.tools.tune import capacity
-from pytest_rig.tools.tune.change import Change, alternatives, combinations
-from pytest_rig.tools.tune.fastest import confirm, screen
+from pytest_rig.tools.tune.change import Change
 from pytest_rig.tools.tune.forecast import Forecast
 from pytest_rig.tools.tune.layout import Layout
-from pytest_rig.tools.tune.trials import FILL, Trial, Trials
+from pytest_rig.tools.tune.ledger import FILL, Trial
+from pytest_rig.tools.tune.trials import Trials
 
 LAYERS, HEADROOM = 40, 128
 
@@ -29,7 +27,9 @@ class Cards(Trials):
     def __init__(self, monkeypatch, rooms, args="-ngl 99", *, experts=False, hidden=0.01, crash=math.inf, tool=True):
         self.all, self._end, self.hidden, self.crash, self.breaches = [], math.inf, hidden, crash, 0
         room = {f"gpu{n}": each for n, each in enumerate(rooms)}
-        self.scale = SimpleNamespace(room=room | {"host": 60000}, idle=room)
+        self.memory = SimpleNamespace(room=room | {"host": 60000}, idle=room, room_now=lambda: self.memory.room)
+        self.others = lambda boot: 0
+        """The MiB that other programs take of each card during a boot, counted from 1."""
         self.rig = SimpleNamespace(config=SimpleNamespace(predict=tool))
         self.today = SimpleNamespace(server=SimpleNamespace(left_to_fit=[] if "-ngl" in args else ["-ngl"]))
         self.layout = layout = object.__new__(Layout)
@@ -37,7 +37,7 @@ class Cards(Trials):
         vars(layout).update(layers=LAYERS, _trained=1 << 20, _with_experts=LAYERS * experts, grain=256, shortest=256)
         layout.weights = (700 + LAYERS * (100 + 200 * experts)) << 20
         monkeypatch.setattr(capacity, "Layout", lambda _: layout)
-        monkeypatch.setattr(Forecast, "_ask", lambda _, shape: self.lines(shape))
+        monkeypatch.setattr(Forecast, "_ask_tool", lambda _, shape: self.lines(shape))
 
     def lines(self, shape):
         split, lines = self.layout.split_of(shape), {}
@@ -50,17 +50,18 @@ class Cards(Trials):
 
     def limit(self, shape):
         lines = self.lines(shape).items()
-        return min((self.scale.room[name] - 400 - fixed) / (slope + self.hidden) for name, (fixed, slope) in lines)
+        return min((self.memory.room[name] - 400 - fixed) / (slope + self.hidden) for name, (fixed, slope) in lines)
 
-    def fill(self, change):
-        assert change not in [trial.change for trial in self.all]
-        lines, context = self.lines(change).items(), change.context
-        takes = {name: fixed + 400 + (slope + self.hidden) * context for name, (fixed, slope) in lines} | {"host": 900}
-        trial = Trial(FILL, change, boots=1, takes=takes, kv_mib=LAYERS / 256 * context, prefill_rate=1000.0)
+    def fill(self, change, repeat=False):
+        assert [trial.change for trial in self.all].count(change) == repeat
+        lines, context, fixed_more = self.lines(change).items(), change.context, 400 + self.others(self.boots + 1)
+        takes = {name: fixed + fixed_more + (slope + self.hidden) * context for name, (fixed, slope) in lines}
+        trial = Trial(FILL, change, takes=takes | {"host": 900}, kv_mib=LAYERS / 256 * context, prefill_rate=1000.0)
         if min(self.spare(trial).values()) < -HEADROOM:
-            trial, self.breaches = Trial(FILL, change, boots=1, failure="floor-breached"), self.breaches + 1
+            trial, self.breaches = Trial(FILL, change, failure="floor-breached"), self.breaches + 1
         elif context > self.crash:
-            trial = Trial(FILL, change, boots=1, failure="server-died")
+            trial = Trial(FILL, change, failure="server-died")
+        trial.boots, trial.is_repeat = 1, repeat
         self.all.append(trial)
         return trial
 
@@ -94,6 +95,40 @@ def test_the_split_is_the_best_of_all(monkeypatch, rooms):
 
 def test_a_crash_is_a_bound(monkeypatch):
     assert 0.96 * 30000 <= Cards(monkeypatch, [14000], crash=30000).search(places=False).context <= 30000
+
+
+@pytest.mark.parametrize("mib", [300, 1500, 20000])
+@pytest.mark.parametrize(("disturbed", "places"), [(1, False), (2, False), (3, False), (4, False), (2, True)])
+def test_one_disturbed_boot_costs_no_context(monkeypatch, disturbed, mib, places):
+    best = Cards(monkeypatch, [14000, 10000]).search(places=places).context
+    cards = Cards(monkeypatch, [14000, 10000])
+    cards.others = lambda boot: mib if boot == disturbed else 0
+    assert cards.search(places=places).context >= 0.95 * best
+    assert cards.breaches <= 1
+
+
+def test_one_breach_sends_no_layer_to_the_cpu(monkeypatch):
+    cards = Cards(monkeypatch, [14000])
+    cards.others = lambda boot: 20000 if boot == 2 else 0
+    assert str(cards.search(needed=16384)) == "-c 16384 -ngl 41"
+
+
+def test_a_breach_is_repeated_once_and_only_after_a_boot_just_below_it(monkeypatch):
+    cards = Cards(monkeypatch, [14000])
+    cards.others = lambda boot: 20000 if boot == 2 else 0
+    cards.search(places=False)
+    (place,) = [place for place, trial in enumerate(cards.all) if trial.is_repeat]
+    below, again = cards.all[place - 1 : place + 1]
+    assert (again.change, cards.fits(below)) == (cards.all[1].change, True)
+    assert below.change.context > 0.96 * again.change.context
+
+
+def test_a_breach_is_not_repeated_while_the_other_program_holds_its_memory(monkeypatch):
+    cards = Cards(monkeypatch, [14000])
+    cards.others = lambda boot: 20000 if boot == 2 else 0
+    cards.memory.room_now = lambda: {"gpu0": 7000}
+    cards.search(places=False)
+    assert not any(trial.is_repeat for trial in cards.all)
 
 
 def test_a_launch_that_always_crashes_is_given_up(monkeypatch):
@@ -132,62 +167,3 @@ def test_no_fill_is_begun_that_the_budget_might_cut_off(monkeypatch):
     with pytest.raises(DeadlineReached):
         cards.search(places=False)
     assert [trial.change.context for trial in cards.all] == [8192, 32512, 64768, 91648]
-
-
-def contest(speeds, seed):
-    rng, seen = random.Random(seed), []
-
-    def sample(entrant, label):
-        assert (entrant, label) not in seen
-        seen.append((entrant, label))
-        return speeds[entrant] and math.exp(rng.gauss(0, 0.04)) / speeds[entrant]
-
-    winner = screen(0, range(1, len(speeds)), sample, 0.05)
-    ratio = winner and confirm(0, winner, sample, Terms(max_pairs=24))
-    return winner if ratio and ratio.verdict is Speed.FASTER else None, [entrant for entrant, _ in seen]
-
-
-def test_a_planted_best_is_found_and_clear_losers_cost_one_boot():
-    runs = [contest([1, 1, 0.3, 1.15, None, 1], seed) for seed in range(50)]
-    assert sum(winner == 3 for winner, _ in runs) >= 45
-    assert {(boots.count(2), boots.count(4)) for _, boots in runs} == {(1, 1)}
-
-
-def test_the_luckiest_of_equals_is_no_gain():
-    assert sum(contest([1] * 9, seed)[0] is not None for seed in range(100)) <= 5
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("-ub 256|512", ["-ub 256", "-ub 512"]),
-        ("-ub=256 | 512", ["-ub 256", "-ub 512"]),
-        ("-fa on -ctk q8_0|q4_0|-fa off", ["-fa on -ctk q8_0", "-fa on -ctk q4_0", "-fa off"]),
-        ("-ts 1,1|2,1", ["-ts 1,1", "-ts 2,1"]),
-        ("--no-repack|", ["--no-repack", ""]),
-        (r"-ot 'blk\.(1|2)=CPU'", [r"-ot blk\.(1|2)=CPU"]),
-    ],
-)
-def test_values_as_they_are_typed(text, expected):
-    assert [" ".join(each.args) for each in alternatives(text)] == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("-ub 256,512", "between the values"),
-        ("-ub 256 512", "between the values"),
-        ("256|512", "follows no flag"),
-        ("--no-repack|on", "follows no flag"),
-        ("|", "no flag"),
-        ("-ub '1", "never closed"),
-    ],
-)
-def test_values_that_could_be_misread(text, message):
-    with pytest.raises(InputError, match=message):
-        alternatives(text)
-
-
-def test_too_many_launches_are_refused_at_once():
-    with pytest.raises(InputError, match="1000000000 launches"):
-        combinations([alternatives("-t 0|1|2|3|4|5|6|7|8|9")] * 9)

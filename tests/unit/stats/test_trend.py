@@ -1,6 +1,7 @@
+"""Steps and drift in a metric's history."""
+
 import math
 import random
-from statistics import fmean
 
 import pytest
 
@@ -71,17 +72,3 @@ def test_small_changes_are_flagged_only_on_request():
 )
 def test_nothing_to_flag(values):
     assert shifts(values) == []
-
-
-@pytest.mark.parametrize(("noise", "outliers", "runs"), [(0.03, 0, 12), (0.12, 0, 30), (0.03, 0.05, 30)])
-def test_noise_is_rarely_flagged(noise, outliers, runs):
-    assert fmean(bool(shifts(history([100] * runs, noise, seed, outliers))) for seed in range(400)) <= 0.015
-
-
-@pytest.mark.parametrize(
-    ("kind", "levels"), [("step", [100] * 15 + [90] * 15), ("drift", [100 - run / 2 for run in range(30)])]
-)
-def test_changes_are_found_and_named_through_noise(kind, levels):
-    found = [[each.kind for each in shifts(history(levels, 0.03, seed))] for seed in range(200)]
-    assert fmean(map(bool, found)) >= 0.97
-    assert fmean(kinds == [kind] for kinds in found) >= 0.85

@@ -6,12 +6,13 @@ from support import ending
 from pytest_rig import Result, Server
 from pytest_rig.checks.soak import probe
 from pytest_rig.checks.soak.probe import Probe, _seconds
-from pytest_rig.checks.soak.run import _BURST
+from pytest_rig.checks.soak.run import _judge_speed
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.llama.client import TOP
 from pytest_rig.llama.reply import Reply
 
 ALONE = 'workers = []\nunset = "-ts"\n'
+SHORT = "sizes = { prompt = 48, generated = 4 }\n"
 SPECULATING = ALONE + 'args = "--spec-type ngram-simple"\n'
 
 
@@ -91,95 +92,69 @@ def test_a_probe_that_comes_from_the_cache_shows_no_speed(bench, monkeypatch):
     server, result = made.serve(), Result("soak")
     monkeypatch.setattr(Server, "complete", lambda *args, **more: real(*args, **more | {"cache_prompt": True}))
     monkeypatch.setattr(probe, "_seconds", lambda reply: times())
-    Probe(server).judge_speed(made.rig, result)
+    _judge_speed(made.rig, server, Probe(server), result, 0)
     assert [each.cause for each in result.findings] == [Cause.NOT_COLD]
 
 
+def judged(made, monkeypatch, slowness):
+    """`slowness(boot)` gives the keywords of `times`, or its factor, once the first boot has aged."""
+    monkeypatch.setattr(probe, "_seconds", lambda reply: times())
+    asked, result = Probe(server := made.serve()), Result("soak")
+
+    def seconds(self, of):
+        assert not of.deployment.stopped
+        slow = slowness(of.deployment.number)
+        return times(**slow) if isinstance(slow, dict) else times(slow)
+
+    monkeypatch.setattr(Probe, "_time", seconds)
+    _judge_speed(made.rig, server, asked, result, requests=2)
+    return result
+
+
 @pytest.mark.parametrize(
-    ("where", "aged", "machine", "causes"),
+    ("where", "slowness", "causes", "boots"),
     [
-        ("beside", 2, lambda since: 1, ["slower"]),
-        ("beside", 1, lambda since: 2, []),
-        ("beside", 1, lambda since: 1 if since else 2, []),
-        ("beside", 2, lambda since: 3 if since else 1, ["slower"]),
-        ("beside", 2, lambda since: 0.6, ["slower"]),
-        ("after", 2, lambda since: 1, ["slower"]),
-        ("after", 1, lambda since: 2, []),
+        ("beside", [2, 1, 1, 1], ["slower"], 4),
+        ("beside", [2, 2], [], 2),
+        ("beside", [2, 1, 2, 2, 2], [], 5),
+        ("beside", [1, 0.5, 0.5, 0.5, 1, 0.5, 0.5, 0.5], ["slower"], 8),
+        ("after", [4, 2, 1], ["slower"], 3),
+        ("after", [2, 2], [], 2),
+        ("after", [2, 1, 1], [], 3),
     ],
     ids=[
         "it ages",
         "the machine slows",
-        "and recovers",
-        "both slow",
-        "a machine that speeds up hides most of it",
+        "one fresh boot is lucky",
+        "a machine that speeds up hides it",
         "in turn: it ages",
         "in turn: the machine slows",
+        "in turn: the machine recovers just before the fresh boot",
     ],
 )
-def test_a_decay_counts_only_if_a_fresh_boot_does_not_show_it(bench, monkeypatch, where, aged, machine, causes):
-    """`machine` is its slowness, by whether the fresh boot has begun."""
-    made = bench(ALONE + "perf.together = false" * (where == "after"))
-    monkeypatch.setattr(probe, "_seconds", lambda reply: times(1))
-    asked, result = Probe(server := made.serve()), Result("soak")
-
-    def seconds(self, of):
-        assert of.complete("Go", 1).generated == 1
-        return times((aged if of is server else 1) * machine(len(made.session.boots) > 1))
-
-    monkeypatch.setattr(Probe, "_time", seconds)
-    asked.judge_speed(made.rig, result)
-    assert [each.cause for each in result.findings] == causes
+def test_a_decay_counts_only_if_it_is_confirmed(bench, monkeypatch, where, slowness, causes, boots):
+    """`slowness` is that of each boot when it is timed."""
+    made = bench(ALONE + SHORT + "perf.together = false" * (where == "after"))
+    result = judged(made, monkeypatch, lambda boot: slowness[boot - 1])
+    assert ([each.cause for each in result.findings], len(made.session.boots)) == (causes, boots)
     assert f"a fresh boot {where} it" in " ".join([*result.notes, *(each.message for each in result.findings)])
 
 
-@pytest.mark.parametrize(
-    ("at_first", "seconds", "causes"),
-    [
-        (1, lambda share: 1 + share / 2, ["slower"]),
-        (1, lambda share: 2 if share > 0.85 else 1, ["slower"]),
-        (2, lambda share: 2 if share < 0.01 or share > 0.5 else 1, ["slower"]),
-        (1, lambda share: 2 if 0.5 < share < 0.8 else 1, []),
-        (1, lambda share: 2 if share > 0.97 else 1, []),
-        (2, lambda share: 1, []),
-    ],
-    ids=["steadily", "late", "after a slow start", "a slow hour", "a slow moment at the end", "a slow start"],
-)
-def test_a_decay_is_found_however_long_the_soak(bench, monkeypatch, at_first, seconds, causes):
-    """`seconds` is the probe's time, by the share of the requests that is done. Readings thin out as in a soak."""
-    made, took = bench(ALONE), [at_first]
-    server, result = made.serve(), Result("soak")
-    monkeypatch.setattr(probe, "_seconds", lambda reply: times(took[0]))
-    asked = Probe(server)
-    reply = asked.check(0)
-    with monkeypatch.context() as quick:
-        quick.setattr(Probe, "_ask", lambda *_: reply)
-        for to_come in reversed(range(240)):
-            took[0] = seconds((1 + _BURST) ** -to_come)
-            asked.check(0)
-    monkeypatch.setattr(Probe, "_time", lambda _, of: times(took[0] if of is server else 1))
-    asked.judge_speed(made.rig, result)
-    assert [each.cause for each in result.findings] == causes
-    assert len(made.session.boots) == 1 + len(causes)
+def test_a_decay_of_one_part_is_found_and_named(bench, monkeypatch):
+    (finding,) = judged(bench(ALONE), monkeypatch, lambda boot: {"decode": 2 if boot == 1 else 1}).findings
+    assert (finding.cause, finding.key, finding.size) == ("slower", "slows-with-age", 0.5)
+    assert "probe's decode took" in finding.message
 
 
-@pytest.mark.parametrize("apart", [False, True])
-@pytest.mark.parametrize("part", ["prefill", "decode"])
-def test_a_decay_of_one_part_is_found_and_named(bench, monkeypatch, part, apart):
-    made = bench(ALONE + "perf.together = false" * apart)
-    monkeypatch.setattr(probe, "_seconds", lambda reply: times())
-    asked, result = Probe(server := made.serve()), Result("soak")
-    monkeypatch.setattr(Probe, "_time", lambda _, of: times(**{part: 2 if of is server else 1}))
-    asked.judge_speed(made.rig, result)
-    assert [(each.cause, f"probe's {part} took" in each.message) for each in result.findings] == [("slower", True)]
-
-
-def test_a_small_slowdown_costs_no_boot_where_two_do_not_fit(bench, monkeypatch):
-    made = bench(ALONE + "perf.together = false")
-    monkeypatch.setattr(probe, "_seconds", lambda reply: times())
-    asked, result = Probe(made.serve()), Result("soak")
-    monkeypatch.setattr(probe, "_seconds", lambda reply: times(1.2))
-    asked.judge_speed(made.rig, result)
-    assert (result.findings, len(made.session.boots)) == ([], 1)
+@pytest.mark.parametrize(("slowness", "keys"), [(2, ["decay-unconfirmed"]), (1, [])])
+def test_with_no_time_for_a_fresh_boot_a_slow_probe_is_no_pass(bench, monkeypatch, slowness, keys):
+    made = bench(ALONE)
+    monkeypatch.setattr(type(made.rig), "time_allowed", 0)
+    result = judged(made, monkeypatch, lambda boot: slowness)
+    assert ([(each.cause, each.key) for each in result.findings], len(made.session.boots)) == (
+        [(None, key) for key in keys],
+        1,
+    )
 
 
 def test_the_parts_are_the_servers_own_times(bench):

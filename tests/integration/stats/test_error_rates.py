@@ -1,0 +1,65 @@
+"""The speed statistics over many simulated comparisons, which take too long for a unit test."""
+
+import math
+import random
+import runpy
+from collections import Counter
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+from support import REPOSITORY
+
+from pytest_rig.stats.ratio import Speed, Terms, judge_ratio
+from pytest_rig.stats.sequential import Race, Track
+
+sim = SimpleNamespace(**runpy.run_path(str(REPOSITORY / "benchmarks" / "ab_simulation.py")))
+
+
+def judged(logs, higher_is_better=True, last=False, **terms):
+    return judge_ratio(logs, Terms(**terms), higher_is_better=higher_is_better, last=last)
+
+
+def until_settled(draw, **terms):
+    logs = [draw()]
+    while not (ratio := judged(logs, max_pairs=16, **terms)).settled and len(logs) < 16:
+        logs.append(draw())
+    return ratio.verdict
+
+
+@pytest.mark.parametrize(("noise", "outliers"), [(0.01, 0), (0.01, 0.1), (0.04, 0.1)])
+def test_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass(noise, outliers):
+    rng = random.Random(1)
+
+    def draw():
+        return rng.gauss(0, noise) + (rng.random() < outliers) * rng.choice([-1, 1]) * rng.uniform(0.2, 0.7)
+
+    same = Counter(until_settled(draw) for _ in range(1500))
+    at_the_margin = Counter(until_settled(lambda: math.log(0.95) + draw()) for _ in range(1500))
+    assert same[Speed.SLOWER] <= 15
+    assert at_the_margin[Speed.EQUIVALENT] + at_the_margin[Speed.FASTER] <= 15
+
+
+@pytest.mark.parametrize("rig", [*sim.RIGS[:2], sim.RIGS[4]], ids=str)
+def test_a_race_passes_equal_builds_and_finds_a_loss_of_a_tenth(rig):
+    assert sim.share(sim.simulate(rig, [1.0] * 3, 60, seed=1), "pass") >= 0.9
+    assert sim.share(sim.simulate(rig, [0.9, 1.0, 1.0], 60, seed=1), Speed.SLOWER) >= 0.9
+
+
+def test_one_bad_boot_in_twenty_does_not_double_the_time():
+    clean, with_outliers = (sim.simulate(rig, [1.0] * 3, 100, seed=1) for rig in sim.RIGS[:2])
+    assert median(each.seconds for each in with_outliers) < 2 * median(each.seconds for each in clean)
+
+
+def test_boots_of_two_speeds_get_the_many_pairs_that_they_need():
+    lucky = next(rig for rig in sim.RIGS if rig.luck)
+    assert sim.share(sim.simulate(lucky, [1.0], 30, seed=1), "pass") >= 0.9
+
+
+@pytest.mark.parametrize("bad_boots", [0, 0.02])
+def test_noise_is_told_apart_into_that_of_rounds_and_that_of_boots(bad_boots):
+    race, rng = Race({"a": (track := Track("a"))}, Terms(margin=1e-4, max_pairs=999), 1e9, repeats=20), random.Random(0)
+    for _ in range(400):
+        bias = rng.gauss(0, 0.1) + (rng.random() < bad_boots)
+        race.add({"a": [rng.gauss(bias, 0.2) for _ in range(20)]}, {"a": 1}, 2)
+    assert track.noise(unit=1) == pytest.approx((0.2**2, 0.1**2), rel=0.35)
