@@ -19,7 +19,6 @@ _SEPARATORS = {"--tensor-split": "/", "--device": "/", "--override-tensor": ";"}
 _SWITCHES = {
     "--kv-offload": ("--no-kv-offload", False),
     "--op-offload": ("--no-op-offload", False),
-    "--host": ("--no-host", False),
     "--no-host": ("--no-host", False),
     "--mmap": ("--mmap", True),
     "--repack": ("--repack", True),

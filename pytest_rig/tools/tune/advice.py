@@ -10,8 +10,9 @@ import tomlkit
 from pytest_rig.config.layers import Layer
 from pytest_rig.hosts import Hosts
 from pytest_rig.llama.flags import Flags
-from pytest_rig.plan.commands import Command, at_home, model_flags, wanted_port, worker_command
-from pytest_rig.plan.launch import Launch
+from pytest_rig.plan.commands import Binding, Command, at_home, flags_as_written
+from pytest_rig.plan.launch import Launch, ProcessPlan
+from pytest_rig.plan.listening import production_address, production_port
 from pytest_rig.tools.tune.change import Change
 
 _SERVER_PORT = 8080
@@ -81,20 +82,31 @@ def _layer_sets_one_of(layer: Layer, key: str, flags: Flags) -> bool:
 
 
 def command_lines(hosts: Hosts, launch: Launch) -> list[str]:
-    """Without the flags that only pytest-rig needs. The workers come first."""
-    endpoints, commands = {}, []
-    for number, worker in enumerate(launch.workers):
-        endpoints[worker.name] = worker.endpoint
-        if not worker.attached:
-            binding = hosts.programs.binding(worker, port=wanted_port(worker) or _FIRST_WORKER_PORT + number)
-            endpoints[worker.name] = f"{binding.address}:{binding.port}"
-            commands.append((worker, binding, worker_command(worker, binding).argv))
-    binding = hosts.programs.binding(launch.server, port=wanted_port(launch.server) or _SERVER_PORT)
-    flags = Flags.parse(["--host", binding.address, "--port", binding.port]).then(model_flags(launch, endpoints))
-    commands.append((launch.server, binding, [binding.program, *(at_home(word, binding.home) for word in flags.argv)]))
+    """The commands that would start this launch in production, the workers' first.
+
+    They have production's addresses and files, and none of the flags that only pytest-rig needs.
+    """
     lines = []
-    for plan, binding, argv in commands:
-        env = {**(binding.gpu_env if plan.config.gpu else {}), **plan.env}
-        command = Command(plan.name, plan.host, argv, env).masked(hosts.secrets)
-        lines.append(f"{command}  # on {plan.host}" if plan.host else str(command))
+    endpoints = {}
+    for number, worker in enumerate(launch.workers):
+        if worker.attached:
+            endpoints[worker.name] = worker.endpoint
+            continue
+        binding = hosts.programs.binding(worker, port=production_port(worker) or _FIRST_WORKER_PORT + number)
+        endpoints[worker.name] = f"{binding.address}:{binding.port}"
+        listening = Flags.parse(["-H", production_address(worker) or binding.address, "-p", binding.port], worker=True)
+        lines.append(_command_line(hosts, worker, binding, listening.then(worker.flags)))
+
+    server = launch.server
+    binding = hosts.programs.binding(server, port=production_port(server) or _SERVER_PORT)
+    listening = Flags.parse(["--host", production_address(server) or binding.address, "--port", binding.port])
+    lines.append(_command_line(hosts, server, binding, listening.then(flags_as_written(launch, endpoints))))
     return lines
+
+
+def _command_line(hosts: Hosts, process: ProcessPlan, binding: Binding, flags: Flags) -> str:
+    """One process's variables, program and flags, with secrets masked, and its host in a comment."""
+    argv = [binding.program, *(at_home(word, binding.home) for word in flags.argv)]
+    env = {**binding.gpu_env, **process.env} if process.config.gpu else dict(process.env)
+    command = Command(process.name, process.host, argv, env).masked(hosts.secrets)
+    return f"{command}  # on {process.host}" if process.host else str(command)

@@ -260,7 +260,7 @@ SPINS = '(while :; do :; done) & exec "$REAL" "$@"'
 @pytest.mark.parametrize(
     ("changes", "why"),
     [
-        ("server.port = PORT", "a fixed port"),
+        ("server.test_port = PORT", "a fixed port"),
         ('variants.candidate.model = "builtin:tiny?seed=1"', "two models"),
         ("floor = 0", "a floor is 0"),
         ('server.ceiling = "9 GiB"', "meant for one launch"),

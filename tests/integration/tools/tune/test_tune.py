@@ -17,7 +17,7 @@ from support import Bench, ending, wrapper_bin
 from pytest_rig import provision
 from pytest_rig.cli import main, tune
 from pytest_rig.plan.launch import Request
-from pytest_rig.tools.tune.advice import toml_lines
+from pytest_rig.tools.tune.advice import command_lines, toml_lines
 from pytest_rig.tools.tune.answer import Answer, cautions
 from pytest_rig.tools.tune.change import Change
 from pytest_rig.tools.tune.contest import Contest, check_answers
@@ -299,3 +299,11 @@ def test_what_cannot_be_tuned_is_refused(project, tuned, changes, options, messa
     project.rig(changes)
     code, said = tuned(*options)
     assert (code, message in said) == (2, True), said
+
+
+def test_the_commands_are_productions_own(bench):
+    b = bench('args = "--host 0.0.0.0 --port 8123 --log-file my.log"\nworkers = [{ name = "w1", port = 50123 }]')
+    worker, server = command_lines(b.session.hosts, b.rig.plan())
+    assert "-p 50123" in worker
+    for words in ("--host 0.0.0.0", "--port 8123", "--log-file my.log", "--rpc 127.0.0.1:50123"):
+        assert words in server
