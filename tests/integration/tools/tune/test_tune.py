@@ -303,6 +303,7 @@ def test_what_cannot_be_tuned_is_refused(project, tuned, changes, options, messa
 
 def test_the_commands_are_productions_own(bench):
     b = bench('args = "--host 0.0.0.0 --port 8123 --log-file my.log"\nworkers = [{ name = "w1", port = 50123 }]')
+    b.session.inspect()
     worker, server = command_lines(b.session.hosts, b.rig.plan())
     assert "-p 50123" in worker
     for words in ("--host 0.0.0.0", "--port 8123", "--log-file my.log", "--rpc 127.0.0.1:50123"):
