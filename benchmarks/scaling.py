@@ -14,7 +14,7 @@ import numpy as np
 from measuring import cost_of, meets, project, scratch
 
 from pytest_rig import provision
-from pytest_rig.provision.vocabulary import add_tokenizer
+from pytest_rig.provision.vocabulary import MADE_UP
 from pytest_rig.provision.writer import Tensor, write_gguf
 
 RIG = """
@@ -44,7 +44,7 @@ def write_model(path):
     for key, size in (sizes | {"ssm.conv_kernel": 4, "ssm.state_size": 8, "ssm.time_step_rank": 8}).items():
         header.add_uint32(f"mamba.{key}", size)
     header.add_layer_norm_rms_eps(1e-6)
-    add_tokenizer(header)
+    MADE_UP.add_to(header)
     tiny = gguf.GGUFReader(provision.builtin_model("tiny")).tensors
     values = {tensor.name: tensor.data.astype(np.float32) for tensor in tiny if not tensor.name.startswith("blk")}
     weights = {"attn_norm": 128, "ssm_in": (512, 128), "ssm_conv1d": (256, 4), "ssm_x": (24, 256), "ssm_dt": (256, 8)}

@@ -6,6 +6,7 @@ Three requests: a cold one, the same again, and a unique probe. Nothing is start
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import secrets
 import tempfile
@@ -17,6 +18,7 @@ from pytest_rig.config.rig import RigConfig, ServerProcess
 from pytest_rig.core.outcomes import InputError, Verdict, worst
 from pytest_rig.hosts import Hosts
 from pytest_rig.judge.bars import rule
+from pytest_rig.judge.results import Result
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.report.digest import printable
 from pytest_rig.runtime.boot import attach
@@ -31,18 +33,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Check the server, and print its metrics, findings and verdict. Returns 1 unless it passes."""
     if not args.url.startswith(("http://", "https://")):
         raise InputError(f"{args.url!r} is not a URL; write it like http://127.0.0.1:8080")
-    if not 0 <= args.below <= 100 or (args.reference is not None and not 0 < args.reference < float("inf")):
+    is_reference_valid = args.reference is None or 0 < args.reference < math.inf
+    if not is_reference_valid or not 0 <= args.below <= 100:
         raise InputError("--reference is a rate above 0, and --below a percentage from 0 to 100")
-    rig = RigConfig(server=ServerProcess(url=args.url, api_key=os.environ.get("LLAMA_API_KEY")))
-    with tempfile.TemporaryDirectory() as folder:
-        hosts, launch = Hosts(rig, Path(folder)), resolve(rig, Request())
-        deployment = attach(hosts, launch)
-        result = sanity(Server(deployment, launch, TestContext("sanity", secrets.randbits(32), Path(folder), 0), set()))
-    bars = {"probe_prefill_rate": near(args.reference, below=args.below / 100)} if args.reference else {}
+
+    result = _check_server(args.url)
+    bars = {}
+    if args.reference is not None:
+        bars["probe_prefill_rate"] = near(args.reference, below=args.below / 100)
     _, findings = rule(result, bars, {})
-    lines = [f"{name:<20}{metric.value:>10.4g} {metric.unit}" for name, metric in result.metrics.items()]
     verdict = worst([Verdict.PASS, *(finding.verdict for finding in findings)])
-    print(printable("\n".join([*lines, *map(str, findings), f"verdict: {verdict}"])))
-    return int(verdict is not Verdict.PASS)
+
+    for name, metric in result.metrics.items():
+        print(printable(f"{name:<20}{metric.value:>10.4g} {metric.unit}"))
+    for finding in findings:
+        print(printable(str(finding)))
+    print(f"verdict: {verdict}")
+    return 0 if verdict is Verdict.PASS else 1
+
+
+def _check_server(url: str) -> Result:
+    """Run the sanity check on a rig that has nothing but this attached server. No log of it is kept."""
+    rig = RigConfig(server=ServerProcess(url=url, api_key=os.environ.get("LLAMA_API_KEY")))
+    launch = resolve(rig, Request())
+    with tempfile.TemporaryDirectory() as scratch:
+        deployment = attach(Hosts(rig, Path(scratch)), launch)
+        context = TestContext("sanity", secrets.randbits(32), Path(scratch), 0)
+        return sanity(Server(deployment, launch, context, set()))

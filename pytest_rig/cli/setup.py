@@ -31,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    binaries = _binaries(args)
-    models = {} if args.no_models else _models()
+    """Make the binaries and the models, and print where they are."""
+    binaries = _make_binaries(args)
+    models = {} if args.no_models else _make_models()
     if args.json:
         print(json.dumps({"bin": str(binaries), "models": models}, indent=2))
     else:
@@ -42,19 +43,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _models() -> dict[str, str]:
-    """One that cannot be downloaded is left out."""
+def _make_models() -> dict[str, str]:
+    """Make every built-in model, and return their paths by name. One that cannot be downloaded is left out."""
     for name in MODELS:
         try_download(name, again=True)
     return {name: str(builtin_model(name)) for name in MODELS if not stand_in(name)}
 
 
-def _binaries(args: argparse.Namespace) -> Path:
+def _make_binaries(args: argparse.Namespace) -> Path:
+    """Build what the options ask for, by default the built-in binaries, and return their folder."""
     if args.ref is not None and args.git is None:
         raise InputError("--ref needs --git URL; for a local repository, give its folder as the URL")
     if args.git == "":
         raise InputError("--git is empty; give the repository's URL")
-    out = args.out and args.out.expanduser()
+    out = args.out.expanduser() if args.out else None
     recipe = Recipe(args.cmake, args.target, out, args.quick)
     if args.git:
         return recipe.build_git(args.git, "HEAD" if args.ref is None else args.ref)

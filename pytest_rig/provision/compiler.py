@@ -42,9 +42,10 @@ QUICK = (
     f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('quick.cmake')}",
     "-DLLAMA_ALL_WARNINGS=OFF",
 )
-"""Optimises only what a running server spends its time in."""
+"""The CMake options of a quick build, which optimises only the code in which a running server spends its time."""
 _STAMP = "pytest-rig-build.json"
-_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+"""The file that marks a build folder as ours, and holds the settings with which it was last configured."""
+_NINJA_STEP = re.compile(r"\[(?P<done>\d+)/(?P<total>\d+)\] ")
 
 
 class BuildError(InputError):
@@ -52,8 +53,9 @@ class BuildError(InputError):
 
     def __init__(self, problem: str, log: Path) -> None:
         self.log = log
-        lines = [line for line in log.read_text(errors="replace").splitlines() if line and not _STEP.match(line)]
-        excerpt = [f"    {line[:200]}" for line in lines[-20:]]
+        lines = log.read_text(errors="replace").splitlines()
+        messages = [line for line in lines if line and not _NINJA_STEP.match(line)]
+        excerpt = [f"    {line[:200]}" for line in messages[-20:]]
         super().__init__("\n".join([problem, *excerpt, f"The whole log is {log}"]))
 
 
@@ -64,26 +66,29 @@ def build(
 
     Calling it again compiles only what changed. The folder then holds nothing from an earlier state of the tree.
     """
-    source, build_dir = source.resolve(), build_dir.resolve()
+    source = source.resolve()
+    build_dir = build_dir.resolve()
     if not (source / "CMakeLists.txt").is_file():
         raise InputError(f"{source} has no CMakeLists.txt; give the top folder of a llama.cpp tree")
     cmake, ninja = toolchain(cmake_options)
-    binaries, log = build_dir / "bin", build_dir / "build.log"
+    binaries = build_dir / "bin"
+    log = build_dir / "build.log"
+    server_is_an_example = (source / "examples/server").is_dir()  # as in old trees
     configure = [
         *(cmake, "-S", str(source), "-B", str(build_dir), "-G", "Ninja", "--no-warn-unused-cli"),
         f"-DCMAKE_MAKE_PROGRAM={ninja}",
         f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={binaries}",
-        f"-DLLAMA_BUILD_EXAMPLES={'ON' if (source / 'examples/server').is_dir() else 'OFF'}",  # its home in old trees
+        f"-DLLAMA_BUILD_EXAMPLES={'ON' if server_is_an_example else 'OFF'}",
         *_OPTIONS,
         *cmake_options,
     ]
     with locked(build_dir), progress("Building llama.cpp") as report:
-        _claim(build_dir, [str(source), *cmake_options])
+        _prepare_build_dir(build_dir, [str(source), *cmake_options])
         remove(binaries)
         remove(log)
         if not _run(configure, log, report):
             raise BuildError(f"CMake cannot configure {source}", log)
-        targets = [*_targets(ninja, build_dir), *extra_targets]
+        targets = [*_available_targets(ninja, build_dir), *extra_targets]
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
         if not _run([ninja, "-C", str(build_dir), "-j", jobs, "--", *targets], log, report):
             raise BuildError(f"{source} does not build", log)
@@ -93,30 +98,43 @@ def build(
 
 
 def toolchain(cmake_options: Sequence[str] = ()) -> tuple[str, str]:
-    """The paths of cmake and ninja, once it is known that there are compilers too."""
-    for variable, language, usual in ("CC", "C", "cc gcc clang"), ("CXX", "CXX", "c++ g++ clang++"):
-        if any(re.search(f"CMAKE_{language}_COMPILER[:=]|(?i:toolchain)", option) for option in cmake_options):
-            continue
-        names = os.environ.get(variable, "").split()[:1] or usual.split()
-        if not any(map(shutil.which, names)):
-            raise InputError(
-                f"building llama.cpp needs a C and a C++ compiler, and there is no {' or '.join(names)}; "
-                f"install them (Debian and Ubuntu: apt install build-essential) or set {variable}"
-            )
-    return _tool("cmake"), _tool("ninja")
+    """The paths of cmake and ninja. Raises InputError if either is missing, or a C or a C++ compiler."""
+    _require_compiler("C", "CC", ["cc", "gcc", "clang"], cmake_options)
+    _require_compiler("CXX", "CXX", ["c++", "g++", "clang++"], cmake_options)
+    return _find_tool("cmake"), _find_tool("ninja")
 
 
-def _tool(name: str) -> str:
-    """Our environment's scripts come first: it need not be activated, and the system's CMake may be too old."""
+def _require_compiler(language: str, variable: str, usual_names: list[str], cmake_options: Sequence[str]) -> None:
+    """Raise InputError unless CMake will find a compiler for `language`: by an option, a variable or a usual name."""
+    chooses_compiler = re.compile(f"CMAKE_{language}_COMPILER[:=]|(?i:toolchain)")
+    if any(chooses_compiler.search(option) for option in cmake_options):
+        return
+    command = os.environ.get(variable, "").split()  # it may have arguments, as in "ccache gcc"
+    names = [command[0]] if command else usual_names
+    if not any(shutil.which(name) for name in names):
+        raise InputError(
+            f"building llama.cpp needs a C and a C++ compiler, and there is no {' or '.join(names)}; "
+            f"install them (Debian and Ubuntu: apt install build-essential) or set {variable}"
+        )
+
+
+def _find_tool(name: str) -> str:
+    """The path of a build tool. Raises InputError if there is none."""
+    # Our environment's scripts come first: it need not be activated, and the system's CMake may be too old.
     folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), *os.get_exec_path()]
-    if found := shutil.which(name, path=os.pathsep.join(folders)):
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    if found:
         return found
     raise InputError(f"building llama.cpp needs {name}; {INSTALL_EXTRA}")
 
 
-def _claim(build_dir: Path, settings: list[str]) -> None:
-    """Refuse a folder that is not ours, and make CMake forget options that are no longer asked for."""
-    stamp, wanted = build_dir / _STAMP, json.dumps(settings)
+def _prepare_build_dir(build_dir: Path, settings: list[str]) -> None:
+    """Make the build folder, and have CMake forget its options if `settings` differ from those of the last build.
+
+    Raises InputError for a folder that holds files and is not ours.
+    """
+    stamp = build_dir / _STAMP
+    wanted = json.dumps(settings)
     build_dir.mkdir(exist_ok=True)
     if not stamp.exists():
         if any(build_dir.iterdir()):
@@ -126,14 +144,20 @@ def _claim(build_dir: Path, settings: list[str]) -> None:
     stamp.write_text(wanted)
 
 
-def _targets(ninja: str, build_dir: Path) -> list[str]:
+def _available_targets(ninja: str, build_dir: Path) -> list[str]:
+    """The targets to build in a configured folder: the server, and each of the optional tools that the tree has."""
     listing = subprocess.run([ninja, "-C", build_dir, "-t", "targets", "all"], capture_output=True, text=True).stdout
     known = {line.partition(":")[0] for line in listing.splitlines()}
-    present = ([name for name in names if name in known] for names in _OPTIONAL_TARGETS)
-    return [_SERVER, *(names[0] for names in present if names)]
+    targets = [_SERVER]
+    for names in _OPTIONAL_TARGETS:
+        present = [name for name in names if name in known]
+        if present:
+            targets.append(present[0])
+    return targets
 
 
 def _run(argv: list[str], log: Path, report: Report) -> bool:
+    """Run a command, append its output to the log, and report Ninja's progress. Returns whether it succeeded."""
     with (
         log.open("a", buffering=1) as file,
         subprocess.Popen(
@@ -149,8 +173,9 @@ def _run(argv: list[str], log: Path, report: Report) -> bool:
             print("$", shlex.join(argv), file=file)
             for line in process.stdout or ():
                 file.write(line)
-                if step := _STEP.match(line):
-                    report(int(step[1]), int(step[2]))
+                step = _NINJA_STEP.match(line)
+                if step:
+                    report(int(step["done"]), int(step["total"]))
         except BaseException:
             process.terminate()  # Ninja passes this on to its compilers and removes their half-written output
             process.wait()

@@ -20,22 +20,27 @@ SDIST = Sdist(
 )
 
 IDENTITY = (f"-DLLAMA_BUILD_COMMIT={PINNED_COMMIT}", "-DLLAMA_BUILD_NUMBER=0")
-"""The archive has no git history, from which CMake would read these."""
+"""The CMake options that give the build its version. CMake would read it from git, but the archive has no history."""
 
 
 def builtin_bin(*, make: bool = True) -> Path:
-    """The folder of the pinned binaries. With `make=False`, only where it is or would be."""
+    """The folder of the pinned binaries, which are built if they are missing. With `make=False`, only its path."""
     folder = cache_dir() / f"llama.cpp-{PINNED_COMMIT}"
     return once(folder, _build) if make else folder
 
 
 def pinned_source() -> Path:
+    """The folder of the pinned source tree, which is downloaded if it is missing."""
     return once(cache_dir() / "sources" / f"llama.cpp-{PINNED_COMMIT}", SDIST.unpack)
 
 
 def _build(target: Path) -> None:
-    """The objects stay until the build succeeds, so that an interrupted one goes on where it stopped."""
-    toolchain()
+    """Build the pinned tree, and move the folder of its binaries to `target`.
+
+    The object files stay until the build has succeeded, so that an interrupted one goes on where it stopped.
+    """
+    toolchain()  # so that a missing compiler is reported before the download
     build_dir = cache_dir() / "builds" / "builtin"
-    build(pinned_source(), build_dir, [*IDENTITY, *QUICK]).rename(target)
+    binaries = build(pinned_source(), build_dir, [*IDENTITY, *QUICK])
+    binaries.rename(target)
     remove(build_dir)

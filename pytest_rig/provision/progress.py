@@ -9,18 +9,20 @@ from contextlib import contextmanager
 Report = Callable[[int, int], None]
 """Takes the steps done and the steps in all."""
 
-_WORTH_LINES = 50
-"""Work of fewer steps is announced and no more."""
+_MIN_STEPS_TO_REPORT = 50
+"""Without a terminal, work of fewer steps is only announced."""
 
 
 def say(line: str) -> None:
+    """Tell the user something on stderr, since stdout may be read by a program."""
     print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(title: str) -> Iterator[Report]:
+    """Announce some work, and yield the function through which it reports how far it is."""
     if not sys.stderr.isatty():
-        yield _lines(title)
+        yield _report_in_lines(title)
         return
 
     from rich.console import Console
@@ -33,14 +35,18 @@ def progress(title: str) -> Iterator[Report]:
         bar.update(task, completed=1, total=1)
 
 
-def _lines(title: str) -> Report:
+def _report_in_lines(title: str) -> Report:
+    """Print the title, and return a function that prints a line whenever another tenth of the work is done."""
     say(title)
-    shown = 0
+    tenths_shown = 0
 
     def report(done: int, total: int) -> None:
-        nonlocal shown
-        if total >= _WORTH_LINES and (tenths := 10 * done // total) > shown:
-            shown = tenths
-            say(f"{title}: {tenths}0%")
+        nonlocal tenths_shown
+        if total < _MIN_STEPS_TO_REPORT:
+            return
+        tenths = 10 * done // total
+        if tenths > tenths_shown:
+            tenths_shown = tenths
+            say(f"{title}: {10 * tenths}%")
 
     return report

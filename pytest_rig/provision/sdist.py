@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tarfile
@@ -32,6 +33,8 @@ def prepare_metadata_for_build_wheel(metadata_directory, config_settings=None):
 
 @dataclass(frozen=True)
 class Sdist:
+    """A pinned source distribution, and the tree that we want from it."""
+
     name: str
     version: str
     sha256: str
@@ -40,58 +43,84 @@ class Sdist:
     folder: str
     """Where the wanted tree is, below the archive's top folder."""
     leave_out: tuple[str, ...] = ()
-    """Top-level names in that tree."""
+    """The top-level names in that tree that are not unpacked."""
 
     def unpack(self, target: Path) -> None:
+        """Download the archive, check its hash, and unpack the wanted tree as `target`."""
         require_modules(f"downloading {self.name}", "pip")
         with (
             tempfile.TemporaryDirectory(prefix="pytest-rig-") as scratch,
             progress(f"Downloading the source in {self.name} {self.version}"),
         ):
-            self._extract(self._download(Path(scratch)), target)
+            archive = self._download(Path(scratch))
+            self._check_hash(archive)
+            self._extract(archive, target)
 
     def _download(self, scratch: Path) -> Path:
-        module = scratch.joinpath("backend", *self.backend.split("."))
-        module.mkdir(parents=True)
-        for package in module.relative_to(scratch).parents[:-2]:
-            (scratch / package / "__init__.py").touch()
-        dist_info = f"{self.name.replace('-', '_')}-{self.version}.dist-info"
-        (module / "__init__.py").write_text(_METADATA_BACKEND.format(dist_info=dist_info))
-        (scratch / "wanted.txt").write_text(f"{self.name}=={self.version} --hash=sha256:{self.sha256}\n")
+        """Have pip download the archive into the empty folder `scratch`, and return its path."""
+        backend_folder = scratch / "backend"
+        self._write_metadata_backend(backend_folder)
+        search_path = str(backend_folder)
+        if os.environ.get("PYTHONPATH"):
+            search_path += os.pathsep + os.environ["PYTHONPATH"]
+        requirements = scratch / "wanted.txt"
+        requirements.write_text(f"{self.name}=={self.version} --hash=sha256:{self.sha256}\n")
+        downloads = scratch / "downloads"
 
         options = ["--no-deps", "--no-binary=:all:", "--no-build-isolation", "--disable-pip-version-check", "--quiet"]
-        search_path = os.pathsep.join(filter(None, [str(scratch / "backend"), os.environ.get("PYTHONPATH")]))
         pip = subprocess.run(
-            [sys.executable, "-m", "pip", "download", *options, "-r", scratch / "wanted.txt", "-d", scratch / "got"],
+            [sys.executable, "-m", "pip", "download", *options, "-r", requirements, "-d", downloads],
             env={**os.environ, "PYTHONPATH": search_path, "PIP_NO_INPUT": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
         )
         if pip.returncode != 0:
-            said = "".join(f"\n    {line[:300]}" for line in pip.stderr.strip().splitlines()[-6:])
+            last_lines = "".join(f"\n    {line[:300]}" for line in pip.stderr.strip().splitlines()[-6:])
             raise InputError(
                 f"pip cannot fetch {self.name}=={self.version} with its pinned hash; "
-                f"check the network and the package index in `pip config list`{said}"
+                f"check the network and the package index in `pip config list`{last_lines}"
             )
-        (archive,) = (scratch / "got").iterdir()
-        with archive.open("rb") as file:  # pip's own check can be configured away
-            if (digest := hashlib.file_digest(file, "sha256").hexdigest()) != self.sha256:
-                raise InputError(f"{archive.name} has sha256 {digest}, not {self.sha256}; check the package index")
+        (archive,) = downloads.iterdir()
         return archive
 
+    def _write_metadata_backend(self, folder: Path) -> None:
+        """Write _METADATA_BACKEND below `folder`, as a package with the dotted name of the archive's own backend."""
+        package = folder
+        for name in self.backend.split("."):
+            package = package / name
+            package.mkdir(parents=True)
+            (package / "__init__.py").touch()
+        dist_info = f"{self.name.replace('-', '_')}-{self.version}.dist-info"
+        (package / "__init__.py").write_text(_METADATA_BACKEND.format(dist_info=dist_info))
+
+    def _check_hash(self, archive: Path) -> None:
+        """Raise InputError unless the archive has the pinned hash. pip's own check can be configured away."""
+        with archive.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest != self.sha256:
+            raise InputError(f"{archive.name} has sha256 {digest}, not {self.sha256}; check the package index")
+
     def _extract(self, archive: Path, target: Path) -> None:
-        """Only regular files come out, and only below `target`."""
+        """Copy the wanted tree's regular files out of the archive. Nothing is written outside `target`."""
         with tarfile.open(archive) as tar:
             for member in tar:
-                inner = PurePosixPath(*PurePosixPath(member.name).parts[1:])
-                if not member.isfile() or ".." in inner.parts or PurePosixPath(self.folder) not in inner.parents:
+                relative = self._path_in_tree(member)
+                if relative is None:
                     continue
-                relative = inner.relative_to(self.folder)
-                if relative.parts[0] not in self.leave_out and (content := tar.extractfile(member)):
-                    path = target / relative
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    with path.open("wb") as file:
-                        shutil.copyfileobj(content, file)
-                    if member.mode & 0o100:
-                        path.chmod(0o755)
+                content = tar.extractfile(member)
+                assert content is not None, "a regular file has content"
+                path = target / relative
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+                if member.mode & stat.S_IXUSR:
+                    path.chmod(0o755)
+
+    def _path_in_tree(self, member: tarfile.TarInfo) -> PurePosixPath | None:
+        """The member's path within the wanted tree. None if it is outside that, is left out, or is no regular file."""
+        below_top = PurePosixPath(*PurePosixPath(member.name).parts[1:])
+        if not member.isfile() or ".." in below_top.parts or PurePosixPath(self.folder) not in below_top.parents:
+            return None
+        relative = below_top.relative_to(self.folder)
+        return None if relative.parts[0] in self.leave_out else relative

@@ -21,7 +21,7 @@ _FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safet
 
 
 def download() -> Path:
-    """The folder of the model's files in the Hugging Face cache."""
+    """Download the model's files into the Hugging Face cache, and return their folder. Raises InputError."""
     from huggingface_hub import snapshot_download
 
     say(f"Downloading {REPOSITORY} (270 MB)")
@@ -31,39 +31,51 @@ def download() -> Path:
     except Exception as error:  # the hub passes on the errors of whichever HTTP library its version uses
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot download {REPOSITORY}: {reason}\n{advice}") from error
-    if missing := [name for name in _FILES if not (folder / name).is_file()]:
+    missing = [name for name in _FILES if not (folder / name).is_file()]
+    if missing:
         raise InputError(f"the download of {REPOSITORY} lacks {', '.join(missing)}; {advice}")
     return folder
 
 
 def convert(folder: Path, path: Path) -> None:
-    config, tokenizer, chat = (json.loads((folder / name).read_bytes()) for name in _FILES[:3])
+    """Write the downloaded model in `folder` as a GGUF file, with its matrices in Q8_0."""
+    config = json.loads((folder / "config.json").read_bytes())
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokenizer_config = json.loads((folder / "tokenizer_config.json").read_bytes())
     header = _header(config)
     _add_tokenizer(header, config, tokenizer)
-    header.add_chat_template(chat["chat_template"])
+    header.add_chat_template(tokenizer_config["chat_template"])
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    gguf_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
     with safe_open(folder / "model.safetensors", framework="numpy") as weights:
 
         def read(key: str) -> Array:
             values: Array = weights.get_tensor(key).astype(np.float32)
-            return _interleave(values, head_size) if key.endswith(("q_proj.weight", "k_proj.weight")) else values
+            if key.endswith(("q_proj.weight", "k_proj.weight")):
+                return _interleave(values, head_size)
+            return values
 
         tensors = []
         for key in sorted(weights.keys()):
             shape = tuple(weights.get_slice(key).get_shape())
             kind = gguf.GGMLQuantizationType.Q8_0 if len(shape) == 2 else gguf.GGMLQuantizationType.F32
-            tensors.append(Tensor(f"{names[key.removesuffix('.weight')]}.weight", shape, partial(read, key), kind))
+            name = gguf_names[key.removesuffix(".weight")]
+            tensors.append(Tensor(f"{name}.weight", shape, partial(read, key), kind))
         write_gguf(path, header, tensors, "builtin:smollm2")
 
 
 def _interleave(matrix: Array, head_size: int) -> Array:
-    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
-    return matrix.reshape(-1, 2, head_size // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
+    """The matrix with the rows of each head reordered from two halves to interleaved pairs.
+
+    RoPE in Transformers pairs row i of a head with row i + half, and in llama.cpp it pairs neighbours.
+    """
+    halves = matrix.reshape(-1, 2, head_size // 2, matrix.shape[1])
+    return halves.swapaxes(1, 2).reshape(matrix.shape)
 
 
 def _header(config: dict[str, Any]) -> gguf.GGUFWriter:
+    """A GGUF header with the sizes in the model's config.json."""
     header = gguf.GGUFWriter(None, "llama")
     header.add_name(REPOSITORY.partition("/")[2])
     header.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
@@ -80,16 +92,16 @@ def _header(config: dict[str, Any]) -> gguf.GGUFWriter:
 
 
 def _add_tokenizer(header: gguf.GGUFWriter, config: dict[str, Any], tokenizer: dict[str, Any]) -> None:
+    """Add the tokens and merges of the model's tokenizer.json to the header."""
     ids: dict[str, int] = tokenizer["model"]["vocab"]
-    tokens = sorted(ids, key=ids.__getitem__)
+    tokens = sorted(ids, key=lambda token: ids[token])
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     header.add_tokenizer_model("gpt2")
     header.add_tokenizer_pre("smollm")
     header.add_token_list(tokens)
     header.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
-    header.add_token_merges(
-        [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-    )
+    merges = tokenizer["model"]["merges"]  # each is "a b" in older files, and ["a", "b"] in newer ones
+    header.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     header.add_bos_token_id(config["bos_token_id"])
     header.add_eos_token_id(config["eos_token_id"])
     header.add_add_bos_token(False)

@@ -19,7 +19,7 @@ from pytest_rig.provision.pinned import IDENTITY, pinned_source
 from pytest_rig.provision.progress import say
 
 _MANIFEST = ".pytest-rig-files"
-"""Lists what we put in a folder, which is all that we may replace."""
+"""The file that lists what we put in an output folder, which is all that we may replace there."""
 
 
 @dataclass(frozen=True)
@@ -30,54 +30,69 @@ class Recipe:
     extra_targets: Sequence[str] = ()
     out: Path | None = None
     quick: bool = False
-    """As the built-in binaries are built, in half the time. Otherwise it is an ordinary Release build."""
+    """Build as the built-in binaries are built, in half the time. Otherwise it is an ordinary Release build."""
 
     def build_local(self, source: Path) -> Path:
+        """Build the user's tree as it is on disk."""
+        self._check_can_build()
         return self._build_tree(source, ())
 
     def build_pinned(self) -> Path:
-        self._check()
+        """Build the pinned tree. The built-in binaries stay as they are."""
+        self._check_can_build()
         return self._build_tree(pinned_source(), IDENTITY)
 
     def build_git(self, url: str, ref: str) -> Path:
-        """All refs of a URL share one checkout and build folder, so a second ref compiles only what differs."""
-        self._check()
-        url = os.path.abspath(url) if os.path.exists(url) else url
-        home = self._home(url, "git")
-        with locked(home):
-            commit = _check_out(url, ref, home / "source")
-            built = self._compile(home / "source", home / "build")
-            return publish(built, self.out or home / f"bin-{commit[:12]}")
+        """Fetch and build a ref. All refs of a URL share a build folder, so a second compiles only what differs."""
+        self._check_can_build()
+        if os.path.exists(url):
+            url = os.path.abspath(url)
+        work_dir = self._work_dir(url, "git")
+        with locked(work_dir):
+            commit = _check_out(url, ref, work_dir / "source")
+            binaries = self._compile(work_dir / "source", work_dir / "build", ())
+            return publish(binaries, self.out or work_dir / f"bin-{commit[:12]}")
 
-    def _build_tree(self, source: Path, identity: Sequence[str]) -> Path:
-        self._check()
-        home = self._home(str(source.resolve()), "tree")
-        with locked(home):
-            return publish(self._compile(source, home / "build", identity), self.out or home / "bin")
+    def _build_tree(self, source: Path, version_options: Sequence[str]) -> Path:
+        """Build a tree that is on disk, and copy the binaries to their folder."""
+        work_dir = self._work_dir(str(source.resolve()), "tree")
+        with locked(work_dir):
+            binaries = self._compile(source, work_dir / "build", version_options)
+            return publish(binaries, self.out or work_dir / "bin")
 
-    def _compile(self, source: Path, build_dir: Path, identity: Sequence[str] = ()) -> Path:
-        options = [*identity, *QUICK * self.quick, *self.cmake_options]
+    def _compile(self, source: Path, build_dir: Path, version_options: Sequence[str]) -> Path:
+        """Compile the tree, and return the folder of its binaries within `build_dir`."""
+        options = list(version_options)
+        if self.quick:
+            options += QUICK
+        options += self.cmake_options
         try:
             return build(source, build_dir, options, extra_targets=self.extra_targets)
         except BuildError as error:
-            if not (self.quick and re.search(r"^FAILED: .*/Unity/", error.log.read_text(errors="replace"), re.M)):
+            # A quick build compiles groups of small files as one, which not every tree allows.
+            a_group_failed = re.search(r"^FAILED: .*/Unity/", error.log.read_text(errors="replace"), re.MULTILINE)
+            if not (self.quick and a_group_failed):
                 raise
         say("Some of this tree's files cannot be compiled as one, so they are compiled apart")
         return build(source, build_dir, [*options, "-DRIG_COMPILE_APART=ON"], extra_targets=self.extra_targets)
 
-    def _check(self) -> None:
-        """Refuse now what would otherwise be refused after minutes of work."""
+    def _check_can_build(self) -> None:
+        """Raise InputError now for what would otherwise be refused after minutes of work."""
         toolchain(self.cmake_options)
         if self.out:
             check_replaceable(self.out)
 
-    def _home(self, origin: str, kind: str) -> Path:
-        key = hashlib.sha256(json.dumps([origin, *self.cmake_options, *["quick"] * self.quick]).encode()).hexdigest()
-        return cache_dir() / "builds" / f"{kind}-{key[:12]}"
+    def _work_dir(self, origin: str, kind: str) -> Path:
+        """The folder in the cache for builds of this URL or path with these options."""
+        settings = [origin, *self.cmake_options]
+        if self.quick:
+            settings.append("quick")
+        digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+        return cache_dir() / "builds" / f"{kind}-{digest[:12]}"
 
 
 def publish(binaries: Path, out: Path) -> Path:
-    """Make `out` a copy of `binaries`. What was there stays until the copy is whole."""
+    """Make `out` a copy of the folder `binaries`, and return it. What was there stays until the copy is whole."""
     out = out.resolve()
     with locked(out):
         check_replaceable(out)
@@ -88,42 +103,50 @@ def publish(binaries: Path, out: Path) -> Path:
 
 
 def check_replaceable(out: Path) -> None:
+    """Raise InputError unless `out` is missing, or is a folder that holds only what `publish` put there."""
     if not out.exists():
         return
     if not out.is_dir():
         raise InputError(f"{out} is a file; choose a new or empty output folder")
-    ours = (out / _MANIFEST).read_text().splitlines() if (out / _MANIFEST).exists() else []
-    if foreign := sorted(set(os.listdir(out)) - set(ours)):
+    manifest = out / _MANIFEST
+    ours = manifest.read_text().splitlines() if manifest.exists() else []
+    foreign = sorted(set(os.listdir(out)) - set(ours))
+    if foreign:
         raise InputError(f"{out} holds {foreign[0]}, which setup did not put there; choose a new or empty folder")
 
 
 def _check_out(url: str, ref: str, tree: Path) -> str:
-    """Fetch with history, from which llama.cpp counts its build number. Returns the commit."""
+    """Fetch a ref and check it out in the folder `tree`. Returns its commit.
+
+    The history is fetched too, since llama.cpp counts its build number from it.
+    """
     if not shutil.which("git"):
         raise InputError("building from a git URL needs git; install it")
-    if not re.fullmatch(r"\w[^\s:*?^~\[\\]*", ref):
+    if not re.fullmatch(r"\w[^\s:*?^~\[\\]*", ref):  # git would take anything else for an option or a pattern
         raise InputError(f"{ref!r} is not a ref; give a branch, a tag, a commit or e.g. pull/123/head")
-    shown = re.sub(r"//[^/]*@", "//", url)  # without a token
+    public_url = re.sub(r"//[^/]*@", "//", url)  # without a password or token
 
     def git(*arguments: str) -> str:
         argv = ["git", f"--git-dir={tree / '.git'}", f"--work-tree={tree}", *arguments]
         done = subprocess.run(argv, cwd=tree, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if done.returncode != 0:
-            said = "".join(f"\n    {line}" for line in done.stderr.replace(url, shown).splitlines()[-6:] if line)
-            raise InputError(f"cannot get {ref} from {shown}; check the URL and the ref{said}")
+            lines = done.stderr.replace(url, public_url).splitlines()
+            last_lines = "".join(f"\n    {line}" for line in lines[-6:] if line)
+            raise InputError(f"cannot get {ref} from {public_url}; check the URL and the ref{last_lines}")
         return done.stdout.strip()
 
-    say(f"Fetching {ref} from {shown}")
+    say(f"Fetching {ref} from {public_url}")
     tree.mkdir(parents=True, exist_ok=True)
     git("init", "--quiet")
     try:
         git("fetch", "--quiet", "--no-tags", "--", url, f"+{ref}:refs/wanted")
-        wanted = "refs/wanted"
+        revision = "refs/wanted"
     except InputError:
         if not re.fullmatch(r"[0-9a-f]{4,64}", ref):
             raise
-        git("fetch", "--quiet", "--prune", "--", url, "+refs/heads/*:refs/remotes/origin/*")  # a short hash
-        wanted = ref
-    commit = git("rev-parse", "--verify", f"{wanted}^{{commit}}")
+        # A short hash cannot be fetched by name, so it is looked for in all the branches.
+        git("fetch", "--quiet", "--prune", "--", url, "+refs/heads/*:refs/remotes/origin/*")
+        revision = ref
+    commit = git("rev-parse", "--verify", f"{revision}^{{commit}}")
     git("checkout", "--quiet", "--force", "--detach", commit)
     return commit

@@ -13,7 +13,7 @@ import gguf
 
 _SPACE = "\u0120"  # a space, in GPT-2's spelling of bytes
 _CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-_CALL = "<tool_call>"
+_TOOL_CALL = "<tool_call>"
 """One token, as in real models. It has the place of the last byte, which no UTF-8 text holds."""
 
 _CHATML = (
@@ -28,30 +28,48 @@ _CHATML = (
 )
 
 
-def _bytes() -> list[str]:
-    """GPT-2 spells a visible byte as itself, and numbers the others from U+0100."""
+def _spell_bytes() -> list[str]:
+    """GPT-2's spelling of each byte: a visible one is itself, and the others are numbered from U+0100."""
     visible = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
-    stand_ins = iter(range(0x100, 0x200))
-    return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
+    spellings = []
+    next_substitute = 0x100
+    for byte in range(256):
+        if byte in visible:
+            spellings.append(chr(byte))
+        else:
+            spellings.append(chr(next_substitute))
+            next_substitute += 1
+    return spellings
 
 
-BYTES = _bytes()
+BYTES = _spell_bytes()
 
 
 class Vocabulary:
+    """The tokens of a generated model that knows these words."""
+
     def __init__(self, words: Iterable[str]) -> None:
         self.words = [_SPACE + word for word in words]
-        stems = {word[:length] for word in self.words for length in range(2, len(word))} - set(self.words)
-        self._merged = [*sorted(stems, key=lambda stem: (len(stem), stem)), *self.words]
-        self.tokens = [*_CONTROL, *BYTES[:-1], _CALL, *self._merged]
-        """The words come last."""
+        # A word is merged letter by letter, so each of its beginnings must be a token too.
+        prefixes: set[str] = set()
+        for word in self.words:
+            prefixes.update(word[:length] for length in range(2, len(word)))
+        prefixes -= set(self.words)
+        shortest_first = sorted(prefixes, key=lambda prefix: (len(prefix), prefix))
+        self._merged = [*shortest_first, *self.words]
+        self.tokens = [*_CONTROL, *BYTES[:-1], _TOOL_CALL, *self._merged]
+        """In the order of their ids. The words come last."""
 
     def is_plain_text(self, token: str) -> bool:
-        return token not in (*_CONTROL, _CALL) and all("!" <= letter <= "~" or letter == _SPACE for letter in token)
+        """Whether the token has no special meaning, and holds only spaces and visible ASCII."""
+        if token in _CONTROL or token == _TOOL_CALL:
+            return False
+        return all("!" <= letter <= "~" or letter == _SPACE for letter in token)
 
     def add_to(self, header: gguf.GGUFWriter) -> None:
+        """Add the tokenizer and a ChatML template to a model's header."""
         kinds = [gguf.TokenType.CONTROL if token in _CONTROL else gguf.TokenType.NORMAL for token in self.tokens]
-        kinds[self.tokens.index(_CALL)] = gguf.TokenType.USER_DEFINED
+        kinds[self.tokens.index(_TOOL_CALL)] = gguf.TokenType.USER_DEFINED
         header.add_tokenizer_model("gpt2")
         header.add_tokenizer_pre("gpt-2")
         header.add_token_list(self.tokens)
@@ -63,5 +81,5 @@ class Vocabulary:
         header.add_chat_template(_CHATML)
 
 
-MADE_UP = Vocabulary(map("".join, product("bdfhklmnprstvwz", "aeiou", "lnrvz")))
-"""Of the models with random weights."""
+MADE_UP = Vocabulary("".join(letters) for letters in product("bdfhklmnprstvwz", "aeiou", "lnrvz"))
+"""The vocabulary of the models with random weights: made-up words of three letters."""

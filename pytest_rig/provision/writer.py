@@ -22,6 +22,8 @@ Array = NDArray[np.floating[Any]]
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor whose values are computed only when it is written."""
+
     name: str
     shape: tuple[int, ...]
     """In NumPy's order: a matrix is (outputs, inputs)."""
@@ -34,7 +36,12 @@ class Tensor:
 
 
 def write_gguf(path: Path, header: gguf.GGUFWriter, tensors: Sequence[Tensor], name: str) -> None:
-    needed, free = sum(tensor.nbytes for tensor in tensors), shutil.disk_usage(path.parent).free
+    """Write the header and the tensors to `path`. `name` is what messages call the model.
+
+    Raises InputError, before it writes anything, if the disk lacks the room.
+    """
+    needed = sum(tensor.nbytes for tensor in tensors)
+    free = shutil.disk_usage(path.parent).free
     if needed > free:
         raise InputError(
             f"{name} takes {needed / 2**30:.1f} GiB and {path.parent} has {free / 2**30:.1f} GiB free; "
@@ -48,5 +55,5 @@ def write_gguf(path: Path, header: gguf.GGUFWriter, tensors: Sequence[Tensor], n
         header.write_ti_data_to_file()
         for done, tensor in enumerate(tensors, 1):
             header.write_tensor_data(gguf.quantize(tensor.values(), tensor.kind))
-            if needed > 2**30:
+            if needed > 2**30:  # a smaller file is written too quickly to need progress
                 report(done, len(tensors))

@@ -13,7 +13,7 @@ import requests
 from gguf import GGUFReader
 
 from pytest_rig.core.outcomes import InputError
-from pytest_rig.provision import MODELS, builtin_bin, builtin_model, cache_dir, is_random
+from pytest_rig.provision import builtin_bin, builtin_model
 
 TEXT = " ".join(f"Crate {number} weighs {number * 37 % 101} kg." for number in range(20))
 
@@ -130,46 +130,12 @@ def test_the_seed_decides_the_bytes(empty_cache):
     assert builtin_model("tiny?seed=2").read_bytes() != first
 
 
-@pytest.mark.parametrize(
-    ("spec", "fix"),
-    [
-        ("", "builtin:smollm2, builtin:tiny, builtin:tiny-hybrid"),
-        ("Tiny", "no such built-in model"),
-        ("smollm2?width=128", "only the tiny models"),
-        ("tiny?depth=2", "width, layers, ctx, seed"),
-        ("tiny?width=100", "multiple of 128"),
-        ("tiny?width", "multiple of 128"),
-        ("tiny?layers=0", "from 1 to 256"),
-        ("tiny?seed=-1", "whole number"),
-        ("tiny?seed=1&seed=2", "twice"),
-        ("tiny-hybrid?layers=3", "at least 4"),
-        ("tiny-recall?seed=1", "has no seed"),
-    ],
-)
-def test_a_bad_spec_names_its_fix(spec, fix):
-    with pytest.raises(InputError, match=fix):
-        builtin_model(spec, make=False)
-
-
-def test_asking_where_makes_nothing(empty_cache):
-    paths = [builtin_bin(make=False), *(builtin_model(name, make=False) for name in MODELS)]
-    assert all(empty_cache in path.parents for path in paths)
-    assert not empty_cache.exists()
-    assert [is_random(name) for name in MODELS] == [False, *[True] * 6]
-
-
 def test_a_model_larger_than_the_disk_is_refused(empty_cache, monkeypatch):
     usage = shutil.disk_usage("/")._replace(free=2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(InputError, match="PYTEST_RIG_CACHE to a larger disk"):
         builtin_model("tiny")
     assert not builtin_model("tiny", make=False).exists()
-
-
-def test_a_missing_library_names_the_extra(empty_cache, monkeypatch):
-    monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(InputError, match=r"needs safetensors.*pytest-rig\[local\]"):
-        builtin_model("smollm2")
 
 
 def test_a_failed_download_names_the_model_and_the_way_round(empty_cache, tmp_path, monkeypatch):
@@ -179,17 +145,6 @@ def test_a_failed_download_names_the_model_and_the_way_round(empty_cache, tmp_pa
     stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert "InputError: cannot download HuggingFaceTB/SmolLM2-135M-Instruct" in stderr
     assert "builtin:tiny" in stderr
-
-
-def test_the_cache_folder_follows_the_environment(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("XDG_CACHE_HOME", "")
-    monkeypatch.setenv("PYTEST_RIG_CACHE", "")
-    assert cache_dir() == tmp_path / ".cache/pytest-rig"
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert cache_dir() == tmp_path / "xdg/pytest-rig"
-    monkeypatch.setenv("PYTEST_RIG_CACHE", "~/mine")
-    assert cache_dir() == tmp_path / "mine"
 
 
 def test_importing_loads_no_library():

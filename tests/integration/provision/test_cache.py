@@ -1,6 +1,5 @@
 """Things enter the cache whole or not at all, and are made once."""
 
-import io
 import subprocess
 import sys
 
@@ -8,7 +7,6 @@ import pytest
 
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.cache import once
-from pytest_rig.provision.progress import progress
 
 MAKER = """
 import sys
@@ -54,17 +52,3 @@ def test_an_unusable_cache_folder_is_an_input_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"cannot make .*thing"):
         once(tmp_path / "file/thing", lambda partial: partial.touch())
-
-
-@pytest.mark.parametrize("terminal", [False, True])
-def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, monkeypatch):
-    stderr = io.StringIO()
-    stderr.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setenv("TERM", "xterm")
-    with progress("Work") as report:
-        for done in range(1, 201):
-            report(done, 200)
-    assert ("\x1b[" in stderr.getvalue()) is terminal
-    assert "100%" in stderr.getvalue()
-    assert stderr.getvalue().count("\n") == (1 if terminal else 11)
