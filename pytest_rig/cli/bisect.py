@@ -7,26 +7,24 @@ selection cannot judge, are skipped. Exits with 0 if one commit was found, and 1
 from __future__ import annotations
 
 import argparse
-import json
 import random
 import signal
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_rig.core.outcomes import InputError, Verdict
-from pytest_rig.core.runs_folder import RUNS
+from pytest_rig.core.outcomes import InputError
+from pytest_rig.core.runs_folder import RUNS, make_output_folder, make_runs_folder
 from pytest_rig.plan.launch import fingerprint
-from pytest_rig.provision import BuildError, cache_dir
+from pytest_rig.provision import cache_dir
 from pytest_rig.provision.cache import locked
 from pytest_rig.provision.compiler import toolchain
-from pytest_rig.provision.trees import publish
-from pytest_rig.record.folder import write_atomically
 from pytest_rig.report.digest import printable
 from pytest_rig.tools.bisect.git import Repository
-from pytest_rig.tools.bisect.steps import Steps, Symptoms, account, mark_of, symptoms_in
+from pytest_rig.tools.bisect.search import Search
+from pytest_rig.tools.bisect.steps import Steps
 
-_OURS = ("--rig-candidate", "--rig-out", "--rig-resume")
+_RESERVED_OPTIONS = ("--rig-candidate", "--rig-out", "--rig-resume")
+"""The options of pytest that the selection may not have."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,100 +41,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    words = _pytest_words(args)
+    """Check the options, search, and print the result. Returns 1 if more than one commit remains."""
+    pytest_args = _pytest_args(args)
     source = Repository(args.source.expanduser().resolve())
     if not (source.folder / ".git").exists():
         raise InputError(f"--source {args.source}: not the top folder of a git checkout")
-    good, bad = source.commit(args.good, "--good"), source.commit(args.bad, "--bad")
-    if not source.precedes(good, bad):
+    good = source.commit(args.good, "--good")
+    bad = source.commit(args.bad, "--bad")
+    if not source.is_ancestor(good, bad):
         raise InputError(f"--good {args.good} is not an ancestor of --bad {args.bad}; are they swapped?")
-    out = (args.out or Path(RUNS, f"bisect-{time.strftime('%Y%m%d-%H%M%S')}")).resolve()
+    toolchain(args.cmake)
+    out = _make_out_folder(args.out)
+
+    _interrupt_on_termination()
+    work_dir = cache_dir() / "builds" / f"bisect-{fingerprint([source.folder, args.cmake])}"
+    has_own_baseline = args.keep_baseline or any(arg.startswith("--rig-baseline") for arg in pytest_args)
+    with locked(work_dir), source.worktree(work_dir / "source", good) as tree:
+        steps = Steps(tree, work_dir / "build", args.cmake, pytest_args, out)
+        search = Search(steps, good, bad, work_dir / "good", good_is_baseline=not has_own_baseline, say=_say)
+        suspects = search.run()
+
+    if len(suspects) == 1:
+        subject = source.describe(suspects[0]).partition(" ")[2]
+        _say(f"first bad commit: {suspects[0]} {subject}")
+    else:
+        _say("skipped commits hide the first bad one, which is one of:")
+        for commit in suspects:
+            _say(f"  {source.describe(commit)}")
+        if good in suspects:
+            _say("  or an earlier one: --good was not shown to pass")
+    _say(f"runs: {out}")
+    return 0 if len(suspects) == 1 else 1
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def _pytest_args(args: argparse.Namespace) -> list[str]:
+    """The arguments that pytest gets at every step. They hold one seed, so that all steps have the same prompts."""
+    if not args.selection:
+        raise InputError("say what judges a commit, after --; for example: -- rigtests -m gate_perf --rig=NAME")
+    for arg in args.selection:
+        option = arg.partition("=")[0]
+        if option in _RESERVED_OPTIONS:
+            raise InputError(f"{option} cannot be in the selection: each step has a build and a folder of its own")
+    ours = [f"--rig-seed={random.randrange(10**9)}"]
+    if args.rig is not None:
+        ours.append(f"--rig={args.rig}")
+    if args.config is not None:
+        ours.append(f"--rig-config={args.config}")
+    return ours + list(args.selection)  # the selection comes last, so that its own options win
+
+
+def _make_out_folder(chosen: Path | None) -> Path:
+    """Make and return the folder for the steps' runs. Raises InputError if it holds anything already."""
+    if chosen is None:
+        chosen = make_runs_folder(Path.cwd()) / f"bisect-{time.strftime('%Y%m%d-%H%M%S')}"
+    out = chosen.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"--out {out} is in use; choose a new or empty folder")
-    toolchain(args.cmake)
+    return make_output_folder(out)
 
+
+def _interrupt_on_termination() -> None:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that we clean up. One that is ignored, as under nohup, stays so."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    home = cache_dir() / "builds" / f"bisect-{fingerprint([source.folder, args.cmake])}"
-    own_baseline = args.keep_baseline or any(word.startswith("--rig-baseline") for word in words)
-    with locked(home), source.worktree(home / "source", good) as tree:
-        search = _Search(Steps(tree, home / "build", args.cmake, words, out))
-        suspects = search.run(good, bad, home / "good", is_baseline=not own_baseline)
-    if len(suspects) == 1:
-        print(printable(f"first bad commit: {suspects[0]} {source.describe(suspects[0]).partition(' ')[2]}"))
-    else:
-        print("skipped commits hide the first bad one, which is one of:")
-        print(printable("\n".join(f"  {source.describe(commit)}" for commit in suspects)))
-    print(printable(f"runs: {out}"))
-    return int(len(suspects) > 1)
-
-
-def _pytest_words(args: argparse.Namespace) -> list[str]:
-    """Every step gets the same prompts, unless the selection has a seed of its own."""
-    if not args.selection:
-        raise InputError("say what judges a commit, after --; for example: -- rigtests -m gate_perf --rig=NAME")
-    for word in args.selection:
-        if (option := word.partition("=")[0]) in _OURS:
-            raise InputError(f"{option} cannot be in the selection: each step has a build and a folder of its own")
-    options = {"--rig-seed": random.randrange(10**9), "--rig": args.rig, "--rig-config": args.config}
-    return [*(f"{name}={value}" for name, value in options.items() if value is not None), *args.selection]
-
-
-@dataclass
-class _Search:
-    steps: Steps
-    marks: list[dict[str, str]] = field(default_factory=list)
-
-    def run(self, good: str, bad: str, kept: Path, *, is_baseline: bool) -> list[str]:
-        """The commits of which one is the first bad one."""
-        tree, symptoms = self.steps.tree, self._check_ends(good, bad, kept, is_baseline)
-        tree.start(good, bad)
-        while commit := tree.next_commit():
-            folder = self.steps.folder_for(commit)
-            try:
-                mark, why = mark_of(self.steps.test(self.steps.build(commit, folder), folder), symptoms)
-            except BuildError:
-                mark, why = "skip", f"does not build; see {folder / 'build.log'}"
-            self._note(commit, mark, why, folder)
-            tree.mark(commit, mark)
-        self._save(tree.suspects)
-        return tree.suspects
-
-    def _check_ends(self, good: str, bad: str, kept: Path, is_baseline: bool) -> Symptoms:
-        """git believes whatever it is told about the ends, and would then name an innocent commit."""
-        steps = self.steps
-        at_good, at_bad = steps.folder_for(good), steps.folder_for(bad)
-        publish(self._build_end("--good", good, at_good), kept)
-        if is_baseline:
-            steps.pytest_words.insert(0, f"--rig-baseline={kept}")
-
-        record = steps.test(self._build_end("--bad", bad, at_bad), at_bad)
-        if not (symptoms := symptoms_in(record)):
-            told = [account(test) for test in record.tests if test.verdict is not Verdict.PASS]
-            why = f" ({told[0]})" if told else ""
-            raise InputError(f"no test fails at --bad {bad[:10]}{why}, so there is nothing to find; see {at_bad}")
-        self._note(bad, *mark_of(record, symptoms), at_bad)
-
-        record = steps.test(kept, at_good)
-        if not (symptoms := symptoms - symptoms_in(record)):
-            raise InputError(f"--good {good[:10]} fails as --bad does; choose an earlier commit; see {at_good}")
-        mark, why = mark_of(record, symptoms)
-        self._note(good, "good", why if mark == "good" else f"taken on trust: {why}", at_good)
-        return symptoms
-
-    def _build_end(self, option: str, commit: str, folder: Path) -> Path:
-        try:
-            return self.steps.build(commit, folder)
-        except BuildError as error:
-            raise InputError(f"{option} {commit[:10]} must build: {error}") from None
-
-    def _note(self, commit: str, mark: str, why: str, folder: Path) -> None:
-        print(printable(f"{mark:<5}{self.steps.tree.describe(commit)}\n     {why}"), flush=True)
-        self.marks.append({"commit": commit, "mark": mark, "why": why, "run": folder.name})
-        self._save(None)
-
-    def _save(self, suspects: list[str] | None) -> None:
-        """After every step, so that a search that is cut short can be taken up from its last good and bad."""
-        text = json.dumps({"steps": self.marks, "suspects": suspects}, indent=2)
-        write_atomically(self.steps.out / "bisect.json", text + "\n")

@@ -1,4 +1,4 @@
-"""One step of a bisection: build a commit, run the selection on it, and say what the record shows."""
+"""One step of a bisection: build a commit, and run the selected tests on it."""
 
 from __future__ import annotations
 
@@ -12,85 +12,80 @@ from pathlib import Path
 from pytest_rig.core.outcomes import Cause, InputError, Verdict
 from pytest_rig.provision import BuildError, build
 from pytest_rig.record.contents import RECORD
-from pytest_rig.record.folder import read_record
-from pytest_rig.record.model import RunRecord, TestRecord
-from pytest_rig.tools.bisect.git import Mark, Worktree
-
-Symptoms = set[tuple[str, str | None]]
-"""The tests that fail at the bad end, each with its cause."""
+from pytest_rig.record.folder import open_atomically, read_record
+from pytest_rig.record.model import RunRecord
+from pytest_rig.tools.bisect.git import Worktree
+from pytest_rig.tools.bisect.symptoms import describe
 
 # Errors that a commit can bring with it. Any other is the rig's, and would spoil every later step too.
-_OF_THE_COMMIT = (
-    *(Cause.BAD_ARGUMENT, Cause.BAD_MODEL, Cause.WRONG_BUILD, Cause.NOT_MEASURED),
-    *(Cause.RPC_VERSION_MISMATCH, Cause.BUILD_SKEW, Cause.CONTEXT_OVERFLOW),
+_ERRORS_OF_A_COMMIT = (
+    Cause.BAD_ARGUMENT,
+    Cause.BAD_MODEL,
+    Cause.WRONG_BUILD,
+    Cause.NOT_MEASURED,
+    Cause.RPC_VERSION_MISMATCH,
+    Cause.BUILD_SKEW,
+    Cause.CONTEXT_OVERFLOW,
 )
-
-
-def symptoms_in(record: RunRecord) -> Symptoms:
-    return {(test.id, test.cause) for test in record.tests if test.verdict is Verdict.FAIL}
-
-
-def account(test: TestRecord) -> str:
-    return f"{test.name}: {test.message.partition(chr(10))[0] or test.verdict}"
-
-
-def mark_of(record: RunRecord, symptoms: Symptoms) -> tuple[Mark, str]:
-    """Bad if it fails as the bad end does, good if those tests pass. Another failure may be another bug."""
-    for test in record.tests:
-        if test.verdict is Verdict.FAIL and (test.id, test.cause) in symptoms:
-            return "bad", account(test)
-    tests = {test.id: test for test in record.tests}
-    for name in sorted({name for name, _ in symptoms}):
-        if name not in tests or tests[name].verdict is not Verdict.PASS:
-            return "skip", account(tests[name]) if name in tests else f"{name} did not run"
-    return "good", "passes"
 
 
 @dataclass
 class Steps:
+    """Builds and tests commits. All share one build folder, and each step has a run folder of its own in `out`."""
+
     tree: Worktree
     build_folder: Path
     cmake_options: Sequence[str]
-    pytest_words: list[str]
+    pytest_args: list[str]
     out: Path
     count: int = field(default=0, init=False)
 
-    def folder_for(self, commit: str) -> Path:
+    def new_folder(self, commit: str) -> Path:
+        """Make and return the run folder of the next step, which tests this commit."""
         self.count += 1
         folder = self.out / f"{self.count:02}-{commit[:10]}"
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def build(self, commit: str, folder: Path) -> Path:
-        """Raises BuildError, with its log kept in `folder`."""
+        """Build the commit and return the folder of its binaries. Raises BuildError, and keeps its log in `folder`."""
         self.tree.check_out(commit)
         try:
             return build(self.tree.folder, self.build_folder, self.cmake_options)
         except BuildError as error:
-            shutil.copyfile(error.log, folder / "build.log")
+            with error.log.open("rb") as log, open_atomically(folder / "build.log") as copy:
+                shutil.copyfileobj(log, copy)
             raise
 
     def test(self, binaries: Path, folder: Path) -> RunRecord:
-        """Raises InputError for a run that says nothing about any commit."""
-        argv = [sys.executable, "-m", "pytest", f"--rig-candidate={binaries}", f"--rig-out={folder}"]
+        """Run the selected tests with these binaries as the candidate, and return the run's record.
+
+        Raises InputError for a run that says nothing about any commit: it did not end, or the rig was at fault.
+        """
         log = folder / "pytest.log"
-        with (
-            log.open("wb") as file,
-            subprocess.Popen(
-                [*argv, *self.pytest_words], stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0
-            ) as process,
-        ):
-            try:
-                process.wait()
-            except BaseException:
-                process.terminate()  # once, so that it gives the rig back before we leave
-                process.wait()
-                raise
+        status = _run_pytest([f"--rig-candidate={binaries}", f"--rig-out={folder}", *self.pytest_args], log)
         record = read_record(folder) if (folder / RECORD).exists() else None
         if record is None or not record.tests or record.verdict is Verdict.INTERRUPTED:
-            said = "".join(f"\n    {line}" for line in log.read_text(errors="replace").strip().splitlines()[-8:])
-            raise InputError(f"pytest ran no rig test to its end (exit status {process.returncode}); see {log}{said}")
+            lines = log.read_text(errors="replace").strip().splitlines()
+            last_lines = "".join(f"\n    {line}" for line in lines[-8:])
+            raise InputError(f"pytest ran no rig test to its end (exit status {status}); see {log}{last_lines}")
         for test in record.tests:
-            if test.verdict is Verdict.ERROR and test.cause not in _OF_THE_COMMIT:
-                raise InputError(f"the rig is at fault, not the commit: {account(test)}; see {folder}")
+            if test.verdict is Verdict.ERROR and test.cause not in _ERRORS_OF_A_COMMIT:
+                raise InputError(f"the rig is at fault, not the commit: {describe(test)}; see {folder}")
         return record
+
+
+def _run_pytest(args: Sequence[str], log: Path) -> int:
+    """Run pytest with its output in `log`, and return its exit status."""
+    argv = [sys.executable, "-m", "pytest", *args]
+    # In a process group of its own, pytest gets no Ctrl-C from the terminal. It gets one signal from us instead.
+    with (
+        log.open("wb") as file,
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0) as process,
+    ):
+        try:
+            return process.wait()
+        except BaseException:
+            process.terminate()
+            process.wait()  # until it has given the rig back
+            raise

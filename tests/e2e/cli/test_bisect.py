@@ -8,8 +8,6 @@ import pytest
 from support import eventually, wrapper_bin
 
 from pytest_rig.cli import main
-from pytest_rig.record.model import RunRecord
-from pytest_rig.tools.bisect.steps import mark_of
 
 CMAKE = """
 cmake_minimum_required(VERSION 3.14)
@@ -144,17 +142,15 @@ def test_bad_input_is_refused_before_any_build(project, history, monkeypatch, ca
         assert (main(argv), complaint in capsys.readouterr().err) == (2, True)
 
 
-@pytest.mark.parametrize(
-    ("ending", "mark"),
-    [
-        ({"verdict": "fail", "cause": "slower"}, "bad"),
-        ({"verdict": "pass"}, "good"),
-        ({"verdict": "fail", "cause": "server-died"}, "skip"),
-        ({"verdict": "error", "cause": "bad-argument"}, "skip"),
-        ({"verdict": "blocked"}, "skip"),
-        ({"verdict": "pass", "id": "another"}, "skip"),
-    ],
-)
-def test_only_the_bad_end_s_own_failure_marks_a_commit_bad(ending, mark):
-    tests = [{"id": "perf", "rig": "r"} | ending, {"id": "unrelated", "rig": "r", "verdict": "fail", "cause": "leak"}]
-    assert mark_of(RunRecord.model_validate({"tests": tests}), {("perf", "slower")})[0] == mark
+def test_no_commit_is_blamed_if_the_good_one_was_not_shown_to_pass(project, history):
+    project.tests("""
+        from pytest_rig import Cause
+        def test_it(rig, judge):
+            result, script = Result("answers"), Path(rig.plan("candidate").server.bin, "llama-server").read_text()
+            result.find(Cause.SERVER_DIED if "# 0" in script else Cause.LEAK, "so it seems")
+            judge(result)
+        """)
+    commits = history(GOOD, GOOD)
+    run = project.cli(*words(commits))
+    assert (run.code, steps(project)["suspects"]) == (1, [commits[1], commits[0]])
+    assert "--good was not shown to pass" in run.output
