@@ -13,9 +13,10 @@ from pathlib import Path
 from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.record.folder import folder_of, read_record
 from pytest_rig.record.model import RunRecord
-from pytest_rig.report import digest, write_reports
+from pytest_rig.report import write_reports
 from pytest_rig.report.digest import printable
 from pytest_rig.report.page import HOW_TO_GET, PageError, build_page, find_allure
+from pytest_rig.report.problems import alarms
 
 _HISTORY = "allure-history.jsonl"
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     record = read_record(args.folder)
     folder = folder_of(args.folder)
-    for alarm in digest.alarms(record):
+    for alarm in alarms(record):
         print(printable(f"!!! {alarm.title}: {alarm.message}\nrun: {alarm.remedy}"))
     print(f"verdict: {record.verdict}")
 

@@ -1,15 +1,12 @@
-"""allure-results/, made from the record so that it shows the record's verdicts."""
+"""Writes allure-results/ from the record, so that Allure shows the record's verdicts."""
 
 from __future__ import annotations
 
-import base64
-import csv
-import html
-import io
+import contextlib
 import json
 import mimetypes
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,234 +15,293 @@ from allure_commons import model2 as allure
 
 from pytest_rig.core.outcomes import Cause, Verdict, worst
 from pytest_rig.record.contents import clear_subfolder
-from pytest_rig.record.model import Attachment, BarRecord, RunRecord, Step, TestRecord
-from pytest_rig.report import digest, figures, files, provenance
+from pytest_rig.record.model import Attachment, BarRecord, BootRecord, RunRecord, Step, TestRecord
+from pytest_rig.report import digest, figures, files, problems, provenance
+from pytest_rig.report.allure_formats import LONGEST_MESSAGE, csv_table, description_html, evidence_of, java_properties
+from pytest_rig.report.caveats import scope
 from pytest_rig.report.digest import printable
 from pytest_rig.report.files import Chart
 
 Json = dict[str, Any]
 
 RESULTS = "allure-results"
-_STATUS = {Verdict.PASS: "passed", Verdict.FAIL: "failed", Verdict.ERROR: "broken", Verdict.INTERRUPTED: "broken"}
-_STATUS[Verdict.INCONCLUSIVE] = "unknown"  # a colour of its own: it ran, which a skip did not
-_ALL_TEXT = 32 << 20
-"""Shared out among the attachments: the page is one file, and must still open."""
-_LEAST_TEXT, _MOST_TEXT = 16 << 10, 512 << 10
-_MOST_BOOTS = 3
-_LONGEST_MESSAGE = 8000
-_LARGEST_FILE = 4 << 20
-_OF_MEMORY = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY)
-_SPARE = (Verdict.INTERRUPTED, Verdict.INCONCLUSIVE, Verdict.KNOWN_FAILURE, Verdict.BLOCKED, Verdict.NOT_RUN)
+
+_STATUSES = {
+    Verdict.PASS: "passed",
+    Verdict.FAIL: "failed",
+    Verdict.ERROR: "broken",
+    Verdict.INTERRUPTED: "broken",
+    Verdict.INCONCLUSIVE: "unknown",  # a colour of its own, since it ran and a skipped test did not
+}
+"""Allure's status for each verdict. Any other is "skipped"."""
+_VERDICT_CATEGORIES = (
+    Verdict.INTERRUPTED,
+    Verdict.INCONCLUSIVE,
+    Verdict.KNOWN_FAILURE,
+    Verdict.BLOCKED,
+    Verdict.NOT_RUN,
+)
+
+# In bytes. The page is one file and must still open, so the text attachments share a budget.
+_TEXT_BUDGET = 32 << 20
+_MIN_TEXT = 16 << 10
+_MAX_TEXT = 512 << 10
+_MAX_FILE = 4 << 20
+
+_MAX_UNFOLDED_BOOTS = 3
 
 
-def _status(verdict: Verdict) -> str:
-    return _STATUS.get(verdict, "skipped")
+def write_allure_results(record: RunRecord, folder: Path, summary: str, charts: Sequence[Chart] = ()) -> None:
+    """Replace the run's files in allure-results/. `summary` is the text of summary.md.
+
+    If that fails, none of them is left: results that lack the last, failed tests would read as a pass.
+    """
+    clear_subfolder(folder, record.rigs, RESULTS)
+    try:
+        _Writer(record, folder, charts).write(summary)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            clear_subfolder(folder, record.rigs, RESULTS)
+        raise
 
 
 def categories(record: RunRecord) -> list[Json]:
-    """One for each cause, and for each verdict that has none. Both generations of Allure read this form."""
-    causes = [cause for cause in Cause if any(test.cause == cause for test in record.tests)]
-    rules: dict[str, str] = {cause: rf"(fail|error)( \([^)]*\))?: {cause}\b" for cause in causes}
-    rules |= {verdict: rf"{verdict}\b" for verdict in _SPARE}
-    return [{"name": name, "messageRegex": rf"^{start}[\s\S]*"} for name, start in rules.items()]
+    """Allure's rules for sorting tests by their message: one for each cause, and for each verdict that has no cause.
+
+    Allure 2 and Allure 3 both read this form.
+    """
+    causes = {test.cause for test in record.tests}
+    message_starts: dict[str, str] = {}
+    for cause in Cause:
+        if cause in causes:
+            message_starts[cause] = rf"(fail|error)( \([^)]*\))?: {cause}\b"  # "fail (pre-existing): leak"
+    for verdict in _VERDICT_CATEGORIES:
+        message_starts[verdict] = rf"{verdict}\b"
+    return [{"name": name, "messageRegex": rf"^{start}[\s\S]*"} for name, start in message_starts.items()]
 
 
-def _environment(record: RunRecord) -> Iterator[tuple[str, str]]:
-    for name in record.rigs:
-        prefix = f"{name}: " if len(record.rigs) > 1 else ""
-        yield from ((prefix + key, text) for key, text in digest.scope(record, name) + provenance.of_rig(record, name))
-    yield from provenance.of_run(record)
+class _Writer:
+    """Writes one run's results. Allure's times are milliseconds since the epoch."""
 
-
-def _properties(facts: Iterable[tuple[str, str]]) -> str:
-    """Java's format, in which a name can stand only once."""
-
-    def quoted(text: str) -> str:
-        units = memoryview(printable(text).encode("utf-16")[2:]).cast("H")
-        return "".join(chr(unit) if unit < 128 and chr(unit).isalnum() else f"\\u{unit:04x}" for unit in units)
-
-    merged: dict[str, str] = {}
-    for name, text in facts:
-        merged[name] = f"{merged[name]}; {text}" if name in merged else text
-    return "".join(f"{quoted(name)}={quoted(text)}\n" for name, text in merged.items())
-
-
-def _csv(rows: Sequence[files.Row]) -> str:
-    def inert(value: object) -> str:
-        """A spreadsheet would run text that starts like a formula."""
-        text = printable(figures.cell(value))
-        return f"'{text}" if isinstance(value, str) and text.startswith(("=", "+", "-", "@")) else text
-
-    page, columns = io.StringIO(), figures.columns_of(rows)
-    lines: list[Sequence[object]] = [columns, *([row.get(column) for column in columns] for row in rows)]
-    csv.writer(page, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
-    return page.getvalue()
-
-
-def _html(text: str) -> str:
-    return html.escape(printable(text))
-
-
-class _Results:
     def __init__(self, record: RunRecord, folder: Path, charts: Sequence[Chart]) -> None:
-        self._record, self._folder, self._charts = record, folder, charts
+        self._record = record
+        self._folder = folder
+        self._charts = charts
         self._out = folder / RESULTS
-        self._count = 0
-        pieces = sum(len(files.attachments_of(test)) for test in record.tests)
-        self._room = min(max(_ALL_TEXT // max(pieces, 1), _LEAST_TEXT), _MOST_TEXT)
-        self._gates = {(rig, row.marker): row for rig in record.rigs for row in digest.gate_rows(record, rig)}
+        self._attachments_written = 0
+        attachment_count = sum(len(files.attachments_of(test)) for test in record.tests)
+        fair_share = _TEXT_BUDGET // max(attachment_count, 1)
+        self._text_limit = min(max(fair_share, _MIN_TEXT), _MAX_TEXT)
+        self._gates: dict[tuple[str, str], digest.GateRow] = {}
+        for rig in record.rigs:
+            for gate in digest.gate_rows(record, rig):
+                self._gates[rig, gate.marker] = gate
 
     def write(self, summary: str) -> None:
-        record = self._record
-        clear_subfolder(self._folder, record.rigs, RESULTS)
-        clock = record.started  # the tree is in the order of time, which tests that did not run now have none of
-        for test in filter(None, [*record.tests, digest.run_entry(record)]):
-            start = max(clock + 0.001, test.started or 0)
-            clock = start + (0 if test.carried_from else test.seconds)
-            result = self._test(test, round(start * 1000), round(clock * 1000))
-            self._json(result.file_pattern.format(prefix=result.uuid), _filled(result))
-        errors = [
-            allure.GlobalError(message=printable(f"{alarm.title}: {alarm.message}"), trace=printable(alarm.remedy))
-            for alarm in digest.alarms(record)
-        ]
-        shared = [self._attach("summary.md", summary), *self._pictures(None)]
-        self._json("run-globals.json", _filled(allure.Globals(shared, errors)))
-        self._json("categories.json", categories(record))
-        (self._out / "environment.properties").write_text(_properties(_environment(record)), encoding="ascii")
+        """Write every file of the results."""
+        self._write_tests()
+        errors = []
+        for alarm in problems.alarms(self._record):
+            message = printable(f"{alarm.title}: {alarm.message}")
+            errors.append(allure.GlobalError(message=message, trace=printable(alarm.remedy)))
+        attachments = [self._attach("summary.md", summary), *self._attach_charts(None)]
+        self._write_json("run-globals.json", _as_json(allure.Globals(attachments, errors)))
+        self._write_json("categories.json", categories(self._record))
+        properties = java_properties(_environment(self._record))
+        (self._out / "environment.properties").write_text(properties, encoding="ascii")
 
-    def _json(self, name: str, data: object) -> None:
+    def _write_tests(self) -> None:
+        """Write a result file for each test, and one for the run's own problem if no test shows it."""
+        tests = list(self._record.tests)
+        run_entry = problems.run_problem_as_test(self._record)
+        if run_entry:
+            tests.append(run_entry)
+        # Allure sorts tests by their start. One that did not run in this run gets a time just after the one before it.
+        stop = self._record.started
+        for test in tests:
+            start = max(stop + 0.001, test.started or 0)
+            stop = start if test.carried_from else start + test.seconds
+            result = self._test_result(test, round(start * 1000), round(stop * 1000))
+            self._write_json(result.file_pattern.format(prefix=result.uuid), _as_json(result))
+
+    def _write_json(self, name: str, data: object) -> None:
         (self._out / name).write_text(json.dumps(data), encoding="ascii")
 
+    def _uuid(self, name: object) -> str:
+        """A UUID for something in this run, which is the same whenever its results are written again."""
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, ascii((self._record.started, name))))
+
     def _attach(self, title: str, content: str | bytes, suffix: str = ".txt") -> allure.Attachment:
-        self._count += 1
-        source = f"{self._id(self._count)}-attachment{suffix}"
-        (self._out / source).write_bytes(printable(content).encode() if isinstance(content, str) else content)
-        kind = mimetypes.guess_type(source)[0] or "application/octet-stream"
-        return allure.Attachment(printable(title), source, kind)
+        """Write the content to a new file, and return the attachment that refers to it."""
+        self._attachments_written += 1
+        name = f"{self._uuid(self._attachments_written)}-attachment{suffix}"
+        data = printable(content).encode() if isinstance(content, str) else content
+        (self._out / name).write_bytes(data)
+        mime_type = mimetypes.guess_type(name)[0] or "application/octet-stream"
+        return allure.Attachment(printable(title), name, mime_type)
 
-    def _id(self, of: object) -> str:
-        return str(uuid.uuid5(uuid.NAMESPACE_OID, ascii((self._record.started, of))))
+    def _charts_of(self, test_id: str | None) -> list[Chart]:
+        """The charts of a test, or for None those of whole rigs."""
+        return [chart for chart in self._charts if chart.test == test_id]
 
-    def _pictures(self, test_id: str | None) -> list[allure.Attachment]:
-        own = (chart for chart in self._charts if chart.test == test_id)
-        return [self._attach(chart.title, chart.path.read_bytes(), ".png") for chart in own]
+    def _attach_charts(self, test_id: str | None) -> list[allure.Attachment]:
+        return [self._attach(chart.title, chart.path.read_bytes(), ".png") for chart in self._charts_of(test_id)]
 
-    def _evidence(self, attachment: Attachment) -> allure.Attachment:
-        title, path = attachment.title, files.inside(self._folder, attachment.path)
+    def _attach_evidence(self, attachment: Attachment) -> allure.Attachment:
+        """Copy an attachment of the record: a table as CSV, a small file whole, and text up to its limit."""
+        title = attachment.title
+        path = files.file_inside(self._folder, attachment.path)
         if path is None:
             return self._attach(f"{title} (missing)", f"{attachment.path} is not in the run folder")
-        if attachment.kind == "table" and (rows := files.rows_of(self._folder, attachment)):
-            return self._attach(title, _csv(rows), ".csv")
+        if attachment.kind == "table":
+            rows = files.rows_of(self._folder, attachment)
+            if rows:
+                return self._attach(title, csv_table(rows), ".csv")
         if attachment.kind == "file" and path.suffix != ".txt":
-            if path.stat().st_size <= _LARGEST_FILE:
-                return self._attach(title, path.read_bytes(), path.suffix)
-            return self._attach(title, f"too large for this page; see {attachment.path}")
-        text = files.excerpt(path, attachment.start, attachment.end, self._room, attachment.path)
-        return self._attach(title, text) if text else self._attach(f"{title}: empty", "nothing was written")
+            if path.stat().st_size > _MAX_FILE:
+                return self._attach(title, f"too large for this page; see {attachment.path}")
+            return self._attach(title, path.read_bytes(), path.suffix)
+        text = files.excerpt(path, attachment.start, attachment.end, self._text_limit, attachment.path)
+        if not text:
+            return self._attach(f"{title}: empty", "nothing was written")
+        return self._attach(title, text)
 
-    def _test(self, test: TestRecord, start: int, stop: int) -> allure.TestResult:
-        standing = digest.standing(test)
-        identity = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(test.id)))
-        name = digest.name_of(test)
-        if standing != Verdict.PASS:
-            name += f" · {standing}" + (f": {test.cause}" if test.cause else "")
-        boots = list(self._boots(test, start))
-        if len(boots) > _MOST_BOOTS:  # as in an A/B, whose result they would push off the screen
-            status = "passed" if all(boot.status == "passed" for boot in boots) else "skipped"
-            seconds = sum(boot.stop - start for boot in boots) / 1000
-            boots = [_step(f"{len(boots)} boots", status, start, seconds, steps=boots)]
+    def _test_result(self, test: TestRecord, start: int, stop: int) -> allure.TestResult:
+        """The test as Allure's result. Its attachments are written on the way."""
+        id_across_runs = str(uuid.uuid5(uuid.NAMESPACE_URL, ascii(test.id)))
         labels = [allure.Label(name, printable(value)) for name, value in self._labels(test)]
-        lines = digest.clipped(test.message.partition("\n")[2], _LONGEST_MESSAGE)
-        details = _details(f"{standing}: {digest.reason(test)}\n{lines}".rstrip())
+        message = ""
+        if test.verdict is not Verdict.PASS:
+            message = f"{digest.verdict_text(test)}: {digest.reason(test)}\n{evidence_of(test)}".rstrip()
+        steps = self._boot_steps(test, start)
+        steps += [self._check_step(step, start) for step in test.steps]
+        attachments = self._attach_charts(test.id)
+        attachments += [self._attach_evidence(attachment) for attachment in test.attachments]
         return allure.TestResult(
-            uuid=self._id(test.id),
-            historyId=identity,
-            testCaseId=identity,
-            name=printable(name),
+            uuid=self._uuid(test.id),
+            historyId=id_across_runs,
+            testCaseId=id_across_runs,
+            name=printable(_title(test)),
             fullName=printable(test.id),
             status=_status(test.verdict),
-            statusDetails=None if test.verdict is Verdict.PASS else details,
+            statusDetails=_details(message),
             stage="finished",
             start=start,
             stop=stop,
-            descriptionHtml=self._description(test),
+            descriptionHtml=description_html(self._record, test, self._folder, self._charts_of(test.id)),
             parameters=[allure.Parameter("rig", printable(test.rig))],
             labels=labels,
             titlePath=[label.value for label in labels if label.name in ("parentSuite", "suite")],
-            steps=[*boots, *(self._result(step, start) for step in test.steps)],
-            attachments=[*self._pictures(test.id), *map(self._evidence, test.attachments)],
+            steps=steps,
+            attachments=attachments,
         )
 
-    def _labels(self, test: TestRecord) -> Iterator[tuple[str, str]]:
+    def _labels(self, test: TestRecord) -> list[tuple[str, str]]:
+        """The (name, value) labels that place a test in Allure's tree, under its rig and its gate, and its tags."""
+        rig_title = test.rig
         rig = self._record.rigs.get(test.rig)
-        yield "parentSuite", f"{test.rig} · {rig.verdict}{' · A/A' * bool(rig.twins)}" if rig else test.rig
-        if digest.is_giving_back(test):
-            yield from (("suite", "THE RIG WAS NOT GIVEN BACK"), ("severity", "blocker"))
-        elif row := self._gates.get((test.rig, (test.gates or [digest.NO_GATE])[-1])):
-            yield "suite", f"{f'{row.marker}: ' if test.gates else ''}{row.title} · {row.standing}"
-        yield from (("tag", tag) for tag in dict.fromkeys([test.verdict, test.cause, *test.gates]) if tag)
+        if rig:
+            rig_title += f" · {rig.verdict}"
+            if rig.twins:
+                rig_title += " · A/A"
+        labels = [("parentSuite", rig_title)]
 
-    def _description(self, test: TestRecord) -> str:
-        parts = [f"<p>{_html(test.description)}</p>"] * bool(test.description)
-        if test.verdict not in (Verdict.PASS, *digest.BAD):  # Allure 3 shows the message of none but a failure
-            evidence = digest.clipped(test.message.partition("\n")[2], _LONGEST_MESSAGE)
-            parts.append(f"<p><b>{digest.standing(test)}:</b> {_html(digest.reason(test))}</p>")
-            parts += [f"<pre>{_html(evidence)}</pre>"] * bool(evidence)
-        if test.cause:
-            parts.append(f"<p><code>{_html(digest.replay(self._record, test))}</code></p>")
-        if shown := figures.headlines(self._folder, [test], 8):
-            parts.append(f"<p>{_html(' · '.join(shown))}</p>")
-        rig, variants = self._record.rigs.get(test.rig), {launch.variant for launch in test.launches}
-        pairs = zip(rig.twins, digest.twins(self._record, test.rig), strict=True) if rig else ()
-        if notes := [*(line for pair, line in pairs if variants.issuperset(pair)), *test.notes]:
-            parts.append(f"<ul>{''.join(f'<li>{_html(note)}</li>' for note in notes)}</ul>")
-        for chart in self._charts:  # here they are seen without a click
-            if chart.test == test.id and (chart.title != "free memory" or test.cause in _OF_MEMORY):
-                data = base64.b64encode(chart.path.read_bytes()).decode()
-                parts.append(f'<img alt="{_html(chart.title)}" src="data:image/png;base64,{data}" width="100%">')
-        return "".join(parts)
+        marker = test.gates[-1] if test.gates else digest.NO_GATE
+        gate = self._gates.get((test.rig, marker))
+        if digest.is_restore_failure(test):
+            labels += [("suite", "THE RIG WAS NOT GIVEN BACK"), ("severity", "blocker")]
+        elif gate:
+            gate_title = f"{marker}: {gate.title}" if test.gates else gate.title
+            labels.append(("suite", f"{gate_title} · {gate.verdict_text}"))
 
-    def _boots(self, test: TestRecord, start: int) -> Iterator[allure.TestStepResult]:
-        """A boot is no verdict, and one that never became ready is not shown as passed."""
-        for title, boot in provenance.boots_of(self._record, test):
-            is_ready = bool(boot.files or boot.build)
-            name, status = (title, "passed") if is_ready else (f"{title} (no server became ready)", "skipped")
-            commands = self._attach("launch commands", provenance.commands(boot))
-            yield _step(name, status, start, boot.seconds, attachments=[commands])
+        tags = dict.fromkeys([test.verdict, test.cause, *test.gates])
+        return labels + [("tag", tag) for tag in tags if tag]
 
-    def _result(self, step: Step, start: int) -> allure.TestStepResult:
-        is_open = not step.judged and bool(step.metrics)
-        verdict = worst(finding.verdict for finding in step.findings) if step.findings else Verdict.PASS
-        metrics = [{"metric": name, "value": figures.figure(metric)} for name, metric in step.metrics.items()]
-        attachments = [self._attach("all metrics", _csv(metrics), ".csv")] if metrics else []
+    def _boot_steps(self, test: TestRecord, start: int) -> list[allure.TestStepResult]:
+        """A step for each of the test's boots. Many are folded into one, to keep the result on the screen."""
+        boots = provenance.titled_boots(self._record, test)
+        steps = [self._boot_step(title, boot, start) for title, boot in boots]
+        if len(steps) <= _MAX_UNFOLDED_BOOTS:
+            return steps
+        status = "passed" if all(step.status == "passed" for step in steps) else "skipped"
+        seconds = sum(boot.seconds for _, boot in boots)
+        return [_step(f"{len(steps)} boots", status, start, seconds, steps=steps)]
+
+    def _boot_step(self, title: str, boot: BootRecord, start: int) -> allure.TestStepResult:
+        """A boot with its commands. It has no verdict of its own, so one that failed is shown as skipped."""
+        attachments = [self._attach("launch commands", provenance.commands(boot))]
+        became_ready = boot.files or boot.build
+        if became_ready:
+            return _step(title, "passed", start, boot.seconds, attachments=attachments)
+        return _step(f"{title} (no server became ready)", "skipped", start, boot.seconds, attachments=attachments)
+
+    def _check_step(self, step: Step, start: int) -> allure.TestStepResult:
+        """A check's result, with its bars, metrics and attachments. It is shown as passed only if it was judged."""
+        is_unjudged = bool(step.metrics) and not step.judged
+        if step.findings:
+            status = _status(worst(finding.verdict for finding in step.findings))
+        elif is_unjudged:
+            status = "skipped"
+        else:
+            status = "passed"
+        attachments = []
+        if step.metrics:
+            rows = [{"metric": name, "value": figures.value_text(metric)} for name, metric in step.metrics.items()]
+            attachments.append(self._attach("all metrics", csv_table(rows), ".csv"))
+        attachments += [self._attach_evidence(attachment) for attachment in step.attachments]
+        findings = "\n".join(map(str, step.findings))
         return _step(
-            step.title + " (not judged)" * is_open,
-            "skipped" if is_open and not step.findings else _status(verdict),
+            f"{step.title} (not judged)" if is_unjudged else step.title,
+            status,
             start,
             step.seconds,
-            steps=[_bar(bar, start) for bar in step.bars],
-            attachments=attachments + [self._evidence(attachment) for attachment in step.attachments],
-            statusDetails=_details(digest.clipped("\n".join(map(str, step.findings)), _LONGEST_MESSAGE)),
+            steps=[_bar_step(bar, start) for bar in step.bars],
+            attachments=attachments,
+            statusDetails=_details(digest.clipped(findings, LONGEST_MESSAGE)),
         )
 
 
-def _step(name: str, status: str, start: int, seconds: float, **more: Any) -> allure.TestStepResult:
-    return allure.TestStepResult(printable(name), status, start=start, stop=start + round(seconds * 1000), **more)
+def _status(verdict: Verdict) -> str:
+    return _STATUSES.get(verdict, "skipped")
+
+
+def _title(test: TestRecord) -> str:
+    """The test's name. Unless it is a plain pass, its verdict and cause follow, which Allure's colours cannot show."""
+    title = digest.name_of(test)
+    verdict = digest.verdict_text(test)
+    if verdict != Verdict.PASS:
+        title += f" · {verdict}"
+        if test.cause:
+            title += f": {test.cause}"
+    return title
+
+
+def _environment(record: RunRecord) -> provenance.Facts:
+    """The facts for the page's metadata: what qualifies each rig's verdict, and the provenance."""
+    facts = []
+    for rig in record.rigs:
+        prefix = f"{rig}: " if len(record.rigs) > 1 else ""
+        for name, text in scope(record, rig) + provenance.of_rig(record, rig):
+            facts.append((prefix + name, text))
+    return facts + provenance.of_run(record)
+
+
+def _step(name: str, status: str, start: int, seconds: float, **fields: Any) -> allure.TestStepResult:
+    return allure.TestStepResult(printable(name), status, start=start, stop=start + round(seconds * 1000), **fields)
+
+
+def _bar_step(bar: BarRecord, start: int) -> allure.TestStepResult:
+    """A bar with its value. One that does not count towards the verdict is shown as skipped."""
+    text = f"{bar.metric} is {figures.value_text(bar)}; the bar is {figures.limit_text(bar)}"
+    if bar.gating and bar.holds:
+        return _step(text, "passed", start, 0)
+    return _step(f"{text}: {figures.outcome_text(bar)}", "failed" if bar.gating else "skipped", start, 0)
 
 
 def _details(message: str) -> allure.StatusDetails | None:
     return allure.StatusDetails(message=printable(message)) if message else None
 
 
-def _bar(bar: BarRecord, start: int) -> allure.TestStepResult:
-    status = ("passed" if bar.holds else "failed") if bar.gating else "skipped"
-    text = f"{bar.metric} is {figures.figure(bar)}; the bar is {figures.limit(bar)}"
-    return _step(text if status == "passed" else f"{text}: {figures.ruling(bar)}", status, start, 0)
-
-
-def _filled(item: Any) -> Json:
+def _as_json(item: Any) -> Json:
+    """One of Allure's objects as plain data, without the fields that are None."""
     return attr.asdict(item, filter=lambda _, value: value is not None)
-
-
-def write_allure_results(record: RunRecord, folder: Path, summary: str, charts: Sequence[Chart] = ()) -> None:
-    _Results(record, folder, charts).write(summary)

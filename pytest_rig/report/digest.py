@@ -1,148 +1,205 @@
-"""What every report says of a run, in plain text. Each report escapes it in its own way."""
+"""The plain-text pieces from which every report is made: names, verdicts, counts and the rows of the gate table.
+
+Each report escapes this text in its own way.
+"""
 
 from __future__ import annotations
 
 import collections
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pytest_rig.core.outcomes import Cause, Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.decision.account import roll_up
-from pytest_rig.record.model import BarOutcome, GateRecord, RunRecord, TestRecord
+from pytest_rig.record.model import GateRecord, RunRecord, TestRecord
 
 BAD = (Verdict.FAIL, Verdict.ERROR, Verdict.INTERRUPTED)
+"""The verdicts that are shown in red."""
+NOT_STARTED = (Verdict.BLOCKED, Verdict.SKIPPED, Verdict.NOT_RUN)
 NO_GATE = "other"
-_UNTRIED = (Verdict.BLOCKED, Verdict.SKIPPED, Verdict.NOT_RUN)
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+"""Stands in place of a marker in the row of the tests that belong to no gate."""
+
+# Control characters but tab and newline; Unicode's line breaks and direction marks; what XML forbids.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
-    """Control characters spelt out, so that a model's or a log's text cannot steer a terminal or break XML."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """The text with control characters spelt out, so that a model or a log cannot steer a terminal or break XML."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def clipped(text: str, limit: int) -> str:
+    """The text, cut to `limit` characters. It ends in "..." if it was cut."""
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def first_line(text: str, limit: int = 400) -> str:
+    """The text's first line, cut to `limit` characters."""
     return clipped(text.partition("\n")[0], limit)
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    """The count with its noun: "1 boot", "2 boots"."""
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def duration(seconds: float) -> str:
+    """A length of time in its two largest units: "45 s", "3 min 20 s", "2 h 5 min"."""
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def some_of(names: Sequence[str], limit: int = 3) -> str:
+    """The first `limit` names, and how many more there are: "a, b, c and 4 more"."""
+    shown = ", ".join(names[:limit])
+    if len(names) > limit:
+        return f"{shown} and {len(names) - limit} more"
+    return shown
+
+
+def first_few(lines: Sequence[str], limit: int, whole_list: str) -> list[str]:
+    """The first `limit` lines. If there are more, a last line says how many, and names the file that has them."""
+    shown = list(lines[:limit])
+    if len(lines) > limit:
+        shown.append(f"and {len(lines) - limit} more in {whole_list}")
+    return shown
+
+
 def name_of(test: TestRecord) -> str:
-    """Without its file, and without the rig, under which every report lists it."""
+    """The test's id without its file, and without its rig, under which every report lists it anyway."""
     return without_rig(test.id, test.rig)
 
 
 def without_rig(test_id: str, rig: str) -> str:
-    name, mark = test_id.partition("::")[2] or test_id, re.escape(f"rig={rig}")
-    return re.sub(rf"\[{mark}\]$|(?<=\[){mark}-|-{mark}(?=[-\]])", "", name, count=1)
+    """Shorten a test's id: "t.py::test_a[rig=mine-q8]" becomes "test_a[q8]"."""
+    name = test_id.partition("::")[2] or test_id
+    parameter = re.escape(f"rig={rig}")
+    only = rf"\[{parameter}\]$"
+    first = rf"(?<=\[){parameter}-"
+    later = rf"-{parameter}(?=[-\]])"
+    return re.sub(f"{only}|{first}|{later}", "", name, count=1)
 
 
-def standing(test: TestRecord) -> str:
-    """The verdict, with what a reader must not overlook."""
-    words = ["carried over"] * bool(test.carried_from) + ["pre-existing"] * test.pre_existing
-    return f"{test.verdict} ({', '.join(words)})" if words else test.verdict
+def is_restore_failure(test: TestRecord) -> bool:
+    """Whether this is no real test, but the entry that a record gets when a rig was not given back as it was found."""
+    return test.id.startswith("giving_back[")
+
+
+def verdict_text(test: TestRecord) -> str:
+    """The test's verdict, with what a reader must not overlook: "pass (carried over)"."""
+    remarks = []
+    if test.carried_from:
+        remarks.append("carried over")
+    if test.pre_existing:
+        remarks.append("pre-existing")
+    return f"{test.verdict} ({', '.join(remarks)})" if remarks else test.verdict
 
 
 def reason(test: TestRecord) -> str:
-    """One line on why a test is not a pass."""
+    """One line that says why a test did not pass."""
     return first_line(test.message).removeprefix(f"{test.verdict}: ") or "the run ended before this test"
 
 
-def tally(tests: Iterable[TestRecord], unselected: int = 0) -> str:
-    counts = collections.Counter(standing(test) for test in sorted(tests, key=lambda t: list(Verdict).index(t.verdict)))
-    parts = [f"{count} {words}" for words, count in counts.items()]
-    return ", ".join(parts + [f"{unselected} not selected"] * (unselected > 0)) or "no tests"
+def count_verdicts(tests: Iterable[TestRecord], unselected: int = 0) -> str:
+    """How many tests have each verdict, the worst first: "1 fail, 5 pass, 2 not selected"."""
+    worst_first = sorted(tests, key=lambda test: list(Verdict).index(test.verdict))
+    counts = collections.Counter(verdict_text(test) for test in worst_first)
+    parts = [f"{count} {verdict}" for verdict, count in counts.items()]
+    if unselected > 0:
+        parts.append(f"{unselected} not selected")
+    return ", ".join(parts) or "no tests"
 
 
 @dataclass(frozen=True)
 class GateRow:
+    """What the gate table of a report says of one gate on one rig."""
+
     marker: str
     title: str
     verdict: Verdict
     tests: list[TestRecord]
+    """Those that were selected."""
     ran: int
+    """How many reached a verdict of their own."""
     total: int
+    """How many the suite has, selected or not, plus `unread`."""
     unread: int = 0
+    """How many files could not be collected, and may hold tests of this gate."""
     unmeasured: Sequence[str] = ()
+    """The bars that nothing measured."""
 
     @property
     def is_partial(self) -> bool:
         return 0 < self.ran < self.total or bool(self.unmeasured)
 
     @property
-    def standing(self) -> str:
+    def verdict_text(self) -> str:
         return f"{self.verdict} (partial)" if self.is_partial else self.verdict
 
     @property
     def is_clean_pass(self) -> bool:
-        """Only this is shown in green."""
+        """Whether the whole gate ran and every test passed. Only such a gate is shown in green."""
         return not self.is_partial and all(test.verdict is Verdict.PASS for test in self.tests)
 
     @property
     def causes(self) -> list[str]:
-        return list(dict.fromkeys(test.cause for test in self.tests if test.cause and test.verdict in BAD))
-
-    @property
-    def extent(self) -> str:
-        return ", ".join([tally(self.tests), *self.gaps])
+        """The cause of each failure or error, once each."""
+        causes = [test.cause for test in self.tests if test.cause and test.verdict in BAD]
+        return list(dict.fromkeys(causes))
 
     @property
     def gaps(self) -> list[str]:
-        """What makes it partial, besides its own tests' verdicts."""
+        """What makes the gate partial, besides the verdicts of its selected tests."""
+        gaps = []
         unselected = self.total - len(self.tests) - self.unread
-        gaps = [f"{unselected} not selected"] * (unselected > 0)
-        gaps += [f"{plural(self.unread, 'file')} not collected"] * (self.unread > 0)
-        return gaps + [f"{plural(len(self.unmeasured), 'bar')} never measured"] * bool(self.unmeasured)
+        if unselected > 0:
+            gaps.append(f"{unselected} not selected")
+        if self.unread > 0:
+            gaps.append(f"{plural(self.unread, 'file')} not collected")
+        if self.unmeasured:
+            gaps.append(f"{plural(len(self.unmeasured), 'bar')} never measured")
+        return gaps
 
 
 def gate_rows(record: RunRecord, rig: str) -> Iterator[GateRow]:
-    """The gates of which a test was selected, then the tests of no gate."""
-    details = record.rigs[rig].gate_details
+    """A row for each gate of which a test was selected on this rig, and then one for the tests of no gate."""
     for marker, verdict in record.rigs[rig].gates.items():
-        if tests := record.tests_of(rig, marker):
-            known = details.get(marker) or GateRecord(title=marker, ran=_ran(tests), total=len(tests))
-            yield GateRow(marker, known.title, verdict, tests, known.ran, known.total, known.unread, known.unmeasured)
-    if loose := [test for test in record.tests_of(rig) if not test.gates and not is_giving_back(test)]:
-        yield GateRow(NO_GATE, "In no gate", roll_up(loose), loose, _ran(loose), len(loose))
+        tests = record.tests_of(rig, marker)
+        if not tests:
+            continue
+        gate = record.rigs[rig].gate_details.get(marker)
+        if gate is None:
+            gate = GateRecord(title=marker, ran=_count_finished(tests), total=len(tests))
+        yield GateRow(marker, gate.title, verdict, tests, gate.ran, gate.total, gate.unread, gate.unmeasured)
+    others = [test for test in record.tests_of(rig) if not test.gates and not is_restore_failure(test)]
+    if others:
+        yield GateRow(NO_GATE, "In no gate", roll_up(others), others, _count_finished(others), len(others))
 
 
-def _ran(tests: Iterable[TestRecord]) -> int:
-    return sum(test.verdict not in (*_UNTRIED, Verdict.INTERRUPTED) for test in tests)
+def _count_finished(tests: Iterable[TestRecord]) -> int:
+    """How many of the tests ran to their end."""
+    return sum(test.verdict not in (*NOT_STARTED, Verdict.INTERRUPTED) for test in tests)
 
 
-def absent_gates(record: RunRecord, rig: str) -> list[str]:
+def unselected_gates(record: RunRecord, rig: str) -> list[str]:
+    """The markers of the gates of which no test was selected on this rig."""
     return [marker for marker in record.rigs[rig].gates if not record.tests_of(rig, marker)]
 
 
-def untried(record: RunRecord, rig: str) -> dict[str, list[str]]:
-    """The names of the selected tests that did not run, by verdict and reason."""
-    groups = collections.defaultdict(list)
+def tests_not_started(record: RunRecord, rig: str, names_per_line: int) -> list[str]:
+    """A line for each reason why selected tests did not run, with the names of some of those tests."""
+    names_by_reason = collections.defaultdict(list)
     for test in record.tests_of(rig):
-        if test.verdict in _UNTRIED:
-            groups[f"{test.verdict}: {reason(test)}"].append(name_of(test))
-    return groups
-
-
-def some_of(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+        if test.verdict in NOT_STARTED:
+            names_by_reason[f"{test.verdict}: {reason(test)}"].append(name_of(test))
+    return [f"{why} ({some_of(names, names_per_line)})" for why, names in names_by_reason.items()]
 
 
 def twins(record: RunRecord, rig: str) -> list[str]:
+    """A line for each pair of variants that turned out to be the same launch, in the order of the rig's `twins`."""
     return [
         f"A/A: {' and '.join(pair)} ran the same binaries, arguments and environment, so comparing them tests no change"
         for pair in record.rigs[rig].twins
@@ -150,126 +207,12 @@ def twins(record: RunRecord, rig: str) -> list[str]:
 
 
 def upgrade(record: RunRecord, rig: str) -> list[str]:
-    """Both commits, and then what changes for the rig's owner. Empty unless two different builds ran."""
+    """A line with both commits, and then one for each change that the rig's owner should know of.
+
+    Empty unless two different builds ran.
+    """
     facts = record.rigs[rig].upgrade
     if not facts:
         return []
     changes = facts.get("changes") or ["no change was found in state files, the RPC protocol, flags or defaults"]
     return [f"{facts.get('baseline')} to {facts.get('candidate')}", *changes]
-
-
-def caveats(record: RunRecord, rig: str) -> list[str]:
-    """All that qualifies a rig's verdict, but for twins and what was not run. A note that tests share is said once."""
-    shared = collections.defaultdict(list)
-    for test in record.tests_of(rig):
-        notes = list(test.notes)
-        if test.verdict in (Verdict.KNOWN_FAILURE, Verdict.INCONCLUSIVE):
-            notes.insert(0, f"{test.verdict}: {reason(test)}")
-        if test.pre_existing and not any(note.startswith("pre-existing") for note in notes):
-            notes.append("pre-existing: the baseline shares this failure")
-        if test.carried_from and not any(note.startswith("carried over") for note in notes):
-            notes.append(f"carried over from {test.carried_from}")
-        for note in notes:
-            shared[first_line(note)].append(name_of(test))
-    notes = [f"{note} ({some_of(names)})" for note, names in shared.items()]
-    return [*record.rigs[rig].notes, *_unshown(record, rig), *notes]
-
-
-def _unshown(record: RunRecord, rig: str) -> Iterator[str]:
-    facts, tests = record.rigs[rig], record.tests_of(rig)
-    yield from (f"{file.path} was not collected, so no gate is known to be whole: {file.why}" for file in record.unread)
-    for bar in (bar for bar in facts.bars if bar.outcome is BarOutcome.NEVER_MEASURED):
-        yield f"{bar.key} ({bar.bar}) was never measured"
-    cells = {None, *(test.cell for test in tests if test.verdict not in _UNTRIED)}
-    waiting = [bar for bar in facts.bars if bar.outcome is BarOutcome.NOT_RUN and not bar.of_production]
-    if keys := [bar.key for bar in waiting if bar.cell in cells]:
-        yield f"no test that ran measures {some_of(keys, 6)}"
-    limited = {bar.metric for test in tests for step in test.steps for bar in step.bars if bar.holds}
-    for name in (name for name in facts.unmatched_events if name in limited):
-        yield f"the limit on {name} held, but its pattern never matched a line; prove it with logs.samples.{name}"
-
-
-def is_giving_back(test: TestRecord) -> bool:
-    return test.id.startswith("giving_back[")
-
-
-@dataclass(frozen=True)
-class Alarm:
-    """A rig that may not be as it was found."""
-
-    title: str
-    message: str
-    remedy: str
-
-
-def alarms(record: RunRecord) -> list[Alarm]:
-    found = []
-    for name, rig in record.rigs.items():
-        remedy = _recover(record, name)
-        if failed := next(filter(is_giving_back, record.tests_of(name)), None):
-            found.append(Alarm(f"RIG {name} WAS NOT GIVEN BACK AS IT WAS FOUND", failed.message, remedy))
-        elif record.verdict is Verdict.INTERRUPTED and rig.production.get("was_up") and "is_up" not in rig.production:
-            message = "the record ends before production was seen healthy again"
-            found.append(Alarm(f"PRODUCTION ON RIG {name} MAY BE DOWN", message, remedy))
-    return found
-
-
-def first_problem(record: RunRecord) -> TestRecord | None:
-    """A wrong build explains whatever failed before it was found."""
-    bad = [test for test in record.tests if test.verdict in BAD]
-    return min(bad, key=lambda test: test.cause not in (Cause.WRONG_BUILD, Cause.BUILD_SKEW), default=None)
-
-
-def run_problem(record: RunRecord) -> str | None:
-    """Why a run did not succeed, where no test shows it. Without this, its list of tests would read as a pass."""
-    if record.succeeded or first_problem(record) or record.verdict is Verdict.INCONCLUSIVE:
-        return None
-    if record.verdict is Verdict.INTERRUPTED:
-        return "; ".join(["the run ended early", *record.notes])
-    return "; ".join(record.notes) or "no test passed, so nothing was shown to hold"
-
-
-def run_entry(record: RunRecord) -> TestRecord | None:
-    """The run's own problem as a test, for the formats that have nothing but tests."""
-    if record.verdict in BAD and (why := run_problem(record)):
-        return TestRecord(id="the_run", rig="the run", verdict=record.verdict, message=why)
-    return None
-
-
-def scope(record: RunRecord, rig: str) -> list[tuple[str, str]]:
-    """How far a rig's verdict reaches, as named facts."""
-    unselected, rows = len(record.rigs[rig].not_selected), list(gate_rows(record, rig))
-    partial = [f"{row.marker} ({row.ran} of {row.total} ran)" for row in rows if row.is_partial]
-    facts = {
-        "verdict": f"{record.rigs[rig].verdict}: {tally(record.tests_of(rig), unselected)}",
-        "release": record.rigs[rig].release or "",
-        "twins": "; ".join(twins(record, rig)),
-        "upgrade": "; ".join(upgrade(record, rig)),
-        "gates passed": ", ".join(row.marker for row in rows if row.is_clean_pass and row.marker != NO_GATE),
-        "partial gates": ", ".join(partial),
-        "gates not run": ", ".join(absent_gates(record, rig)),
-    }
-    notes = [(f"note {number}", note) for number, note in enumerate([*record.notes, *caveats(record, rig)], 1)]
-    return [(name, text) for name, text in facts.items() if text] + notes
-
-
-def _options(record: RunRecord, names: Sequence[str]) -> dict[str, str]:
-    words, found = iter(record.command), {}
-    for word in words:
-        name, equals, value = word.partition("=")
-        if name in names:
-            found[name] = value if equals else next(words, "")
-    return found
-
-
-def _recover(record: RunRecord, rig: str) -> str:
-    config = [f"--config={path}" for path in _options(record, ["--rig-config"]).values()]
-    return shlex.join(["pytest-rig", "recover", f"--rig={rig}", *config])
-
-
-def replay(record: RunRecord, test: TestRecord) -> str:
-    if is_giving_back(test):
-        return _recover(record, test.rig)
-    options = _options(record, ["--rig-config", "--rig-baseline", "--rig-candidate", "--rootdir"])
-    kept = [f"{name}={value}" for name, value in options.items()]
-    return shlex.join(["pytest", test.selector or test.id, f"--rig={test.rig}", f"--rig-seed={record.seed}", *kept])

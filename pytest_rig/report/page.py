@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -10,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,112 +18,144 @@ from pytest_rig.core.outcomes import InputError
 from pytest_rig.record.contents import files_of_run
 from pytest_rig.record.folder import read_bounded, write_atomically
 from pytest_rig.record.model import RunRecord
-from pytest_rig.report import digest
 from pytest_rig.report.allure import RESULTS, categories
+from pytest_rig.report.digest import printable
+from pytest_rig.report.problems import alarms
 
-Point = dict[str, Any]
-"""One run in Allure's history."""
+HistoryEntry = dict[str, Any]
+"""One run in Allure's history, which is a file with a line of JSON for each."""
 
 PAGE = "allure-report/index.html"
 HOW_TO_GET = "the Allure page needs the Allure CLI; with Node.js 20 or newer: npm install --global allure"
-_PATIENCE = 600
-_MOST_RUNS = 50
+
+_TIMEOUT = 600
+"""Seconds."""
+_MAX_HISTORY_ENTRIES = 50
+# Names within the scratch folder in which Allure runs.
+_OUTPUT = "page"
+_SCRATCH_HISTORY = "history.jsonl"
+
 _ANALYTICS = re.compile(
     r"<script\b[^>]*googletagmanager[^>]*>\s*</script>|<script>\s*window\.dataLayer\b.*?</script>", re.S
 )
-_POLICY = (
+_NO_NETWORK = (
     """<meta http-equiv="Content-Security-Policy" content="default-src data: blob: 'unsafe-inline' 'unsafe-eval'">"""
 )
-"""Holds even for a tracker that a later Allure spells differently."""
+"""Blocks even a tracker that a later Allure writes in a way that _ANALYTICS misses."""
 
 
 class PageError(Exception):
-    """The Allure CLI is there, and did not build the page."""
+    """The page was asked for and could not be built."""
 
 
 def find_allure() -> str | None:
-    """On PATH, or in our own virtual environment."""
+    """The path of the Allure CLI, on PATH or in our own virtual environment."""
     return shutil.which("allure") or shutil.which("allure", path=Path(sys.executable).parent)
 
 
+def build_page(allure: str, record: RunRecord, folder: Path, history: Path | None) -> Path:
+    """Have the CLI `allure` build the page from the run's allure-results/, and return the page's path.
+
+    The page shows the earlier runs that are in the file `history`, and this run is added to that file.
+    """
+    with tempfile.TemporaryDirectory(prefix="pytest-rig-page-") as scratch_name:
+        # Allure works on a copy, since Allure 3 would read the name of the run's folder as a pattern.
+        scratch = Path(scratch_name)
+        (scratch / RESULTS).mkdir()
+        for path in files_of_run(folder, record.rigs, RESULTS):
+            shutil.copy(path, scratch / RESULTS)
+        version = _run([allure, "--version"], scratch).strip()
+        if version.startswith("2."):  # it keeps no history in a single file
+            _run([allure, "generate", RESULTS, "--single-file", "-o", _OUTPUT, "--name", _title(record)], scratch)
+        else:
+            _generate_with_allure_3(allure, record, scratch, history)
+        generated = scratch / _OUTPUT / "index.html"
+        if not generated.is_file():
+            raise PageError(f"{allure} wrote no page; {HOW_TO_GET}")
+        text = generated.read_text(encoding="utf-8")
+    text = _ANALYTICS.sub("", text)
+    text = text.replace("<head>", f"<head>\n    {_NO_NETWORK}", 1)
+    page = folder / PAGE
+    page.parent.mkdir(exist_ok=True)
+    write_atomically(page, text)
+    return page
+
+
+def _generate_with_allure_3(allure: str, record: RunRecord, scratch: Path, history: Path | None) -> None:
+    """Run Allure 3 in the scratch folder.
+
+    It adds an entry to its history each time that it is run, stamped with that moment. So it gets a copy, and the
+    real history keeps one entry for each run, stamped with the run's start.
+    """
+    settings = {
+        "name": _title(record),
+        "output": _OUTPUT,
+        "historyPath": _SCRATCH_HISTORY,
+        "categories": {"rules": [rule | {"groupByMessage": False, "expand": True} for rule in categories(record)]},
+        "hideLabels": ["parentSuite", "suite", "tag"],
+        "plugins": {"awesome": {"options": {"singleFile": True, "reportLanguage": "en"}}, "agent": {"enabled": False}},
+    }
+    (scratch / "allurerc.json").write_text(json.dumps(settings))
+    started = round(record.started * 1000)
+    if history:
+        _copy_earlier_entries(history, scratch / _SCRATCH_HISTORY, started)
+    _run([allure, "generate", RESULTS, "--config", "allurerc.json"], scratch)
+    if history:
+        _save_newest_entry(history, scratch / _SCRATCH_HISTORY, started)
+
+
 def _run(argv: list[str], cwd: Path) -> str:
+    """Run the Allure CLI and return its stdout. Raises PageError if it fails."""
     env = os.environ | {"ALLURE_NO_ANALYTICS": "true"}
     try:
-        done = subprocess.run(argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+        done = subprocess.run(argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise PageError(f"{argv[0]} did not run to its end: {error}") from None
     if done.returncode:
-        said = (done.stdout + done.stderr).decode(errors="replace").strip()[-1500:]
-        raise PageError(f"{argv[0]} exited with status {done.returncode}:\n{said}")
+        output = (done.stdout + done.stderr).decode(errors="replace").strip()
+        raise PageError(f"{argv[0]} exited with status {done.returncode}:\n{output[-1500:]}")
     return done.stdout.decode(errors="replace")
 
 
 def _title(record: RunRecord) -> str:
-    verdict = f"pytest-rig on {', '.join(record.rigs)}: {record.verdict}"
-    return digest.printable(" · ".join([*(alarm.title for alarm in digest.alarms(record)), verdict]))
+    """The page's title: any alarms, and then the verdict."""
+    parts = [alarm.title for alarm in alarms(record)]
+    parts.append(f"pytest-rig on {', '.join(record.rigs)}: {record.verdict}")
+    return printable(" · ".join(parts))
 
 
-def _settings(record: RunRecord) -> dict[str, Any]:
-    options = {"singleFile": True, "reportLanguage": "en"}
-    return {
-        "name": _title(record),
-        "output": "page",
-        "historyPath": "history.jsonl",
-        "categories": {"rules": [rule | {"groupByMessage": False, "expand": True} for rule in categories(record)]},
-        "hideLabels": ["parentSuite", "suite", "tag"],
-        "plugins": {"awesome": {"options": options}, "agent": {"enabled": False}},
-    }
+def _copy_earlier_entries(history: Path, copy: Path, started: int) -> None:
+    """Write to `copy` the history's entries from before `started`, in milliseconds since the epoch."""
+    earlier = [entry for entry in _read_history(history) if entry["timestamp"] < started]
+    copy.write_text(_history_text(earlier))
 
 
-def _points(path: Path) -> list[Point]:
+def _save_newest_entry(history: Path, copy: Path, started: int) -> None:
+    """Put the last entry of `copy` into the history under the time `started`, in place of any that has that time."""
+    history.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(history.with_name(f".{history.name}.lock")):
+        entries = [entry for entry in _read_history(history) if entry["timestamp"] != started]
+        copied = _read_history(copy)
+        if copied:
+            entries.append(copied[-1] | {"timestamp": started})
+        entries.sort(key=lambda entry: entry["timestamp"])
+        write_atomically(history, _history_text(entries[-_MAX_HISTORY_ENTRIES:]))
+
+
+def _read_history(path: Path) -> list[HistoryEntry]:
+    """The entries of a history, or none if the file is missing. Raises InputError if it is some other file."""
+    not_a_history = InputError(f"{path}: is not a history of Allure 3; give --history another file")
     try:
-        points = [json.loads(line) for line in read_bounded(path).splitlines() if line.strip()]
-        if not all(isinstance(point["timestamp"], int) and "testResults" in point for point in points):
-            raise ValueError
+        entries = [json.loads(line) for line in read_bounded(path).splitlines() if line.strip()]
     except FileNotFoundError:
         return []
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path}: is not a history of Allure 3; give --history another file") from None
-    return points
+    except ValueError:
+        raise not_a_history from None
+    for entry in entries:
+        if not (isinstance(entry, dict) and isinstance(entry.get("timestamp"), int) and "testResults" in entry):
+            raise not_a_history
+    return entries
 
 
-def _lines(points: list[Point]) -> str:
-    return "".join(f"{json.dumps(point)}\n" for point in points)
-
-
-@contextlib.contextmanager
-def _remembering(record: RunRecord, history: Path | None, draft: Path) -> Iterator[None]:
-    """Allure adds a point each time that it is run. The history keeps one for each run, in the order of the runs."""
-    if history is None:
-        yield
-        return
-    began = round(record.started * 1000)
-    history.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_text(_lines([point for point in _points(history) if point["timestamp"] < began]))
-    yield
-    with FileLock(history.with_name(f".{history.name}.lock")):
-        points = [point for point in _points(history) if point["timestamp"] != began]
-        points += [point | {"timestamp": began} for point in _points(draft)[-1:]]
-        write_atomically(history, _lines(sorted(points, key=lambda point: point["timestamp"])[-_MOST_RUNS:]))
-
-
-def build_page(allure: str, record: RunRecord, folder: Path, history: Path | None) -> Path:
-    """From the folder's allure-results/. Allure 2 keeps no history in a single file."""
-    with tempfile.TemporaryDirectory(prefix="pytest-rig-page-") as scratch:
-        work = Path(scratch)
-        (work / RESULTS).mkdir()  # Allure 3 would read the folder's name as a pattern
-        for path in files_of_run(folder, record.rigs, RESULTS):
-            shutil.copy(path, work / RESULTS)
-        if _run([allure, "--version"], work).strip().startswith("2."):
-            _run([allure, "generate", RESULTS, "--single-file", "-o", "page", "--name", _title(record)], work)
-        else:
-            (work / "allurerc.json").write_text(json.dumps(_settings(record)))
-            with _remembering(record, history, work / "history.jsonl"):
-                _run([allure, "generate", RESULTS, "--config", "allurerc.json"], work)
-        if not (work / "page/index.html").is_file():
-            raise PageError(f"{allure} wrote no page; {HOW_TO_GET}")
-        text = (work / "page/index.html").read_text(encoding="utf-8")
-    page = folder / PAGE
-    page.parent.mkdir(exist_ok=True)
-    write_atomically(page, _ANALYTICS.sub("", text).replace("<head>", f"<head>\n    {_POLICY}", 1))
-    return page
+def _history_text(entries: list[HistoryEntry]) -> str:
+    return "".join(f"{json.dumps(entry)}\n" for entry in entries)

@@ -1,4 +1,4 @@
-"""The verdict at the end of a run."""
+"""The text that ends a run in the terminal: each rig's gates, the first cause, and the verdict."""
 
 from __future__ import annotations
 
@@ -12,111 +12,173 @@ from rich.text import Text
 
 from pytest_rig.core.outcomes import Release, Verdict
 from pytest_rig.record.model import RunRecord
-from pytest_rig.report import digest, release
+from pytest_rig.report import digest, problems, release
+from pytest_rig.report.caveats import caveats
 from pytest_rig.report.digest import printable
 from pytest_rig.report.figures import headlines, least_free
 
-_MOST_NOTES = 12
-_MOST_OF_A_KIND = 4
-_WORDS = {Release.DEPLOY: "bold green", Release.DO_NOT_DEPLOY: "bold red", Release.NOT_SHOWN: "bold yellow"}
+_MAX_NOTES = 12
+_MAX_LINES_PER_SECTION = 4
+_RELEASE_STYLES = {Release.DEPLOY: "bold green", Release.DO_NOT_DEPLOY: "bold red", Release.NOT_SHOWN: "bold yellow"}
+_INDENT = (0, 0, 0, 2)
+"""A table cell's padding: top, right, bottom and left."""
+
+
+def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = False) -> str:
+    """The text for a terminal of this width. The tables that tests recorded are read from `folder`."""
+    output = io.StringIO()
+    # Rich keeps to the width only if it is given a height too.
+    console = Console(file=output, width=max(width, 60), height=25, color_system="standard" if colour else None)
+    for rig in record.rigs:
+        _print_rig(console, record, rig, folder)
+    _print_first_cause(console, record)
+    _print_next_steps(console, record, folder)
+    _print_verdicts(console, record)
+    for alarm in problems.alarms(record):  # last, where the eye is
+        _print_line(console, f"\n!!! {alarm.title} ".ljust(console.width, "!"), "", "bold white on red")
+        _print_line(console, "", alarm.message)
+        _print_line(console, "run: ", alarm.remedy, "bold red")
+    return "".join(f"{line.rstrip()}\n" for line in output.getvalue().splitlines())
 
 
 def _style(verdict: Verdict, is_clean: bool = True) -> str:
+    """The colour of a verdict. A pass is green only if `is_clean`."""
     if verdict in digest.BAD:
         return "bold red"
     return "green" if verdict is Verdict.PASS and is_clean else "yellow"
 
 
 def _text(words: str, style: str = "") -> Text:
-    """Never a plain string, in which rich would look for markup."""
+    """Text that rich shows as it is. In a plain string it would look for markup."""
     return Text(printable(words), style)
 
 
-def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = False) -> str:
-    page = io.StringIO()
-    console = Console(file=page, width=max(width, 60), height=25, color_system="standard" if colour else None)
+def _print_line(console: Console, label: str, words: str, label_style: str = "bold") -> None:
+    """Print a styled label and plain words. The terminal does the wrapping, so that a command can be copied whole."""
+    console.print(_text(label, label_style) + _text(words), soft_wrap=True)
 
-    def say(label: str, words: str, style: str = "") -> None:
-        """The terminal does the wrapping, so that a command can be copied whole."""
-        console.print(_text(label, style or "bold") + _text(words), soft_wrap=True)
 
-    for name, rig in record.rigs.items():
-        tests = digest.tally(record.tests_of(name), len(rig.not_selected))
-        head = f"rig {name}: {release.commits(record, name) if rig.release else rig.verdict}"
-        say(head, f" ({tests}; {digest.plural(rig.boots, 'boot')})", _style(rig.verdict))
-        if rig.release:
-            console.print(_release(record, name, folder))
-            console.line()
-            continue
-        for number, line in enumerate(digest.upgrade(record, name)):
-            say("  - " if number else "upgrade from ", line)
-        if (gates := _gates(record, name, folder)).rows:
-            console.print(gates)
-            console.line()
-        console.print(_remarks(record, name))
+def _print_rig(console: Console, record: RunRecord, name: str, folder: Path) -> None:
+    """Print a rig's heading, and then the sections of its release verdict, or else its gates and remarks."""
+    rig = record.rigs[name]
+    title = release.commits(record, name) if rig.release else rig.verdict
+    counts = digest.count_verdicts(record.tests_of(name), len(rig.not_selected))
+    _print_line(
+        console, f"rig {name}: {title}", f" ({counts}; {digest.plural(rig.boots, 'boot')})", _style(rig.verdict)
+    )
+    if rig.release:
+        console.print(_release_table(record, name, folder))
         console.line()
+        return
+    if rig.upgrade:
+        commits, *changes = digest.upgrade(record, name)
+        _print_line(console, "upgrade from ", commits)
+        for change in changes:
+            _print_line(console, "  - ", change)
+    gates = _gates_table(record, name, folder)
+    if gates.rows:
+        console.print(gates)
+        console.line()
+    console.print(_remarks_table(record, name))
+    console.line()
+
+
+def _print_first_cause(console: Console, record: RunRecord) -> None:
+    """Print the notes on the whole run, and the test to look at first with the command that repeats it."""
     for note in record.notes:
-        say("note: ", note, "yellow")
-    if problem := digest.first_problem(record):
-        say("first cause: ", digest.first_line(problem.message), "bold red")
-        say("in: ", problem.id + " (pre-existing: the baseline shares it)" * problem.pre_existing)
-        say("replay: ", digest.replay(record, problem))
-    elif (why := digest.run_problem(record)) and not record.notes:
-        say("why: ", why, "bold red")
-    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    if record.verdict is Verdict.INTERRUPTED and any(test.basis for test in record.tests):
-        say("resume: ", f"add {shlex.quote(f'--rig-resume={shown}')} to the same command")
-    say("report: ", str(shown / "summary.md"))
-    say("charts: ", shlex.join(["pytest-rig", "report", str(shown), "--open"]))
-    say(f"verdict: {record.verdict}", "", f"bold {_style(record.verdict)}")
+        _print_line(console, "note: ", note, "yellow")
+    test = problems.first_problem(record)
+    if test is None:
+        run_problem = problems.run_problem(record)
+        if run_problem and not record.notes:  # otherwise the notes have said it
+            _print_line(console, "why: ", run_problem, "bold red")
+        return
+    _print_line(console, "first cause: ", digest.first_line(test.message), "bold red")
+    keys = problems.finding_keys(test)
+    if keys:
+        _print_line(console, "keys: ", digest.some_of(keys))
+    remark = " (pre-existing: the baseline shares it)" if test.pre_existing else ""
+    _print_line(console, "in: ", test.id + remark)
+    _print_line(console, "replay: ", problems.replay_command(record, test))
+
+
+def _print_next_steps(console: Console, record: RunRecord, folder: Path) -> None:
+    """Print how to resume an interrupted run, and where its reports are."""
+    if folder.is_relative_to(Path.cwd()):
+        folder = folder.relative_to(Path.cwd())
+    can_resume = any(test.basis for test in record.tests)
+    if record.verdict is Verdict.INTERRUPTED and can_resume:
+        _print_line(console, "resume: ", f"add {shlex.quote(f'--rig-resume={folder}')} to the same command")
+    _print_line(console, "report: ", str(folder / "summary.md"))
+    _print_line(console, "charts: ", shlex.join(["pytest-rig", "report", str(folder), "--open"]))
+
+
+def _print_verdicts(console: Console, record: RunRecord) -> None:
+    """Print the run's verdict, and each rig's release verdict."""
+    _print_line(console, f"verdict: {record.verdict}", "", f"bold {_style(record.verdict, record.succeeded)}")
     for name, rig in record.rigs.items():
         if rig.release:
-            say(f"rig {name}: {release.word(record, name).upper()}", "", _WORDS[rig.release])
-    for alarm in digest.alarms(record):  # last, where the eye is
-        say(f"\n!!! {alarm.title} ".ljust(console.width, "!"), "", "bold white on red")
-        say("", alarm.message)
-        say("run: ", alarm.remedy, "bold red")
-    return "".join(f"{line.rstrip()}\n" for line in page.getvalue().splitlines())
+            _print_line(console, f"rig {name}: {release.word(record, name).upper()}", "", _RELEASE_STYLES[rig.release])
 
 
-def _release(record: RunRecord, rig: str, folder: Path) -> Table:
-    table = Table(box=None, padding=(0, 0, 0, 2), show_header=False)
+def _labelled_table() -> Table:
+    """An empty table with no header, for rows of a short label and a text that may be folded."""
+    table = Table(box=None, padding=_INDENT, show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    for title, lines in release.sections(record, rig, folder).items():
-        more = [f"and {len(lines) - _MOST_OF_A_KIND} more in summary.md"] * (len(lines) > _MOST_OF_A_KIND)
-        for number, line in enumerate(lines[:_MOST_OF_A_KIND] + more):
-            table.add_row(_text("" if number else title, "bold"), _text(digest.clipped(line, 480)))
     return table
 
 
-def _gates(record: RunRecord, rig: str, folder: Path) -> Table:
-    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+def _release_table(record: RunRecord, rig: str, folder: Path) -> Table:
+    """The first lines of each section of the release verdict, with the section's title beside its first."""
+    table = _labelled_table()
+    for title, lines in release.sections(record, rig, folder).items():
+        label = title
+        for line in digest.first_few(lines, _MAX_LINES_PER_SECTION, "summary.md"):
+            table.add_row(_text(label, "bold"), _text(digest.clipped(line, 480)))
+            label = ""
+    return table
+
+
+def _gates_table(record: RunRecord, rig: str, folder: Path) -> Table:
+    table = Table(box=None, padding=_INDENT, header_style="dim")
     for title in ("gate", "verdict", "passed"):
         table.add_column(title, no_wrap=True)
     table.add_column("causes and figures", overflow="fold")
-    for row in digest.gate_rows(record, rig):
-        passed = sum(test.verdict is Verdict.PASS for test in row.tests)
-        odd = [test for test in row.tests if digest.standing(test) not in (row.verdict, Verdict.PASS)]
-        extent = ", ".join([digest.tally(odd)] * bool(odd) + row.gaps)
-        facts = [*filter(None, [extent]), *row.causes, *headlines(folder, row.tests, 3)]
-        about = _text(row.title, "dim") + _text(f": {'; '.join(facts)}" if facts else "")
-        verdict = _text(row.standing, _style(row.verdict, row.is_clean_pass))
-        table.add_row(_text(row.marker), verdict, _text(f"{passed} of {row.total}"), about)
+    for gate in digest.gate_rows(record, rig):
+        verdict = _text(gate.verdict_text, _style(gate.verdict, gate.is_clean_pass))
+        passed = sum(test.verdict is Verdict.PASS for test in gate.tests)
+        description = _text(gate.title, "dim")
+        facts = _gate_facts(gate, folder)
+        if facts:
+            description += _text(f": {'; '.join(facts)}")
+        table.add_row(_text(gate.marker), verdict, _text(f"{passed} of {gate.total}"), description)
     return table
 
 
-def _remarks(record: RunRecord, rig: str) -> Table:
-    table = Table(box=None, padding=(0, 0, 0, 2), show_header=False)
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
-    absent = ", ".join(digest.absent_gates(record, rig))
-    untried = [f"{why} ({digest.some_of(names)})" for why, names in digest.untried(record, rig).items()]
-    notes = digest.twins(record, rig) + digest.caveats(record, rig)
-    for label, lines in (("not run", [*filter(None, [absent]), *untried]), ("note", notes)):
-        more = [f"and {len(lines) - _MOST_NOTES} more in summary.md"] * (len(lines) > _MOST_NOTES)
-        for line in lines[:_MOST_NOTES] + more:
+def _gate_facts(gate: digest.GateRow, folder: Path) -> list[str]:
+    """What a gate's verdict and its count of passes do not tell: other verdicts, gaps, causes and figures."""
+    exceptions = gate.gaps
+    unlike_the_gate = [test for test in gate.tests if digest.verdict_text(test) not in (gate.verdict, Verdict.PASS)]
+    if unlike_the_gate:
+        exceptions = [digest.count_verdicts(unlike_the_gate), *exceptions]
+    facts = [", ".join(exceptions)] if exceptions else []
+    return facts + gate.causes + headlines(folder, gate.tests, 3)
+
+
+def _remarks_table(record: RunRecord, rig: str) -> Table:
+    """What was not run, what qualifies the verdict, and the least free memory."""
+    not_run = digest.tests_not_started(record, rig, names_per_line=3)
+    unselected_gates = digest.unselected_gates(record, rig)
+    if unselected_gates:
+        not_run.insert(0, ", ".join(unselected_gates))
+    notes = digest.twins(record, rig) + caveats(record, rig)
+
+    table = _labelled_table()
+    for label, lines in (("not run", not_run), ("note", notes)):
+        for line in digest.first_few(lines, _MAX_NOTES, "summary.md"):
             table.add_row(_text(label, "yellow"), _text(line))
-    if free := least_free(record.tests_of(rig)):
-        table.add_row(_text("memory", "dim"), _text(f"least free: {free}"))
+    memory = least_free(record.tests_of(rig))
+    if memory:
+        table.add_row(_text("memory", "dim"), _text(f"least free: {memory}"))
     return table

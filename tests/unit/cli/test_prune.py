@@ -117,3 +117,14 @@ def test_bad_input_removes_nothing(runs, capsys):
     said = capsys.readouterr().err
     assert all(text in said for text in ("say what to keep", "No such file", "0 or more", "has no unit"))
     assert names(runs) == list("abcd")
+
+
+def test_our_gitignore_goes_with_the_last_file_of_its_run(tmp_path):
+    for name in ("plain", "annotated", "edited"):
+        with new_folder(tmp_path, tmp_path / name, ["t"]) as folder:
+            make_run(folder, 3)
+    (tmp_path / "annotated/notes.txt").write_text("mine")
+    (tmp_path / "edited/.gitignore").write_text("logs/")
+    assert prune(tmp_path, "--keep=0") == 0
+    assert names(tmp_path) == ["annotated", "edited"]
+    assert (names(tmp_path / "annotated"), names(tmp_path / "edited")) == ([".gitignore", "notes.txt"], [".gitignore"])

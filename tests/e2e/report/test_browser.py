@@ -93,10 +93,13 @@ def test_the_page_shows_gates_charts_history_and_hostile_text(tab, project):
     expect(tab.get_by_test_id("test-result-history-item")).to_have_count(1)
 
     tab.goto((run.folder / PAGE).as_uri())
-    tab.get_by_text("test_hostile · fail: leak").click()
-    expect(tab.get_by_test_id("test-result-error-message").first).to_have_text(f"fail: leak [server]: {HOSTILE}")
+    tab.get_by_text("test_hostile · fail (pre-existing): leak").click()
+    expect(tab.get_by_test_id("test-result-error-message").first).to_have_text(
+        f"fail (pre-existing): leak [server]: {HOSTILE}"
+    )
     expect(tab.get_by_test_id("test-result-step-title").get_by_text(HOSTILE, exact=True)).to_be_visible()
-    expect(tab.frame_locator("[data-testid=test-result-description-frame]").locator("li")).to_have_text(HOSTILE)
+    notes = tab.frame_locator("[data-testid=test-result-description-frame]").locator("li")
+    expect(notes.filter(has_not_text="pre-existing")).to_have_text(HOSTILE)
     for title, element in (("transcript", "pre"), ("a table", "td")):
         attachment = tab.get_by_test_id("test-result-attachment").filter(has_text=title)
         attachment.get_by_text(title, exact=True).click()
