@@ -14,9 +14,8 @@ from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.record.folder import folder_of, read_record
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report import write_reports
-from pytest_rig.report.digest import printable
+from pytest_rig.report.digest import alarms, printable
 from pytest_rig.report.page import HOW_TO_GET, PageError, build_page, find_allure
-from pytest_rig.report.problems import alarms
 
 _HISTORY = "allure-history.jsonl"
 

@@ -101,7 +101,7 @@ class _Writer:
         """Write every file of the results."""
         self._write_tests()
         errors = []
-        for alarm in problems.alarms(self._record):
+        for alarm in digest.alarms(self._record):
             message = printable(f"{alarm.title}: {alarm.message}")
             errors.append(allure.GlobalError(message=message, trace=printable(alarm.remedy)))
         attachments = [self._attach("summary.md", summary), *self._attach_charts(None)]

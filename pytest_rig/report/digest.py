@@ -1,4 +1,4 @@
-"""The plain-text pieces from which every report is made: names, verdicts, counts and the rows of the gate table.
+"""The plain-text pieces from which every report is made: names, verdicts, counts, the gates' rows and alarms.
 
 Each report escapes this text in its own way.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -216,3 +217,48 @@ def upgrade(record: RunRecord, rig: str) -> list[str]:
         return []
     changes = facts.get("changes") or ["no change was found in state files, the RPC protocol, flags or defaults"]
     return [f"{facts.get('baseline')} to {facts.get('candidate')}", *changes]
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A warning that a rig may not be as it was found."""
+
+    title: str
+    message: str
+    remedy: str
+    """The command that repairs it."""
+
+
+def alarms(record: RunRecord) -> list[Alarm]:
+    """An alarm for each rig that was not given back, or whose record ends while production was still stopped."""
+    found = []
+    for name, rig in record.rigs.items():
+        remedy = recover_command(record, name)
+        failures = [test for test in record.tests_of(name) if is_restore_failure(test)]
+        was_not_seen_again = rig.production.get("was_up") and "is_up" not in rig.production
+        if failures:
+            found.append(Alarm(f"RIG {name} WAS NOT GIVEN BACK AS IT WAS FOUND", failures[0].message, remedy))
+        elif record.verdict is Verdict.INTERRUPTED and was_not_seen_again:
+            message = "the record ends before production was seen healthy again"
+            found.append(Alarm(f"PRODUCTION ON RIG {name} MAY BE DOWN", message, remedy))
+    return found
+
+
+def recover_command(record: RunRecord, rig: str) -> str:
+    """The shell command that gives this rig back, with the rigs.toml that the run used."""
+    argv = ["pytest-rig", "recover", f"--rig={rig}"]
+    config = option_values(record.command, ["--rig-config"]).get("--rig-config")
+    if config is not None:
+        argv.append(f"--config={config}")
+    return shlex.join(argv)
+
+
+def option_values(command: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    """The last value of each named option in a command line, given as `--name=value` or as `--name value`."""
+    values = {}
+    words = iter(command)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name in names:
+            values[name] = value if equals else next(words, "")
+    return values

@@ -47,7 +47,7 @@ def summary(record: RunRecord, folder: Path) -> str:
 
 def _all_blocks(record: RunRecord, folder: Path, detail: _Detail) -> Iterator[str]:
     yield _heading(record)
-    for alarm in problems.alarms(record):
+    for alarm in digest.alarms(record):
         yield _alarm_box(alarm)
     for rig in record.rigs:
         yield from _release_or_upgrade(record, rig, folder)
@@ -93,7 +93,7 @@ def _heading(record: RunRecord) -> str:
     return f"## {_symbol(record.verdict, record.succeeded)} pytest-rig verdict: {verdict}"
 
 
-def _alarm_box(alarm: problems.Alarm) -> str:
+def _alarm_box(alarm: digest.Alarm) -> str:
     """The alarm as a quotation, which GitHub shows as a red box."""
     text = f"[!CAUTION]\n**{escaped(alarm.title)}**\n\n{fenced(alarm.message)}\n\nRun {code(alarm.remedy)}."
     return "\n".join(f"> {line}".rstrip() for line in text.split("\n"))

@@ -19,8 +19,7 @@ from pytest_rig.record.contents import files_of_run
 from pytest_rig.record.folder import read_bounded, write_atomically
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.allure import RESULTS, categories
-from pytest_rig.report.digest import printable
-from pytest_rig.report.problems import alarms
+from pytest_rig.report.digest import alarms, printable
 
 HistoryEntry = dict[str, Any]
 """One run in Allure's history, which is a file with a line of JSON for each."""

@@ -1,41 +1,14 @@
-"""What went wrong in a run, and the commands that repeat it or repair the rig, in plain text."""
+"""What went wrong in a run, and the command that repeats it, in plain text."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pytest_rig.core.outcomes import Cause, Release, Verdict
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest
 
 _OPTIONS_TO_REPLAY = ("--rig-config", "--rig-baseline", "--rig-candidate", "--rootdir")
-
-
-@dataclass(frozen=True)
-class Alarm:
-    """A warning that a rig may not be as it was found."""
-
-    title: str
-    message: str
-    remedy: str
-    """The command that repairs it."""
-
-
-def alarms(record: RunRecord) -> list[Alarm]:
-    """An alarm for each rig that was not given back, or whose record ends while production was still stopped."""
-    found = []
-    for name, rig in record.rigs.items():
-        remedy = _recover_command(record, name)
-        failures = [test for test in record.tests_of(name) if digest.is_restore_failure(test)]
-        was_not_seen_again = rig.production.get("was_up") and "is_up" not in rig.production
-        if failures:
-            found.append(Alarm(f"RIG {name} WAS NOT GIVEN BACK AS IT WAS FOUND", failures[0].message, remedy))
-        elif record.verdict is Verdict.INTERRUPTED and was_not_seen_again:
-            message = "the record ends before production was seen healthy again"
-            found.append(Alarm(f"PRODUCTION ON RIG {name} MAY BE DOWN", message, remedy))
-    return found
 
 
 def first_problem(record: RunRecord) -> TestRecord | None:
@@ -99,28 +72,8 @@ def _why_undecided(record: RunRecord) -> str:
 def replay_command(record: RunRecord, test: TestRecord) -> str:
     """The shell command that runs this test again with the same seed and binaries, or that finishes a restore."""
     if digest.is_restore_failure(test):
-        return _recover_command(record, test.rig)
+        return digest.recover_command(record, test.rig)
     argv = ["pytest", test.selector or test.id, f"--rig={test.rig}", f"--rig-seed={record.seed}"]
-    for name, value in _option_values(record.command, _OPTIONS_TO_REPLAY).items():
+    for name, value in digest.option_values(record.command, _OPTIONS_TO_REPLAY).items():
         argv.append(f"{name}={value}")
     return shlex.join(argv)
-
-
-def _recover_command(record: RunRecord, rig: str) -> str:
-    """The shell command that gives this rig back, with the rigs.toml that the run used."""
-    argv = ["pytest-rig", "recover", f"--rig={rig}"]
-    config = _option_values(record.command, ["--rig-config"]).get("--rig-config")
-    if config is not None:
-        argv.append(f"--config={config}")
-    return shlex.join(argv)
-
-
-def _option_values(command: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """The last value of each named option in a command line, given as `--name=value` or as `--name value`."""
-    values = {}
-    words = iter(command)
-    for word in words:
-        name, equals, value = word.partition("=")
-        if name in names:
-            values[name] = value if equals else next(words, "")
-    return values

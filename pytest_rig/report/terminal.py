@@ -34,7 +34,7 @@ def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = 
     _print_first_cause(console, record)
     _print_next_steps(console, record, folder)
     _print_verdicts(console, record)
-    for alarm in problems.alarms(record):  # last, where the eye is
+    for alarm in digest.alarms(record):  # last, where the eye is
         _print_line(console, f"\n!!! {alarm.title} ".ljust(console.width, "!"), "", "bold white on red")
         _print_line(console, "", alarm.message)
         _print_line(console, "run: ", alarm.remedy, "bold red")

@@ -102,7 +102,7 @@ def test_a_run_that_failed_with_no_failed_test_is_red_everywhere(tmp_path, optio
 
 def test_a_record_that_ends_before_the_restore_says_so(tmp_path):
     def alarms(**production):
-        return problems.alarms(make_run(tmp_path, entry("test_a"), killed=True, facts={"production": production}))
+        return digest.alarms(make_run(tmp_path, entry("test_a"), killed=True, facts={"production": production}))
 
     assert [alarm.title for alarm in alarms(was_up=True)] == ["PRODUCTION ON RIG t MAY BE DOWN"]
     assert alarms(was_up=True, is_up=True) == alarms(was_up=False) == []
