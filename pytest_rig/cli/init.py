@@ -1,7 +1,7 @@
 """Write rigs.toml, conftest.py and rigtests/ for your repository.
 
 It also proposes a rig, `here`, from the GPUs and the llama.cpp builds that it finds. A file that is already there is
-never changed, but for those that --update finds as it wrote them.
+never changed, except that --update replaces the suite's files that you have not edited.
 """
 
 from __future__ import annotations
@@ -18,22 +18,25 @@ from pytest_rig.agent.system import amd_gpus
 from pytest_rig.agent.wire import Json
 from pytest_rig.cli import update
 from pytest_rig.core.outcomes import InputError
+from pytest_rig.core.runs_folder import RUNS, make_runs_folder
 from pytest_rig.llama import programs
 from pytest_rig.llama.flags import Flags
+from pytest_rig.record.folder import write_atomically
 from pytest_rig.tools.importers.assemble import UNKNOWN_BIN
-from pytest_rig.tools.importers.draft import Draft, comments
-from pytest_rig.tools.importers.words import live
+from pytest_rig.tools.importers.draft import Draft, as_comments
+from pytest_rig.tools.importers.words import open_variable
 
 _CONFTEST = '''"""Hooks and fixtures for the tests in rigtests/. pytest-rig itself loads through its entry point."""
 
 collect_ignore = ["rig-runs"]
 '''
-_INI = "# Marks pytest's root, which a path after `--rig-baseline` would otherwise move.\n[pytest]\n"
-_CONFIGS = ("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
+_PYTEST_INI = "# Marks pytest's root, which a path after `--rig-baseline` would otherwise move.\n[pytest]\n"
+_GITIGNORE = f"# Runs hold logs and prompts, and do not belong in a repository.\n{RUNS}/\n"
+_PYTEST_CONFIG_FILES = (
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg"),
+)
 _WORKFLOW = ".github/workflows/rig-nightly.yml"
-_PROPOSED = "here"
-_THEIRS = ("rigs.toml", "conftest.py", "pytest.ini")
-"""Written once, for the user to fill."""
+_PROPOSED_RIG = "here"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,95 +46,140 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ci", action="store_true", help=f"also write {_WORKFLOW}")
 
 
-def _starter(with_workflow: bool) -> dict[str, str]:
-    """A wheel carries the repository's own suite; in a checkout it lies beside the package."""
-    package = Path(pytest_rig.__file__).parent
-    home = package / "starter" if (package / "starter").is_dir() else package.parent
-    paths = [home / "rigs.toml", *sorted((home / "rigtests").glob("*.py")), *[home / _WORKFLOW] * with_workflow]
-    return {"conftest.py": _CONFTEST} | {p.relative_to(home).as_posix(): p.read_text(encoding="utf-8") for p in paths}
-
-
-def gpus_here() -> list[Json]:
+def run(args: argparse.Namespace) -> int:
     try:
-        return nvidia_gpus() + amd_gpus()
-    except Exception:  # no driver, or one that does not answer
-        return amd_gpus()
-
-
-def _builds(folder: Path) -> list[Path]:
-    """The nearest first."""
-    trees = [folder, *(tree for home in (folder, folder.parent, Path.home()) for tree in sorted(home.glob("*llama*")))]
-    servers = [server for tree in trees for server in sorted(tree.glob(f"build*/bin/{programs.SERVER[0]}"))]
-    servers += [Path(found).resolve()] if (found := shutil.which(programs.SERVER[0])) else []
-    return list(dict.fromkeys(server.parent for server in servers if os.access(server, os.X_OK)))
-
-
-def _proposal(folder: Path, gpus: Sequence[Json], builds: Sequence[Path]) -> str:
-    """The server on the first card and a worker on each other one. With fewer than two, a worker shares its device."""
-    found = [f"GPU {gpu['index']}: {gpu['name']} ({gpu['uuid']})" for gpu in gpus] + [f"build: {b}" for b in builds]
-    cards, notes = [gpu["uuid"] for gpu in gpus], ["export MODEL, or name your model here"]
-    if not builds:
-        notes.append("no build of llama.cpp was found; set `bin`, or export LLAMA_BIN")
-    if not builds or any((builds[0] / name).exists() for name in programs.WORKER):
-        server, others = cards[:1], [[card] for card in cards[1:]] or [cards]
-    else:
-        server, others = cards, []
-        notes.append("this build has no RPC worker, so the rig has none; build it with -DGGML_RPC=ON")
-    keys = {
-        "model": live("MODEL", "builtin:smollm2"),
-        "args": Flags.parse(["-ngl", "99", "-np", "2", "-c", "8192"]),
-        "server": {"gpu": server},
-        "workers": [{"name": f"worker{number}", "gpu": own} for number, own in enumerate(others, 1)],
-    }
-    binaries = UNKNOWN_BIN
-    if builds:
-        binaries = str(builds[0].relative_to(folder) if builds[0].is_relative_to(folder) else builds[0])
-    head = comments(["Proposed by `pytest-rig init`, which found:", *(f"  {line}" for line in found)])
-    return f"\n{head}{Draft(keys, binaries, notes=notes).toml(_PROPOSED)}"
-
-
-def _write(path: Path, text: str) -> bool:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if is_new := not os.path.lexists(path):
-        path.write_text(text, encoding="utf-8")
-    print(f"{'wrote' if is_new else 'kept':<7}{path}")
-    return is_new
+        if args.update:
+            _update(args.folder, with_workflow=args.ci)
+        else:
+            _create(args.folder, with_examples=args.examples, with_workflow=args.ci)
+    except OSError as error:
+        if not error.filename:  # it is about stdout, which `main` reports
+            raise
+        problem = f"{error.filename}: cannot be written: {error.strerror}"
+        raise InputError(f"{problem}; fix that, and run the same command again") from None
+    return 0
 
 
 def _update(folder: Path, with_workflow: bool) -> None:
     if not (folder / "rigtests").is_dir():
         raise InputError(f"{folder / 'rigtests'} does not exist; `pytest-rig init` writes it")
-    files = _starter(with_workflow or (folder / _WORKFLOW).exists())
-    update.update(folder, {name: text for name, text in files.items() if name not in _THEIRS})
+    update.update_suite(folder, _suite_files(with_workflow or (folder / _WORKFLOW).exists()))
 
 
-def run(args: argparse.Namespace) -> int:
-    try:
-        if args.update:
-            _update(args.folder, args.ci)
-        else:
-            _begin(args)
-    except OSError as error:
-        raise InputError(f"{error.filename or args.folder}: cannot be written: {error.strerror}") from None
-    return 0
+def _create(folder: Path, with_examples: bool, with_workflow: bool) -> None:
+    """Write each file that is missing, and say what to do next. A second run finishes one that was cut short."""
+    absolute_folder = Path(os.path.abspath(folder))
+    proposal = _proposed_rig(absolute_folder, gpus_here(), _find_builds(absolute_folder))
+    rigs_file = _shipped_folder() / "rigs.toml" if with_examples else Path(__file__).with_name("starter.toml")
 
+    _write_if_missing(folder / "conftest.py", _CONFTEST)
+    wrote_rigs = _write_if_missing(folder / "rigs.toml", rigs_file.read_text(encoding="utf-8") + proposal)
+    suite = _suite_files(with_workflow)
+    for name, text in suite.items():
+        _write_if_missing(folder / name, text)
+    update.record_unedited(folder, suite)
+    if not _has_pytest_config(absolute_folder):
+        _write_if_missing(folder / "pytest.ini", _PYTEST_INI)
+    if not _write_if_missing(folder / ".gitignore", _GITIGNORE):
+        make_runs_folder(folder)  # it gets a .gitignore of its own, so the user's needs no change
 
-def _begin(args: argparse.Namespace) -> None:
-    files, folder = _starter(args.ci), Path(os.path.abspath(args.folder))
-    gpus, builds = gpus_here(), _builds(folder)
-    proposal = _proposal(folder, gpus, builds) if gpus or builds else ""
-    if not args.examples:
-        files["rigs.toml"] = Path(__file__).with_name("starter.toml").read_text(encoding="utf-8")
-    files["rigs.toml"] += proposal
-    if not any((each / name).exists() for each in (folder, *folder.parents) for name in _CONFIGS):
-        files["pytest.ini"] = _INI
-    written = [name for name, text in files.items() if _write(args.folder / name, text)]
-    if ours := {name: files[name] for name in written if name not in _THEIRS}:
-        update.stamp(args.folder, ours)
-    if "rigs.toml" not in written:
+    if not wrote_rigs:
         print(f"{proposal}\nNext: `pytest-rig check --rig=NAME`, then `pytest rigtests -m smoke --rig=NAME`.")
         return
     print("\nTry it with `pytest rigtests -m smoke --rig=local`.")
     if proposal:
-        print(f"The rig `{_PROPOSED}` in rigs.toml is made of what was found: `pytest-rig check --rig={_PROPOSED}`.")
+        check = f"pytest-rig check --rig={_PROPOSED_RIG}"
+        print(f"The rig `{_PROPOSED_RIG}` in rigs.toml is made of what was found: `{check}`.")
     print("For the launch that you use today: `pytest-rig import FILE --name=mine >> rigs.toml`.")
+
+
+def _write_if_missing(path: Path, text: str) -> bool:
+    """Write a file, whole or not at all, unless something is at its path. Return whether it was written."""
+    if os.path.lexists(path):
+        print(f"kept   {path}")
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, text)
+    print(f"wrote  {path}")
+    return True
+
+
+def _has_pytest_config(folder: Path) -> bool:
+    """Return whether the folder, or one above it, has a file that marks pytest's root."""
+    for candidate in (folder, *folder.parents):
+        if any((candidate / name).exists() for name in _PYTEST_CONFIG_FILES):
+            return True
+    return False
+
+
+def _shipped_folder() -> Path:
+    """Return the folder of the suite that we ship: `starter` inside a wheel, or else the root of the checkout."""
+    package = Path(pytest_rig.__file__).parent
+    return package / "starter" if (package / "starter").is_dir() else package.parent
+
+
+def _suite_files(with_workflow: bool) -> dict[str, str]:
+    """Return the text of each shipped file that --update keeps current, by its path in the user's project."""
+    folder = _shipped_folder()
+    paths = sorted((folder / "rigtests").glob("*.py"))
+    if with_workflow:
+        paths.append(folder / _WORKFLOW)
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def gpus_here() -> list[Json]:
+    """Return this machine's NVIDIA and AMD cards."""
+    try:
+        return nvidia_gpus() + amd_gpus()
+    except Exception:  # NVIDIA's driver is missing, or does not answer
+        return amd_gpus()
+
+
+def _find_builds(folder: Path) -> list[Path]:
+    """Return the folders that hold a llama-server, the nearest first: in the project, beside it, at home, on PATH."""
+    server_name = programs.SERVER[0]
+    source_trees = [folder]
+    for parent in (folder, folder.parent, Path.home()):
+        source_trees += sorted(parent.glob("*llama*"))
+    servers = []
+    for tree in source_trees:
+        servers += sorted(tree.glob(f"build*/bin/{server_name}"))
+    if on_path := shutil.which(server_name):
+        servers.append(Path(on_path).resolve())
+    return list(dict.fromkeys(server.parent for server in servers if os.access(server, os.X_OK)))
+
+
+def _proposed_rig(folder: Path, gpus: Sequence[Json], builds: Sequence[Path]) -> str:
+    """Return the TOML of a rig that uses these GPUs and the first of these builds; empty if there are neither."""
+    if not gpus and not builds:
+        return ""
+    notes = ["export MODEL, or name your model here"]
+    if builds:
+        build = builds[0]
+        binaries = str(build.relative_to(folder) if build.is_relative_to(folder) else build)
+        has_worker = any((build / name).exists() for name in programs.WORKER)
+    else:
+        binaries = UNKNOWN_BIN
+        has_worker = True
+        notes.append("no build of llama.cpp was found; set `bin`, or export LLAMA_BIN")
+
+    cards = [gpu["uuid"] for gpu in gpus]
+    if has_worker:
+        # The server gets the first card, and a worker each other one. With fewer than two, they share the device.
+        server_cards = cards[:1]
+        cards_by_worker = [[card] for card in cards[1:]] or [cards]
+    else:
+        server_cards = cards
+        cards_by_worker = []
+        notes.append("this build has no RPC worker, so the rig has none; build it with -DGGML_RPC=ON")
+    keys = {
+        "model": open_variable("MODEL", "builtin:smollm2"),
+        "args": Flags.parse(["-ngl", "99", "-np", "2", "-c", "8192"]),
+        "server": {"gpu": server_cards},
+        "workers": [{"name": f"worker{number}", "gpu": own} for number, own in enumerate(cards_by_worker, 1)],
+    }
+
+    header = ["Proposed by `pytest-rig init`, which found:"]
+    header += [f"  GPU {gpu['index']}: {gpu['name']} ({gpu['uuid']})" for gpu in gpus]
+    header += [f"  build: {path}" for path in builds]
+    return "\n" + as_comments(header) + Draft(keys, binaries, notes=notes).toml(_PROPOSED_RIG)

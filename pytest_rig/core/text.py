@@ -14,13 +14,13 @@ LIMIT = 1024**2
 
 
 def decode_chunks(chunks: Iterable[bytes], errors: str = "strict") -> Iterator[str]:
-    """The text of a file of any size, piece by piece. `errors` is as for `bytes.decode`."""
+    """Return the text of a file of any size, piece by piece. `errors` is as for `bytes.decode`."""
     pieces: Iterator[str] = webencodings.iter_decode(chunks, "utf-8", errors)[0]
     return pieces
 
 
 def read_text(path: Path) -> str:
-    """The text of a small file, with plain newlines."""
+    """Return the text of a small file, with plain newlines. Raises InputError if it cannot be read as text."""
     try:
         with path.open("rb") as file:
             data = file.read(LIMIT + 1)
@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, name: Path | str) -> str:
-    """The text of a small file's bytes, with plain newlines. `name` is what errors call the file."""
+    """Return the text of a small file's bytes, with plain newlines. `name` is what errors call the file."""
     if len(data) > LIMIT:
         raise InputError(f"{name}: is larger than 1 MiB; is it the right file?")
     try:
@@ -43,3 +43,10 @@ def decode(data: bytes, name: Path | str) -> str:
         raise InputError(f"{name}:{line}: holds a zero byte, so it is not a text file; save it as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.removesuffix("\x1a")  # with which `copy` ends a file on Windows
+
+
+def encode_like(existing: bytes, text: str) -> bytes:
+    """Return `text` in the encoding of a file that begins with the bytes `existing`, ready to be appended to it."""
+    _, encoding = webencodings.decode(existing, "utf-8")
+    data: bytes = webencodings.encode(text, encoding)
+    return data

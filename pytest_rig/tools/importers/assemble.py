@@ -1,4 +1,4 @@
-"""Joins each server with the workers that its `--rpc` names, into a rig."""
+"""Joins each server with the workers that its `--rpc` names, into a draft of a rig."""
 
 from __future__ import annotations
 
@@ -11,236 +11,303 @@ from pathlib import Path
 
 from pytest_rig.llama.flags import Flag, Flags
 from pytest_rig.tools.importers import preset
-from pytest_rig.tools.importers.containers import LIMITS
+from pytest_rig.tools.importers.containers_table import containers_table
 from pytest_rig.tools.importers.draft import Draft
-from pytest_rig.tools.importers.process import Keys, Process, is_local
-from pytest_rig.tools.importers.production import production
+from pytest_rig.tools.importers.endpoints import endpoints_in, is_in_container_network, is_local, match_workers
+from pytest_rig.tools.importers.process import Keys, Process
+from pytest_rig.tools.importers.production import production_table
+from pytest_rig.tools.importers.source import Source
 from pytest_rig.tools.importers.statement import Program
 from pytest_rig.tools.importers.words import (
-    EVERYWHERE,
-    LIVE,
-    REFERENCE,
+    ALL_INTERFACES,
+    OPEN,
+    SCRIPT_FOLDER,
     host_and_port,
     is_relative,
     is_windows_path,
-    live,
-    settled,
-    under,
+    open_variable,
+    path_from,
+    with_defaults,
 )
 
-UNKNOWN_BIN = live("LLAMA_BIN", "build/bin")
-_DOWNLOADS = ("-hf", "-hff", "-mu", "-dr")
-_OF_THE_ROUTER = ("--models-preset", "--models-dir", "--models-max", "--models-autoload")
+UNKNOWN_BIN = open_variable("LLAMA_BIN", "build/bin")
+_DOWNLOAD_FLAGS = ("-hf", "-hff", "-mu", "-dr")
+_ROUTER_FLAGS = ("--models-preset", "--models-dir", "--models-max", "--models-autoload")
 
 
-def assemble(programs: Sequence[Program], cards: Sequence[str]) -> list[Draft]:
-    processes = [Process(program, cards) for program in programs]
+def assemble(programs: Sequence[Program], local_cards: Sequence[str]) -> list[Draft]:
+    """Return one rig for each server among the programs. `local_cards` are the GPUs of this machine."""
+    processes = [Process(program, local_cards) for program in programs]
     rigs = [_Rig(process, processes) for process in processes if not process.program.is_worker]
-    presets = [rig.preset for rig in rigs]
-    rigs = [rig for rig in rigs if rig.server.program.source not in presets]  # given beside its router
-    unmatched = [at for rig in rigs for at in rig.endpoints if at not in rig.workers]
-    for worker in processes:
-        if worker.program.is_worker and not any(worker in rig.workers.values() for rig in rigs):
-            if unmatched and any(LIVE in settled(text) for text in (worker.port, *unmatched)):
-                raise worker.program.refuse("whether --rpc names this worker depends on a variable; write it out")
-            worker.note("no server's --rpc names this worker; left out")
+    # The models of a preset that was given along with its router are no rigs of their own.
+    presets_of_routers = [rig.preset_file for rig in rigs]
+    rigs = [rig for rig in rigs if rig.server.program.source not in presets_of_routers]
+    _check_unused_workers(rigs, processes)
     return [rig.draft() for rig in rigs]
 
 
-def _listed(text: str) -> str:
-    """One variable cannot stand for several workers."""
-    return REFERENCE.sub(lambda found: found[2] if "," in (found[2] or "") else found[0], text)
-
-
-def _endpoints(flags: Flags) -> list[str]:
-    listed = (part.strip() for flag in flags.all("--rpc") for part in _listed(flag.value).split(","))
-    return list(dict.fromkeys(filter(None, listed)))
+def _check_unused_workers(rigs: list[_Rig], processes: list[Process]) -> None:
+    """Note each worker that is in no rig. Refuse it if only an open variable may have kept it from its endpoint."""
+    used: list[Process] = []
+    endpoints_without_worker = []
+    for rig in rigs:
+        used += rig.workers.values()
+        endpoints_without_worker += [endpoint for endpoint in rig.endpoints if endpoint not in rig.workers]
+    for process in processes:
+        if not process.program.is_worker or process in used:
+            continue
+        is_uncertain = any(OPEN in with_defaults(text) for text in (process.host_port, *endpoints_without_worker))
+        if endpoints_without_worker and is_uncertain:
+            raise process.program.refuse("whether --rpc names this worker depends on a variable; write it out")
+        process.note("no server's --rpc names this worker; left out")
 
 
 class _Rig:
-    def __init__(self, server: Process, processes: Sequence[Process]) -> None:
-        self.server, self.note, program = server, server.note, server.program
-        self.router = self._router()
-        files, path = program.source.files, self.router.get("preset", "")
-        self.preset = path and (files.named(path) if program.host else files.find(under(program.source.folder, path)))
-        if is_windows_path(path) and self.preset:
-            self.router["preset"] = os.path.abspath(self.preset.path)
-            self.note("the preset is read from the copy that was given, and sent to the server's host")
-        elif is_windows_path(path):
-            self.note("copy the preset to this machine, and name the copy in `router.preset`")
-        self.endpoints = _endpoints(server.flags)
-        server.pop("--rpc")
-        in_preset = [] if self.endpoints else self._endpoints_in_preset()
-        self.workers: dict[str, Process] = {}
-        earlier = processes[: processes.index(server)]
-        candidates = [process for process in processes if process.program.is_worker]
-        pairs = [(worker.fit(at, program), at, worker) for at in self.endpoints + in_preset for worker in candidates]
-        # The surest first; among equals, a worker started before this server, and else the order of the text.
-        for fit, at, worker in sorted(pairs, key=lambda pair: (-pair[0], pair[2] not in earlier)):
-            if fit and at not in self.workers and worker not in self.workers.values():
-                self.workers[at] = worker
-        for at in self.endpoints + in_preset:
-            name = host_and_port(at)[0]
-            is_inside = program.container and {name, name.partition(".")[0]} & set(program.container.neighbours)
-            if is_inside and at not in self.workers:
-                raise program.refuse(f"--rpc names the container {name}, in which no worker on that port is found")
-            if is_inside and at in in_preset:
-                raise program.refuse(f"the preset's `rpc` names the container {name}; move it to the router's --rpc")
-        self.endpoints += [at for at in in_preset if at in self.workers]
-        text = " ".join(server.flags.argv)
-        names = (name for number in itertools.count(1) if f"{{{(name := f'worker{number}')}}}" not in text)
-        self.names = dict(zip(self.endpoints, names, strict=False))
+    """One server and its workers. `processes` are all of the import."""
 
-    def _router(self) -> dict[str, str]:
-        server = self.server
-        if any(spelling in server.flags for spelling in ("-m", *_DOWNLOADS)):
+    def __init__(self, server: Process, processes: Sequence[Process]) -> None:
+        self.server = server
+        self._router = self._pop_router_table()
+        self.preset_file = self._find_preset()
+        self.endpoints = endpoints_in(server.flags)
+        server.pop_flag("--rpc")
+        preset_endpoints = [] if self.endpoints else self._endpoints_in_preset()
+        self.workers = match_workers(server, self.endpoints + preset_endpoints, processes)
+        """The worker at each endpoint that has one."""
+        self._check_container_endpoints(preset_endpoints)
+        self.endpoints += [endpoint for endpoint in preset_endpoints if endpoint in self.workers]
+        self._worker_names = self._choose_worker_names()
+
+    def _pop_router_table(self) -> dict[str, str]:
+        """Remove the flags that make the server a router, and return its `router` table. Empty if it has a model."""
+        if any(spelling in self.server.flags for spelling in ("-m", *_DOWNLOAD_FLAGS)):
             return {}
-        paths = {"preset": server.pop("--models-preset"), "models_dir": server.pop("--models-dir")}
-        return {key: path for key, path in paths.items() if path}
+        table = {}
+        for key, spelling in (("preset", "--models-preset"), ("models_dir", "--models-dir")):
+            if path := self.server.pop_flag(spelling):
+                table[key] = path
+        return table
+
+    def _find_preset(self) -> Source | None:
+        """Return the router's preset file if it is here. For a Windows path, the rig then names this copy."""
+        path = self._router.get("preset")
+        if not path:
+            return None
+        program = self.server.program
+        files = program.source.files
+        source = files.given_copy_of(path) if program.host else files.find(path_from(program.source.folder, path))
+        if is_windows_path(path):
+            if source:
+                self._router["preset"] = os.path.abspath(source.path)
+                self.server.note("the preset is read from the copy that was given, and sent to the server's host")
+            else:
+                self.server.note("copy the preset to this machine, and name the copy in `router.preset`")
+        return source
 
     def _endpoints_in_preset(self) -> list[str]:
-        models = preset.programs_in(self.preset) if self.preset else []
-        return list(dict.fromkeys(at for model in models for at in _endpoints(Flags.parse(model.words))))
+        if not self.preset_file:
+            return []
+        endpoints = []
+        for model in preset.programs_in(self.preset_file):
+            endpoints += endpoints_in(Flags.parse(model.words))
+        return list(dict.fromkeys(endpoints))
+
+    def _check_container_endpoints(self, preset_endpoints: list[str]) -> None:
+        """Refuse an endpoint that names a container, unless a run can put its own worker's address in its place."""
+        program = self.server.program
+        if not program.container:
+            return
+        for endpoint in self.endpoints + preset_endpoints:
+            name, _ = host_and_port(endpoint)
+            if not {name, name.partition(".")[0]} & set(program.container.neighbours):
+                continue
+            if endpoint not in self.workers:
+                raise program.refuse(f"--rpc names the container {name}, in which no worker on that port is found")
+            if endpoint in preset_endpoints:
+                raise program.refuse(f"the preset's `rpc` names the container {name}; move it to the router's --rpc")
+
+    def _choose_worker_names(self) -> dict[str, str]:
+        """Name the endpoints worker1, worker2 and so on, skipping any whose `{NAME}` is plain text in the flags."""
+        arguments = " ".join(self.server.flags.argv)
+        all_names = (f"worker{number}" for number in itertools.count(1))
+        free_names = (name for name in all_names if "{" + name + "}" not in arguments)
+        return {endpoint: next(free_names) for endpoint in self.endpoints}
 
     def draft(self) -> Draft:
-        program = self.server.program
-        model, build = self._model(), program.image or self._bin(program)
-        self._aim_at_workers()
-        workers = [self._worker(at, build) for at in self.endpoints]
-        listen = None if program.container else self.server.listen
-        server = self.server.keys(self._destination(program.host), listen)
-        if listen in EVERYWHERE:
-            self.note("the server listens on every interface; remove its `address` to keep it to its own machine")
-        owned = [server, *(worker for worker in workers if "env" in worker)]
-        shared = {
-            name: value for name, value in server["env"].items() if all(k["env"].get(name) == value for k in owned)
-        }
-        for keys in owned:
-            keys["env"] = {name: value for name, value in keys["env"].items() if name not in shared}
-        options = [p.ssh_args for p in (program, *(worker.program for worker in self.workers.values())) if p.host]
-        if any(each != options[0] for each in options):
-            self.note("the hosts have different ssh options, and a rig has one set; put them in ~/.ssh/config")
-        hosts = [
-            (self.workers[at], keys["host"]) for at, keys in zip(self.endpoints, workers, strict=True) if "env" in keys
-        ]
+        """Return the rig's draft. This takes flags off the processes, so call it once."""
+        server = self.server
+        program = server.program
+        model = self._pop_model()
+        build = program.image or self._bin_folder(program)
+        self._replace_endpoints_in_flags()
+        worker_tables = {endpoint: self._worker_table(endpoint, build) for endpoint in self.endpoints}
+        server_table = self._server_table()
+
+        started = [endpoint for endpoint in self.endpoints if endpoint in self.workers]
+        shared_env = _pop_shared_env([server_table, *(worker_tables[endpoint] for endpoint in started)])
+        workers_with_hosts = [(self.workers[endpoint], worker_tables[endpoint]["host"]) for endpoint in started]
         keys = {
             "model": model,
-            "router": self.router,
-            "args": server.pop("args"),
-            "env": shared,
-            "ssh_args": options[0] if options else None,
-            "server": server,
-            "containers": self._containers(),
-            "production": production(self.server, hosts, bool(self.router)),
-            "workers": workers,
+            "router": self._router,
+            "args": server_table.pop("args"),
+            "env": shared_env,
+            "ssh_args": self._ssh_args(),
+            "server": server_table,
+            "containers": containers_table(server, list(self.workers.values()), has_preset="preset" in self._router),
+            "production": production_table(server, workers_with_hosts, is_router=bool(self._router)),
+            "workers": list(worker_tables.values()),
         }
-        paths = [*filter(None, [model, *self.router.values(), None if program.image else build])]
+
+        paths = [model] if model else list(self._router.values())
+        if not program.image:
+            paths.append(build)
+        self._check_paths(paths)
+        file_stem = program.origin.path.stem if program.origin and program.origin.folder else ""
+        return Draft(keys, build, program.title, file_stem=file_stem, is_image=bool(program.image))
+
+    def _server_table(self) -> Keys:
+        program = self.server.program
+        address = None if program.container else self.server.listen_address
+        table = self.server.table(self._ssh_destination(program.host), address)
+        if table["address"] or table["port"]:
+            self.server.note("`address` and `port` say where production listens; a run takes loopback and a free port")
+        return table
+
+    def _ssh_args(self) -> list[str]:
+        """Return the ssh options of the first process that is on another host."""
+        programs = [process.program for process in (self.server, *self.workers.values())]
+        option_lists = [program.ssh_args for program in programs if program.host]
+        if not option_lists:
+            return []
+        if any(options != option_lists[0] for options in option_lists):
+            self.server.note("the hosts have different ssh options, and a rig has one set; put them in ~/.ssh/config")
+        return option_lists[0]
+
+    def _check_paths(self, paths: list[str]) -> None:
+        """Refuse a path that shows a misplaced quote, and say how relative and Windows paths are treated."""
+        note = self.server.note
         if any(re.search(r"[\n\t]", path) for path in paths):
-            raise program.refuse("a path runs over a line's end or holds a tab; is a quote out of place?")
-        if any(map(is_windows_path, paths)):
-            self.note("Windows paths are kept as they are; give the Windows machine as the server's `host`")
-            if any(map(is_relative, paths)):
-                self.note("write each relative path in full, from its drive letter: its folder there is not known")
+            raise self.server.program.refuse("a path runs over a line's end or holds a tab; is a quote out of place?")
+        if any(is_windows_path(path) for path in paths):
+            note("Windows paths are kept as they are; give the Windows machine as the server's `host`")
+            if any(is_relative(path) or path.startswith(SCRIPT_FOLDER) for path in paths):
+                note("write each relative path in full, from its drive letter: its folder there is not known")
         elif any(not re.match(r"[/~\0]|builtin", path) for path in paths):
-            self.note("relative paths start at the folder of rigs.toml")
-        stem = program.origin.path.stem if program.origin and program.origin.folder else ""
-        return Draft(keys, build, program.title, stem=stem, is_image=bool(program.image))
+            note("relative paths start at the folder of rigs.toml")
 
-    def _containers(self) -> Keys:
-        """A rig has one table for all its containers."""
-        processes = [each for each in (self.server, *self.workers.values()) if each.program.image]
-        containers = [each.program.container for each in processes if each.program.container]
-        args, mounts = [], []
-        for option in dict.fromkeys(option for container in containers for option in container.options):
-            each = [container.options.get(option, []) for container in containers]
-            if any(values != each[0] for values in each):
-                fate = "left out" if option in LIMITS else "all of them get the first one's"
-                self.note(f"the containers differ in {option}, and a rig has one set of options; {fate}")
-                each = [[]] if option in LIMITS else each
-            args += [f"{option}={value}" for value in next(filter(None, each), [])]
-        for process, container in zip(processes, containers, strict=True):
-            mounts += process.mounts
-            for inner, outer in container.mounts.items():
-                if inner != outer and process is self.server and "preset" in self.router:
-                    self.note("the preset has the container's paths, so its mounts are kept in `containers.args`")
-                    args.append(f"--volume={outer.replace('~', live('HOME'), outer.startswith('~'))}:{inner}:ro")
-                elif inner == outer and (inner not in process.used_mounts or "preset" in self.router):
-                    mounts.append(outer)
-                elif inner not in process.used_mounts:
-                    process.note(f"no argument names the mount at {inner}; left out")
-        engines = list(dict.fromkeys(container.engine for container in containers if container.engine))
-        if engines[1:]:
-            self.note("the containers are run by different engines, and a rig has one; `engine` is left open")
-        return {
-            "engine": None if engines[1:] else "".join(engines),
-            "args": args,
-            "mounts": list(dict.fromkeys(mounts)),
-        }
-
-    def _destination(self, host: str | None) -> str | None:
+    def _ssh_destination(self, host: str | None) -> str | None:
+        """Return the host as it is, or an open variable if ssh could not take it as a destination."""
         if host is None or re.fullmatch(r"[^\s-]\S*", host):
             return host
-        self.note("the ssh destination cannot be read; ${SSH_HOST} stands for it")
-        return live("SSH_HOST")
+        self.server.note("the ssh destination cannot be read; ${SSH_HOST} stands for it")
+        return open_variable("SSH_HOST")
 
-    def _model(self) -> str | None:
-        if self.router:
-            self.note("this is a router; unless it has only one model, name the one under test in `served_model`")
+    def _pop_model(self) -> str | None:
+        """Remove the flags that choose a model, and return the model's path. None for a router."""
+        server = self.server
+        if self._router:
+            server.note("this is a router; unless it has only one model, name the one under test in `served_model`")
             return None
-        server, model = self.server, self.server.pop("-m")
-        if gone := [spelling for spelling in (*_DOWNLOADS, *_OF_THE_ROUTER) if server.pop(spelling) is not None]:
-            fix = "download it first" if gone[0] in _DOWNLOADS else "only a router needs it"
-            self.note(f"{', '.join(gone)} left out: a rig runs one model, from a file; {fix}")
+        model = server.pop_flag("-m")
+        left_out = [spelling for spelling in (*_DOWNLOAD_FLAGS, *_ROUTER_FLAGS) if spelling in server.flags]
+        if left_out:
+            server.flags = server.flags.without(left_out)
+            fix = "download it first" if left_out[0] in _DOWNLOAD_FLAGS else "only a router needs it"
+            server.note(f"{', '.join(left_out)} left out: a rig runs one model, from a file; {fix}")
         if not model:
-            self.note("no model file is named; ${MODEL} stands for it")
-        elif "*" in model:
-            self.note("the model's path has a *, which is not expanded; name the file")
-        return model or live("MODEL")
+            server.note("no model file is named; ${MODEL} stands for it")
+            return open_variable("MODEL")
+        if "*" in model:
+            server.note("the model's path has a *, which is not expanded; name the file")
+        return model
 
-    def _bin(self, program: Program) -> str:
+    def _bin_folder(self, program: Program) -> str:
+        """Return the folder of a program's binaries: as the file names it, or from PATH, or else an open variable."""
         if program.bin:
             return program.bin.removeprefix("./") or "."
-        if not program.host and (found := shutil.which("llama-server")):
-            self.note("the binaries' folder is not named; `bin` is where PATH finds llama-server")
-            return str(Path(found).resolve().parent)
-        self.note("the binaries' folder is not named; set `bin`, or export LLAMA_BIN")
+        on_path = None if program.host else shutil.which("llama-server")
+        if on_path:
+            self.server.note("the binaries' folder is not named; `bin` is where PATH finds llama-server")
+            return str(Path(on_path).resolve().parent)
+        self.server.note("the binaries' folder is not named; set `bin`, or export LLAMA_BIN")
         return UNKNOWN_BIN
 
-    def _aim_at_workers(self) -> None:
-        """`{NAME}` follows a worker when its port or address changes."""
+    def _replace_endpoints_in_flags(self) -> None:
+        """Write `{NAME}` for each endpoint in the server's flags, so that they follow a worker to another port."""
 
-        def aimed(word: str) -> str:
-            for at, name in self.names.items():
-                word = re.sub(rf"(?<![\w.-]){re.escape(at)}(?![0-9])", f"{{{name}}}", word)
+        def with_names(word: str) -> str:
+            for endpoint, name in self._worker_names.items():
+                word = re.sub(rf"(?<![\w.-]){re.escape(endpoint)}(?![0-9])", "{" + name + "}", word)
             return word
 
         flags = self.server.flags
-        self.server.flags = Flags(tuple(Flag(flag.name, tuple(map(aimed, flag.words))) for flag in flags))
+        self.server.flags = Flags(tuple(Flag(flag.name, tuple(map(with_names, flag.words))) for flag in flags))
         if any("RPC[" in word for word in flags.argv):
-            self.note("RPC[...] is how old builds name a worker; newer ones want RPC0[...] in -ot, and RPC0 in -dev")
+            advice = "newer ones want RPC0[...] in -ot, and RPC0 in -dev"
+            self.server.note(f"RPC[...] is how old builds name a worker; {advice}")
 
-    def _worker(self, endpoint: str, server_build: str) -> Keys:
-        name, worker, server = self.names[endpoint], self.workers.get(endpoint), self.server.program
-        address = host_and_port(endpoint)[0]
-        is_neighbour = worker and worker.is_neighbour(endpoint, server)
+    def _worker_table(self, endpoint: str, server_build: str) -> Keys:
+        """Return the table of the worker at an endpoint. `server_build` is the server's image or folder."""
+        server = self.server.program
+        name = self._worker_names[endpoint]
+        worker = self.workers.get(endpoint)
+        address, port = host_and_port(endpoint)
         if server.container and is_local(address, server):
-            endpoint, address = "127.0.0.1" + endpoint.removeprefix(address), "127.0.0.1"
+            address = "127.0.0.1"  # a run's containers are on the host's network
         if worker is None:
-            if LIVE not in endpoint and not re.fullmatch(r"\S+:[0-9]{1,5}", endpoint):
-                self.note(f"the endpoint of {name} is not HOST:PORT; ${{{name.upper()}}} stands for it")
-                endpoint = live(name.upper())
-            self.note(f"no command starts {name}, so it is attached: not started, watched or guarded")
-            return {"name": name, "endpoint": endpoint}
-        own, host = worker.program, worker.program.host
-        is_far = not (is_neighbour or is_local(settled(address), server))
-        if host is None and is_far and (own.prompt != server.prompt or not own.prompt):
-            host = own.prompt or (None if server.host else address)
-            if host:
-                worker.note(f"{name} is taken to run on another machine; if it is the server's, remove its `host`")
-        keys = worker.keys(self._destination(host), None if address in (*EVERYWHERE, "localhost") else address)
-        if is_neighbour:  # on the host's network, their names mean nothing and their ports would clash
-            keys |= {"address": None, "port": None, "args": keys["args"].without(["--port"])}
-        keys["all_interfaces"] = worker.listen in EVERYWHERE and (is_far or not own.container)
-        build = own.image or ((own.bin or server.image) and self._bin(own))
-        own_build = {"image" if own.image else "bin": {"candidate": build}} if build and build != server_build else {}
-        return {"name": name, **keys, **own_build}
+            return self._attached_worker_table(name, f"{address}:{port}" if address else endpoint)
+
+        program = worker.program
+        shares_network = is_in_container_network(worker, endpoint, server)
+        is_remote = not shares_network and not is_local(with_defaults(address), server)
+        host = program.host
+        if host is None and is_remote:
+            host = self._guess_host(worker, name, address)
+        if host and host != server.host:
+            worker.note(f"a run gives {name} a free port; behind a firewall, open one more and name it in `test_port`")
+        has_own_address = address not in (*ALL_INTERFACES, "localhost")
+        table = {"name": name, **worker.table(self._ssh_destination(host), address if has_own_address else None)}
+        if shares_network:
+            # On the host's network the containers' names mean nothing, and their ports would clash.
+            table |= {"address": None, "port": None, "args": table["args"].without(["--port"])}
+        # In a container it listens everywhere only to be reached from the same machine.
+        table["all_interfaces"] = worker.listen_address in ALL_INTERFACES and (is_remote or not program.container)
+
+        build = program.image
+        if not build and (program.bin or server.image):
+            build = self._bin_folder(program)
+        if build and build != server_build:
+            table["image" if program.image else "bin"] = {"candidate": build}
+        return table
+
+    def _attached_worker_table(self, name: str, endpoint: str) -> Keys:
+        """Return the table of a worker that no command starts."""
+        if OPEN not in endpoint and not re.fullmatch(r"\S+:[0-9]{1,5}", endpoint):
+            self.server.note(f"the endpoint of {name} is not HOST:PORT; ${{{name.upper()}}} stands for it")
+            endpoint = open_variable(name.upper())
+        self.server.note(f"no command starts {name}, so it is attached: not started, watched or guarded")
+        return {"name": name, "endpoint": endpoint}
+
+    def _guess_host(self, worker: Process, name: str, address: str) -> str | None:
+        """Return the ssh destination of a worker that is reached at a remote address, but not started through ssh."""
+        server = self.server.program
+        prompt = worker.program.prompt
+        if prompt and prompt == server.prompt:  # both were typed on one machine
+            return None
+        if not prompt and server.host:  # the server is the remote one, so the worker may well be on this machine
+            return None
+        host = prompt or address
+        if host:
+            worker.note(f"{name} is taken to run on another machine; if it is the server's, remove its `host`")
+        return host
+
+
+def _pop_shared_env(tables: list[Keys]) -> dict[str, str]:
+    """Remove the variables that all the processes' tables have with one value, and return them."""
+    shared = {}
+    for name, value in tables[0]["env"].items():
+        if all(table["env"].get(name) == value for table in tables):
+            shared[name] = value
+    for table in tables:
+        table["env"] = {name: value for name, value in table["env"].items() if name not in shared}
+    return shared

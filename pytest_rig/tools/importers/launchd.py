@@ -1,4 +1,4 @@
-"""launchd's property lists."""
+"""The property lists of launchd, which starts services on macOS."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from pytest_rig.tools.importers.statement import Service, Statement
 
 
 class _Job(BaseModel, coerce_numbers_to_str=True, defer_build=True):
+    """The keys of a job that affect its launch."""
+
     Program: str = ""
     ProgramArguments: list[str] = Field(default_factory=list)
     EnvironmentVariables: dict[str, str] = Field(default_factory=dict)
@@ -24,22 +26,39 @@ class _Job(BaseModel, coerce_numbers_to_str=True, defer_build=True):
 
 
 def statements(source: Source) -> Iterator[Statement]:
-    # The text is decoded already, whatever its declaration says.
-    text = re.sub(r"\A(\s*)<\?xml[^>]*>", r"\1", source.text)
-    try:
-        job = _Job.model_validate(plistlib.loads(text.encode(), fmt=plistlib.FMT_XML))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise source.refuse(0, f"is no launchd job: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except (ExpatError, ValueError, IndexError, AttributeError) as error:
-        raise source.refuse(0, f"is not a launchd property list: {error}") from None
-    if not (words := [job.Program, *job.ProgramArguments[1:]] if job.Program else job.ProgramArguments):
+    """Yield the one command of a job."""
+    job = _read_job(source)
+    words = job.ProgramArguments
+    if job.Program:
+        words = [job.Program, *words[1:]]  # the first of ProgramArguments is then only the process's name
+    if not words:
         raise source.refuse(0, "this launchd job has no ProgramArguments")
     if job.RootDirectory:
         raise source.refuse(0, "launchd's RootDirectory moves every path, and is not followed")
-    is_daemon = job.UserName or "LaunchDaemons" in source.folder
-    control = "sudo -n launchctl {} system" if is_daemon else "launchctl {} gui/$(id -u)"
-    service = Service(control.format("bootout"), control.format("bootstrap"), os.path.abspath(source.path))
     yield Statement(
-        source, 0, words, job.EnvironmentVariables, job.WorkingDirectory, service=service if source.folder else None
+        source, words=words, env=job.EnvironmentVariables, folder=job.WorkingDirectory, service=_controls(source, job)
     )
+
+
+def _read_job(source: Source) -> _Job:
+    # The text is decoded already, whatever encoding its declaration names.
+    text = re.sub(r"\A(\s*)<\?xml[^>]*>", r"\1", source.text)
+    try:
+        return _Job.model_validate(plistlib.loads(text.encode(), fmt=plistlib.FMT_XML))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise source.refuse(0, f"is no launchd job: {key}: {first['msg']}") from None
+    except (ExpatError, ValueError, IndexError, AttributeError) as error:
+        raise source.refuse(0, f"is not a launchd property list: {error}") from None
+
+
+def _controls(source: Source, job: _Job) -> Service | None:
+    """Return how the job is stopped and started. None for stdin, since launchctl needs the file's path."""
+    if not source.folder:
+        return None
+    path = os.path.abspath(source.path)
+    is_daemon = job.UserName or "LaunchDaemons" in source.folder
+    if is_daemon:
+        return Service("sudo -n launchctl bootout system", "sudo -n launchctl bootstrap system", path)
+    return Service("launchctl bootout gui/$(id -u)", "launchctl bootstrap gui/$(id -u)", path)

@@ -1,287 +1,223 @@
-"""The words and variables of sh, bash and zsh."""
+"""The simple commands of sh, bash and zsh: prompts, redirections, here-documents, assignments and `cd`."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterator
 
-from pytest_rig.tools.importers.script import SPACE, Script
+from pytest_rig.tools.importers.posix_words import DECLARATIONS, PosixWords
+from pytest_rig.tools.importers.scope import Scope
+from pytest_rig.tools.importers.script import SPACE
 from pytest_rig.tools.importers.statement import Statement
-from pytest_rig.tools.importers.words import ASSIGNMENT, LIVE, NAME, PLACEHOLDER, live, live_or_default, under
+from pytest_rig.tools.importers.words import ASSIGNMENT, NAME, PLACEHOLDER, open_variable, path_from
 
-_WHO = r"[\w.-]+@[\w.-]+"
-_PROMPT = (
-    rf"(?:\([\w.-]+\) )?(?:\[({_WHO})[^\]\n]*\][$#]|({_WHO})[: ][^\n$#%]{{0,200}}[$#%]"
-    rf"|(?:~[\w/.-]* ?|(?:ba)?sh-[\d.]+)?[$%>\u276f]|\u279c +\S+(?: git:\(\S+\))?(?: \u2717)?){SPACE}+"
+_USER_AT_HOST = r"[\w.-]+@[\w.-]+"
+_PROMPT_FORMS = (
+    rf"\[(?P<in_brackets>{_USER_AT_HOST})[^\]\n]*\][$#]",  # [me@box src]$
+    rf"(?P<bare>{_USER_AT_HOST})[: ][^\n$#%]{{0,200}}[$#%]",  # me@box:~/src$
+    r"(?:~[\w/.-]* ?|(?:ba)?sh-[\d.]+)?[$%>\u276f]",  # ~/src $, bash-5.2$ or only the sign
+    r"\u279c +\S+(?: git:\(\S+\))?(?: \u2717)?",  # oh-my-zsh
 )
-_EXPORTS = ("export", "declare", "typeset", "local", "readonly")
-_SUM = r"[0-9]{1,9}(?:[-+*][0-9]{1,9}){0,9}"
+_VIRTUAL_ENVIRONMENT = r"\([\w.-]+\) "
+_PROMPT = rf"(?:{_VIRTUAL_ENVIRONMENT})?(?:{'|'.join(_PROMPT_FORMS)}){SPACE}+"
+_REDIRECTION = r"(?P<operator>&>>?|>[>&|]?|<<<|<&?) *"
 
 
-class Posix(Script):
+class PosixCommands(PosixWords):
+    """Reads a shell script as a flat list of commands. A subclass adds loops, branches and functions."""
+
     def __init__(self, text: str, outer: Statement, arguments: list[str] | None = None) -> None:
-        super().__init__(text, outer)
-        self.arguments = arguments
-        """$1 and so on, if they are known."""
-        self._prompted = self._exports_all = False
-        self._here_documents: list[str] = []
-        self._subshells: list[tuple[dict[str, list[str]], set[str], str]] = []
+        super().__init__(text, outer, arguments)
+        self._stdin: str | None = None
+        self._exports_all = False
+        self._pending_here_documents: list[str] = []
+        """The end markers of the here-documents that follow the current line."""
+        self._scopes_outside_subshells: list[Scope] = []
 
-    def begin(self) -> None:
-        prompt = self.take(_PROMPT) if self.at == 0 or self.text[self.at - 1] in "\n" else None
-        self._prompted = bool(prompt)
-        if prompt:
-            self.prompt = prompt[1] or prompt[2]
-        if not self.follows(r"(?<!\|)\|"):  # `cat <<END | ssh` hands its text on
-            self.stdin = None
-        self.keywords()
-        if self.take(r"\)") and self._subshells:
-            self.variables, self.exported, self.folder = self._subshells.pop()
-        elif self.take(r"\("):
-            self._subshells.append((dict(self.variables), set(self.exported), self.folder))
-            self.keywords()
+    def read_keywords(self) -> None:
+        """Read `if`, `do` and the like before a command. For subclasses."""
+
+    def run(self, words: list[str], own_env: dict[str, str]) -> Iterator[Statement]:
+        """Yield what a command that is no assignment and no `cd` runs. For subclasses."""
+        raise NotImplementedError
+
+    def statements(self) -> Iterator[Statement]:
+        while not self.at_end:
+            self._read_command_start()
+            while not self.at_end and not self._take_command_end():
+                self._read_command_part()
+            self.end_word()
+            words = self.words
+            self.words = []
+            self.check_size(words)
+            if words:
+                yield from self._interpret(words)
 
     def follows(self, operator: str) -> bool:
-        return bool(re.search(rf"(?:{operator})\s*$", self.text[max(self.at - 80, 0) : self.at]))
+        """Return whether the last thing before the current position matches `operator`, blanks aside."""
+        before = self.text[max(self.position - 80, 0) : self.position]
+        return bool(re.search(rf"(?:{operator})\s*$", before))
 
-    def keywords(self) -> None:
-        """Reads `if`, `do` and the like."""
+    def make_statement(self, words: list[str], own_env: dict[str, str] | None = None) -> Statement:
+        """Return the current command, with the text on its stdin."""
+        statement = super().make_statement(words, own_env)
+        statement.stdin = self._stdin or self.outer.stdin
+        return statement
 
-    def step(self) -> bool:
+    def _read_command_start(self) -> None:
+        """Read what can only stand before a command: a prompt, keywords and a subshell's brackets."""
+        self.command_line = self.line
+        self.doubt = None
+        self.take(rf"{SPACE}*(?:(?:```|~~~)\w*{SPACE}*(?=\n))?")
+        is_line_start = self.position == 0 or self.text[self.position - 1] == "\n"
+        prompt = self.take(_PROMPT) if is_line_start else None
+        self.has_prompt = bool(prompt)
+        if prompt:
+            self.prompt = prompt["in_brackets"] or prompt["bare"]
+        self.take(r"@reboot +")  # a line of a crontab
+        # In `cat <<END | ssh host`, the text goes on to the command after the pipe.
+        if not self.follows(r"(?<!\|)\|"):
+            self._stdin = None
+        self.read_keywords()
+        if self.take(r"\)") and self._scopes_outside_subshells:
+            self.scope = self._scopes_outside_subshells.pop()
+        elif self.take(r"\("):
+            self._scopes_outside_subshells.append(self.scope.copy())
+            self.read_keywords()
+
+    def _take_command_end(self) -> bool:
+        """Move past a newline or an operator that ends the command, and return whether the command has ended."""
         if self.take(r"\n"):
-            self._skip_here_documents()
+            for marker in self._pending_here_documents:
+                self.take(rf"(?:.*\n)*?[ \t]*{re.escape(marker)}[ \t]*\n")
+            self._pending_here_documents.clear()
             return True
-        if self.take(r"&&|\|\||\|&?|;|&(?!>)") or self.text[self.at] == ")":
-            return True
-        if self.text[self.at] == "(" and re.fullmatch(rf"{NAME}\+?=", self.word or "") and self.take(r"\("):
-            self._array()
-        elif document := self.take(r"<<-? *(['\"\\]?)([\w.-]+)['\"]?"):
-            self._here_documents.append(document[2])
-            self._read_ahead(document[2], is_plain=bool(document[1]))
+        return bool(self.take(r"&&|\|\||\|&?|;|&(?!>)") or self.peek(r"\)"))
+
+    def _read_command_part(self) -> None:
+        """Read an array, a here-document, a placeholder, a redirection or a piece of a word."""
+        # In `2>log` the digit belongs to the redirection, but in `-c8>log` it belongs to the word.
+        descriptor = "[0-9]?" if self.word is None else ""
+        if self.peek(r"\(") and re.fullmatch(rf"{NAME}\+?=", self.word or ""):
+            self._read_array()
+        elif document := self.take(r"<<-? *(?P<quote>['\"\\]?)(?P<marker>[\w.-]+)['\"]?"):
+            self._read_here_document(document["marker"], is_literal=bool(document["quote"]))
         elif placeholder := self.take(PLACEHOLDER):
             self.add(self.here.without_placeholders(placeholder[0]))
-        elif arrow := self.take(rf"{'[0-9]?' if self.word is None else ''}(&>>?|>[>&|]?|<<<|<&?) *"):
-            self.end_word()
-            while not re.match(r"[\s;&|)]|$", self.text[self.at : self.at + 1]):
-                self._piece()
-            target, self.word = self.word or "", None
-            if arrow[1] == "<<<":
-                self.stdin = target
-            elif arrow[1] == "<" and target.endswith(".sh") and (script := self.here.find(target)):
-                self.stdin = script.text
-            else:
-                self.redirection()
+        elif redirection := self.take(descriptor + _REDIRECTION):
+            self._read_redirection(redirection["operator"])
         else:
-            self._piece()
-        return False
+            self.read_piece()
 
-    def _read_ahead(self, end: str, is_plain: bool) -> None:
-        """A here-document comes after its line, by when its command may be over."""
-        found = re.compile(rf"(?:.*\\\n)*+.*\n((?:.*\n)*?)[ \t]*{re.escape(end)}[ \t]*\n").match(self.text, self.at)
-        if not found:
-            raise self.refuse(f"the here-document never comes to its {end}")
-        with self.reading(found[1], self.line + 1):
-            while self.at < len(self.text) and not is_plain:
-                if (values := self._expansion()) is not None:
+    def _read_redirection(self, operator: str) -> None:
+        """Read the target of a redirection. A text or a script that is sent to stdin is kept."""
+        self.end_word()
+        while not self.at_end and not self.peek(r"[\s;&|)]"):
+            self.read_piece()
+        target = self.word or ""
+        self.word = None
+        if operator == "<<<":
+            self._stdin = target
+        elif operator == "<" and target.endswith(".sh") and (script := self.here.find_file(target)):
+            self._stdin = script.text
+        else:
+            self.note_redirection()
+
+    def _read_here_document(self, marker: str, is_literal: bool) -> None:
+        """Make the here-document that ends at `marker` the command's stdin.
+
+        Its text only begins on the next line, by when the command may be over. So it is read ahead now, and skipped
+        when the line ends.
+        """
+        self._pending_here_documents.append(marker)
+        rest_of_command = r"(?:.*\\\n)*+.*\n"
+        document = self.peek(rf"{rest_of_command}(?P<body>(?:.*\n)*?)[ \t]*{re.escape(marker)}[ \t]*\n")
+        if not document:
+            raise self.refuse(f"the here-document never comes to its {marker}")
+        if is_literal:
+            self._stdin = document["body"]
+            return
+        with self.reading(document["body"], self.line + 1):
+            while not self.at_end:
+                if (values := self.take_expansion()) is not None:
                     self.add(" ".join(values))
-                elif plain := self.take(r"\\\n|\\([$`\\])|([^$`\\]+|.)"):
-                    self.add(plain[1] or plain[2] or "")
-            self.stdin = found[1] if is_plain else self.word
+                elif self.take(r"\\\n"):
+                    continue
+                elif literal := self.take(r"\\([$`\\])") or self.take(r"([^$`\\]+|.)"):
+                    self.add(literal[1])
+            self._stdin = self.word
 
-    def _skip_here_documents(self) -> None:
-        while self._here_documents:
-            self.take(rf"(?:.*\n)*?[ \t]*{re.escape(self._here_documents.pop(0))}[ \t]*\n")
-
-    def _array(self) -> None:
-        name, outer = str(self.word), self.words
-        self.word, self.words = None, []
+    def _read_array(self) -> None:
+        """Read the `(a b c)` that follows the current word, `NAME=` or `NAME+=`, and assign it."""
+        target = self.word or ""
+        name = target.rstrip("+=")
+        words_before = self.words
+        self.word = None
+        self.words = []
+        self.take(r"\(")
         while not self.take(r"\)"):
-            if self.at == len(self.text):
+            if self.at_end:
                 raise self.refuse("a ( is never closed")
             if self.take(r"\n"):
                 self.end_word()
             else:
-                self._piece()
+                self.read_piece()
         self.end_word()
-        before = (self.lookup(name[:-2]) or []) if name.endswith("+=") else []
-        self.assign(name.rstrip("+="), before + self.words)
-        self.words = outer
+        items = self.words
+        if target.endswith("+="):
+            items = (self.lookup(name) or []) + items
+        self.assign(name, items)
+        self.words = words_before
 
-    def _piece(self) -> None:
-        if joint := self.take(rf"\\({SPACE}*)\n"):
-            self.take("> " if self._prompted else "> (?= *-)")
-            if joint[1]:
-                self.end_word()
-        elif self.take(rf"{SPACE}+"):
-            self.end_word()
-        elif self.word is None and self.take(r"#.*"):
-            pass
-        elif self.word and (windows := self.take(r"(?<!\\.)(?:\\\w[\w.()+-]{0,200})+(?<=\w)(?=\s)")):
-            self.note("a backslash in a path is kept, as on Windows")
-            self.add(windows[0])
-        elif plain := self.take(r"'([^']*)'|\\(.)|(\([^\s()'\"$]*\))"):
-            self.add(plain[1] or plain[2] or plain[3] or "")
-        elif self.take('"'):
-            self._quoted()
-        elif ansi := self.take(r"\$'((?:[^'\\]|\\.)*)'"):
-            self.add(re.sub(r"\\([nt'\"\\])", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], escape[1]), ansi[1]))
-        elif (values := self._expansion()) is not None:
-            self._add_unquoted(" ".join(values))
-        elif self.take("'"):
-            raise self.refuse("a ' is never closed")
-        elif not self.curly_quote() and (rest := self.take(r"[\w/.,:=+-]+|(?s:.)")):
-            self.add(rest[0])
-
-    def _add_unquoted(self, text: str) -> None:
-        before = [word for word in self.words if word not in _EXPORTS]
-        if all(map(ASSIGNMENT.fullmatch, [*before, self.word or ""])):
-            self.add(text)
-            return
-        for part in re.findall(r"\s+|(?:\0\{[^}]*\}|\S)+", text):
-            if part.isspace():
-                self.end_word()
-            else:
-                self.add(part)
-
-    def _quoted(self) -> None:
-        is_empty_list = False
-        while not self.take('"'):
-            if self.take(r"\\\n"):
-                continue
-            if plain := self.take(r'\\([$`"\\])|([^$`"\\]+)'):
-                self.add(plain[1] or plain[2])
-            elif (values := self._expansion()) is not None:
-                self.add_each(values)
-                is_empty_list = not values
-            elif other := self.take(r"."):
-                self.add(other[0])
-            else:
-                raise self.refuse('a " is never closed')
-        if not is_empty_list:
-            self.add("")
-
-    def _expansion(self) -> list[str] | None:
-        if self.take(r"`#[^`]*`"):
-            return []
-        if self.take(r"\$[@*]|\$\{[@*]\}"):
-            if self.arguments is None:
-                self.note("the script's own arguments are not known; add them to `args`")
-            return self.arguments or []
-        if self.take(r"\$[!?$#]"):
-            return ["0"]
-        if simple := self.take(rf"\$({NAME}|[0-9])"):
-            return self._value(simple[1], None)
-        if self.take(r"\$\{"):
-            inner = self._until("{", "}")
-            if known := re.fullmatch(rf"({NAME}|[0-9])(?:\[[@*]\])?(?::?[-=](.*)|:?\?.*)?", inner, re.DOTALL):
-                values = self._value(known[1], known[2])
-                if "[*]" in inner:
-                    return ["".join(self.variables.get("IFS", [" "]))[:1].join(values)]
-                if re.match(rf"{NAME}:?=", inner):
-                    self.assign(known[1], values)
-                return values
-            return self._operation(inner)
-        if old := self.take(r"`([^`]*)`"):
-            return [self._output_of(old[1])]
-        return [self._output_of(self._until("(", ")"))] if self.take(r"\$\(") else None
-
-    def _until(self, opening: str, closing: str) -> str:
-        start, depth = self.at, 1
-        while depth:
-            if not (bracket := self.take(rf"[^{opening}{closing}]*([{opening}{closing}])")):
-                raise self.refuse(f"a ${opening} is never closed")
-            depth += 1 if bracket[1] == opening else -1
-        return self.text[start : self.at - 1]
-
-    def _operation(self, inner: str) -> list[str]:
-        """Those with which scripts pick from a list or build one."""
-        found = re.fullmatch(rf"({NAME})(?:\[([0-9]{{1,3}})\]|:\+(.*)|([#%])\4?([\w,.:/ -]+))", inner)
-        values = self.lookup(found[1]) if found else None
-        value = " ".join(values or [])
-        if found and found[3] is not None:
-            is_open = values is None or re.fullmatch(r"\0\{\w+(:-)?\}", value)
-            if is_open:
-                self.note(f"{found[1]} is taken to be unset where the script asks whether it is set")
-            return [self._expanded(found[3]) if value and not is_open else ""]
-        if found and values is not None and LIVE not in value:
-            if found[2]:
-                return values[int(found[2]) :][:1]
-            return [value.removeprefix(found[5]) if found[4] == "#" else value.removesuffix(found[5])]
-        self.note("a ${...} with an operator is not worked out; export a value for what stands in its place")
-        self.depends_on(f"${inner}")
-        return [live(f"VALUE_{self.line}")]
-
-    def depends_on(self, source: str) -> None:
-        """Is told of each value that cannot be worked out."""
-
-    def _output_of(self, source: str) -> str:
-        if source.strip() == "pwd" or re.search(r"dirname .*(\$0|BASH_SOURCE)", source):
-            return "."
-        if program := re.match(r"\s*(?:which|command -v|type -[pP]) +([\w-]+-server)\b", source):
-            return program[1]
-        if count := re.fullmatch(r"seq (?:([0-9]{1,5}) )?([0-9]{1,5})", source):
-            return " ".join(map(str, range(int(count[1] or 1), int(count[2]) + 1)[:100]))
-        if source.startswith("("):
-            known = re.sub(
-                rf"\$?\{{?({NAME})\}}?|\s", lambda name: "".join(self.lookup(name[1]) or name[1] or ""), source
-            )
-            if re.fullmatch(rf"\({_SUM}\)", known):
-                return str(sum(math.prod(map(int, term.split("*"))) for term in re.findall(r"-?[0-9*]+", known)))
-        self.depends_on(f"${source}" if source.startswith("(") else source)
-        return self.unknown_value(source)
-
-    def _expanded(self, text: str) -> str:
-        with self.reading('"{}"'.format(text.replace('"', "")), self.line):
-            self._piece()
-            return self.word or ""
-
-    def _value(self, name: str, default: str | None) -> list[str]:
-        values = self.lookup(name)
-        if name.isdigit() and name != "0" and self.arguments is not None:
-            values = self.arguments[int(name) - 1 :][:1] or [""]
-        if values is not None and (any(values) or default is None):
-            return values
-        if name in ("HOME", "PWD"):
-            starts_a_path = re.fullmatch(rf"({NAME}=)?", self.word or "")
-            return ["." if name == "PWD" else "~" if starts_a_path else live(name)]
-        if default is None:
-            return [live(f"ARGUMENT_{name}" if name.isdigit() else name)]
-        default = self._expanded(default)
-        return [default if values is not None or name.isdigit() else live_or_default(name, default)]
-
-    def interpret(self, words: list[str]) -> Iterator[Statement]:
-        own = {}
+    def _interpret(self, words: list[str]) -> Iterator[Statement]:
+        """Apply a command that changes the shell's state, and pass any other on to `run`."""
+        own_env = {}
         while words and (assignment := ASSIGNMENT.fullmatch(words[0])):
-            own[assignment[1]] = self._assigned(assignment)
+            own_env[assignment["name"]] = self._assigned_value(assignment)
             words.pop(0)
         if not words:
-            for name, value in own.items():
+            for name, value in own_env.items():
                 self.assign(name, [value], export=self._exports_all)
-        elif words[0] in _EXPORTS:
-            for word in words[1:]:
-                if assignment := ASSIGNMENT.fullmatch(word):
-                    self.assign(assignment[1], [self._assigned(assignment)])
-                if words[0] == "export" or "-x" in words:
-                    self.exported.add(word.partition("=")[0].rstrip("+"))
-        elif words[0] == "unset":
-            self.variables = {name: values for name, values in self.variables.items() if name not in words}
-        elif words[0] in ("cd", "pushd"):
-            self.folder = under(self.folder, words[-1] if words[1:] else "~")
-        elif words[0] == "set" and (switch := re.search(r" ([-+])(?:[a-z]*a|o allexport)", " ".join(words))):
-            self._exports_all = switch[1] == "-"
-        elif words[:2] == ["set", "--"]:
-            self.arguments = words[2:]
-        elif words[0] == "shift":
-            self.arguments = (
-                self.arguments and self.arguments[int(words[-1]) if re.fullmatch("[0-9]", words[-1]) else 1 :]
-            )
+        elif not self._apply_builtin(words):
+            # In `PATHS=new:$PATHS command` the old value may well be unset.
+            for name, value in own_env.items():
+                own_env[name] = value.replace(open_variable(name), open_variable(name, ""))
+            yield from self.run(words, own_env)
+
+    def _apply_builtin(self, words: list[str]) -> bool:
+        """Apply `export`, `unset`, `cd`, `set` or `shift`. Return False for any other command."""
+        command, *operands = words
+        if command in DECLARATIONS:
+            self._declare(operands, export=command == "export" or "-x" in operands)
+        elif command == "unset":
+            for name in operands:
+                self.scope.variables.pop(name, None)
+        elif command in ("cd", "pushd"):
+            self.scope.folder = path_from(self.scope.folder, operands[-1] if operands else "~")
+        elif command == "set" and (allexport := re.search(r" ([-+])(?:[a-z]*a|o allexport)", " ".join(words))):
+            self._exports_all = allexport[1] == "-"
+        elif command == "set" and operands[:1] == ["--"]:
+            self.arguments = operands[1:]
+        elif command == "shift":
+            count = int(words[-1]) if re.fullmatch("[0-9]", words[-1]) else 1
+            if self.arguments:
+                self.arguments = self.arguments[count:]
         else:
-            yield from self.run(words, {name: text.replace(live(name), live(name, "")) for name, text in own.items()})
+            return False
+        return True
 
-    def run(self, words: list[str], own: dict[str, str]) -> Iterator[Statement]:
-        yield self.command(words, own)
+    def _declare(self, operands: list[str], export: bool) -> None:
+        """Apply the operands of `export`, `local` and the like. Each is a name or an assignment."""
+        for operand in operands:
+            name = operand
+            if assignment := ASSIGNMENT.fullmatch(operand):
+                name = assignment["name"]
+                self.assign(name, [self._assigned_value(assignment)])
+            if export:
+                self.scope.exported.add(name)
 
-    def _assigned(self, assignment: re.Match[str]) -> str:
-        name, adds, value = assignment.groups()
-        return " ".join(self.lookup(name) or []) + value if adds else value
+    def _assigned_value(self, assignment: re.Match[str]) -> str:
+        """Return the variable's value after `NAME=value` or `NAME+=value`."""
+        if assignment["appends"]:
+            return " ".join(self.lookup(assignment["name"]) or []) + assignment["value"]
+        return assignment["value"]

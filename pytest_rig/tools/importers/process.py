@@ -1,248 +1,296 @@
-"""One program's flags, sorted into the keys of its table."""
+"""One program's flags and environment, sorted into the keys of its table in rigs.toml."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pytest_rig.llama.flags import Flag, Flags, is_flag, stock_flags
 from pytest_rig.llama.preset import setting_as_flag
+from pytest_rig.tools.importers.llama_swap import ANY_PORT
 from pytest_rig.tools.importers.statement import Program
-from pytest_rig.tools.importers.swap import ANY_PORT
-from pytest_rig.tools.importers.words import (
-    EVERYWHERE,
-    REFERENCE,
-    host_and_port,
-    is_loopback,
-    is_relative,
-    settled,
-    under,
-)
+from pytest_rig.tools.importers.words import OPEN_VARIABLE, is_relative, path_from, with_defaults
 
 Keys = dict[str, Any]
+"""A table of rigs.toml. Empty values are not written."""
 
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
-_LISTED = r"(?:\0\{[^}]*\}|[^,\s])+"
+_DEFAULT_SERVER_PORT = "8080"
+_DEFAULT_WORKER_PORT = "50052"
+_LOWER_LAYER_VARIABLES = ("ROCR_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *_LOWER_LAYER_VARIABLES)
+_LIST_ITEM = re.compile(r"(?:\0\{[^}]*\}|[^,\s])+")
+_DEVICE_NAME = re.compile(r"\b(?:CUDA|ROCm)([0-9]{1,2})\b")
 _TAKES_A_PATH = re.compile(
     r"--((?!hf-).*-(file|path|dir)|model|models-preset|mmproj|lora|control-vector|spec-draft-model|path|lookup-cache-.*)"
 )
-_TAKES_TEXT = re.compile(r"prompt|template$|kwargs|grammar$|message|breaker|bias|schema$|override|config$|alias|json$")
-_WRITES = ("--slot-save-path", "--log-file", "--log-prompts-dir", "--lookup-cache-dynamic")
-_THE_HOST = ("host.docker.internal", "host.containers.internal", "172.17.0.1")
-"""As a container calls it."""
-_MAY_TAKE_TWO = re.compile("-scaled|-layer-range")
-_OUR_KEYS = ("--model", "--rpc", "--host", "--port")
-_CARD = r"\b(?:CUDA|ROCm)([0-9]{1,2})\b"
-
-
-def _is_port(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9]{1,5}", text)) and 0 < int(text) < 65536
+_TAKES_FREE_TEXT = re.compile(
+    r"prompt|template$|kwargs|grammar$|message|breaker|bias|schema$|override|config$|alias|json$"
+)
+"""In the values of these flags, `<end>` and `{{` are ordinary text."""
+_MAY_TAKE_TWO_VALUES = re.compile("-scaled|-layer-range")
+_FLAGS_THAT_WRITE = ("--slot-save-path", "--log-file", "--log-prompts-dir", "--lookup-cache-dynamic")
+_FLAGS_THAT_BECOME_KEYS = ("--model", "--rpc", "--host", "--port")
+_SWITCH_VALUES = ("1", "true", "on", "0", "false", "off")
 
 
 class Process:
-    def __init__(self, program: Program, cards: Sequence[str]) -> None:
-        self.program, self.note, self._cards_here = program, program.note, list(cards)
-        self.env = {name: value for name, value in program.env.items() if re.fullmatch(r"[^=\s\0]+", name)}
-        self.mounts: list[str] = []
-        """Of the host's paths, those that a run would not know to mount."""
+    """A server or a worker, with the host's paths. `local_cards` are the GPUs of this machine."""
+
+    def __init__(self, program: Program, local_cards: Sequence[str]) -> None:
+        self.program = program
+        self._local_cards = list(local_cards)
+        self.extra_mounts: list[str] = []
+        """The host's paths that a run would not know to mount, since no stock flag names them."""
         self.used_mounts: set[str] = set()
-        given = self._parse(program.words)
-        implied = Flags.parse([] if program.is_worker else list(self._flags_in_env()))
-        self.flags = Flags(implied.without(flag.spelling for flag in given).items + given.items, program.is_worker)
-        if program.image and (writing := [name for name in _WRITES if self.pop(name) is not None]):
-            self.note(f"{', '.join(writing)} left out: the host's folders are mounted read-only")
-        self.flags = Flags(tuple(map(self._located, self.flags)), program.is_worker)
-        self.env = {name: self._outside(value, mount=True) for name, value in self.env.items()}
-        self.gpu = self._cards()
-        self.listen = self.pop("--host")
-        self._given_port = self.pop("--port")
-        self.own_port = self._given_port or ("50052" if program.is_worker else "8080")
-        self.port = self.own_port if program.is_worker else self._given_port or ""
-        self.is_published = not program.container or program.container.network == "host"
-        if program.container and not self.is_published and settled(self.own_port) in program.container.ports:
-            self.is_published, self.port = True, program.container.ports[settled(self.own_port)][1]
-        self.port = "" if self.port == ANY_PORT else self.port
+        """The container's mounts that a flag or a variable refers to."""
+        self.env = {name: value for name, value in program.env.items() if re.fullmatch(r"[^=\s\0]+", name)}
+        self.flags = self._read_flags()
+        self._use_host_paths()
+        self.cards = self._pop_cards()
+        """The GPUs that it sees. None if it names none, and so sees all that its host has."""
+
+        self.listen_address = self.pop_flag("--host")
+        given_port = self.pop_flag("--port")
+        self.listen_port = given_port or (_DEFAULT_WORKER_PORT if program.is_worker else _DEFAULT_SERVER_PORT)
+        """The port on which the program listens, inside its container if it has one."""
+        self.host_port = self.listen_port if program.is_worker else given_port or ""
+        """The port on its host. Empty for a server that names none."""
+        self.is_published = True
+        """Whether it can be reached from outside its container's network."""
+        container = program.container
+        if container and container.network != "host":
+            published = container.ports.get(with_defaults(self.listen_port))
+            self.is_published = published is not None
+            if published:
+                _, self.host_port = published
+        if self.host_port == ANY_PORT:
+            self.host_port = ""
         if any(ANY_PORT in word for word in (*self.flags.argv, *self.env.values())):
             raise program.refuse("llama-swap's ${PORT} is followed only as the server's port")
 
-    def pop(self, spelling: str) -> str | None:
-        value, self.flags = self.flags.value(spelling), self.flags.without([spelling])
+    def note(self, text: str) -> None:
+        self.program.note(text)
+
+    def pop_flag(self, spelling: str) -> str | None:
+        """Remove a flag in all its spellings, and return its value. None if it is not given."""
+        value = self.flags.value(spelling)
+        self.flags = self.flags.without([spelling])
         return value
 
-    def _parse(self, words: list[str]) -> Flags:
-        stray = list(itertools.takewhile(lambda word: not is_flag(word), words))
-        for word in stray:
-            self._refuse_hidden_flags(word)
-        if stray:
-            self.note(f"{len(stray)} word(s) between the program and its first flag are left out")
-        flags = Flags.parse(words[len(stray) :], worker=self.program.is_worker)
-        return Flags(tuple(map(self._tidied, flags)), flags.worker)
-
-    def _refuse_hidden_flags(self, word: str) -> None:
-        """`word` is the value of no flag."""
-        variable, missing = REFERENCE.fullmatch(word), self.program.source.missing
-        if variable and missing:
-            raise self.program.source.lacks(self.program.line, f"${variable[1]} from {missing[0]}")
-        if variable and re.fullmatch(r"[A-Z0-9]+_[0-9]+", variable[1]) and not variable[1].startswith("ARGUMENT"):
-            raise self.program.refuse("some flags come from a command or an operator, which is not run; write them out")
-        if (flag := word.strip().partition(" ")[0]) in stock_flags(self.program.is_worker):
-            raise self.program.refuse(f"{flag} shares one argument with a space, which llama.cpp refuses")
-        if re.fullmatch(r"#.*|[0-9&]?>.*|[|&]{1,2}", word):
-            raise self.program.refuse("no shell reads this command, so its remark or redirection would be an argument")
-        if re.fullmatch(r"\.\.\.|\u2026|\[[\w. -]*\]?", word):
-            raise self.program.refuse("a placeholder stands for further flags; write them out, or remove it")
-
-    def _tidied(self, flag: Flag) -> Flag:
-        stock, words = stock_flags(self.program.is_worker).get(flag.spelling), list(flag.words)
-        if stock and stock.takes_value:
-            words[:1] = words[0].split("=", 1)  # llama.cpp itself refuses --flag=value
-        size = 1 + stock.takes_value if stock and not _MAY_TAKE_TWO.search(stock.name) else len(words)
-        words, surplus = words[:size], words[size:]
-        for word in surplus:
-            self._refuse_hidden_flags(word)
-            if variable := REFERENCE.fullmatch(word):  # it holds any number of flags, where `args` has one word
-                self.note(f"${variable[1]} is the value of no flag; left out")
-            else:
-                fate = "left out" if flag.name in _OUR_KEYS else "kept, in case this is a fork's flag"
-                self.note(f"more follows {flag.spelling} than it takes ({fate}); are quotes missing?")
-                words += [] if flag.name in _OUR_KEYS else [word]
-        return Flag(flag.name, tuple(words))
-
-    def _located(self, flag: Flag) -> Flag:
-        """With the host's paths, and with variables for placeholders."""
-        program, (head, *values) = self.program, flag.words
-        is_stock = flag.spelling in stock_flags(program.is_worker)
-        if is_stock and not _TAKES_TEXT.search(flag.name):
-            values = list(map(program.without_placeholders, values))
-            if any("{{" in value for value in values):
-                raise program.refuse(f"the value of {flag.spelling} is a template's; import what it renders")
-        if len(values) == 1 and _TAKES_A_PATH.fullmatch(flag.name):
-            values = [self._path(flag.spelling, values[0])]
-        return Flag(flag.name, tuple(self._outside(word, mount=not is_stock) for word in (head, *values)))
-
-    def _path(self, flag: str, path: str) -> str:
-        path, container = under(self.program.folder, path), self.program.container
-        if not container or container.mounts_in(path):
-            return path
-        if container.mounts_in(settled(path)):
-            return settled(path)
-        if is_relative(settled(path)):  # llama.cpp's images start in /app, and its older ones in /
-            for whole in filter(container.mounts_in, (under(top, settled(path)) for top in ("/app", "/"))):
-                return whole
-            raise self.program.refuse(f"the path of {flag} is relative, and leads into none of the container's mounts")
-        self.note(f"the path of {flag} is in none of the container's mounts; it is kept, but must be the host's")
-        return path
-
-    def _outside(self, word: str, mount: bool) -> str:
-        if not (container := self.program.container):
-            return word
-        used = container.mounts_in(word)
-        self.used_mounts.update(used)
-        self.mounts += [container.mounts[inner] for inner in used if mount]
-        word = container.outside(word)
-        for name, volume in container.volumes.items():
-            if f"{{{name}}}" in word:
-                self.note(f"{volume} is a volume or a secret, not a path; export {name} as its path on the host")
-        return word
-
-    def _flags_in_env(self) -> Iterator[str]:
-        """As flags they can be overridden by a cell, and we learn the model, the workers and the port."""
-        for name in [name for name in self.env if name.startswith("LLAMA_ARG_")]:
-            flag, words = setting_as_flag(name, self.env[name])
-            stock = stock_flags().get(flag)
-            if (
-                stock
-                and stock.variable == name
-                and (stock.takes_value or self.env[name] in ("1", "true", "on", "0", "false", "off"))
-            ):
-                del self.env[name]
-                yield from words
-
-    def _cards(self) -> list[str] | None:
-        """None if it names none, and so saw all that its host has."""
-        given = [(name, self.env.pop(name)) for name in _VISIBLE if name in self.env]
-        cards = [re.findall(_LISTED, value) for _, value in given if value != "all"]
-        if cards and (not cards[0] or cards[0][0] in ("-1", "none", "void")):
-            return []
-        for name, outer in [(name, value) for name, value in given if value != "all"][1:]:
-            if name in _VISIBLE[2:]:  # CUDA and HIP count among the cards that the layer below lets them see
-                inside = {str(number): card for number, card in enumerate(re.findall(_LISTED, outer))}
-                cards[0] = [inside.get(card, card) for card in cards[0]]
-        if (
-            (container := self.program.container)
-            and not container.has_gpus
-            and "NVIDIA_VISIBLE_DEVICES" not in dict(given)
-        ):
-            self.note("the container is given no GPU, so this process is shown NONE; else add gpu = 0 to its table")
-            return []
-        if not cards and self.flags.value("--device") in ("CPU", "none"):
-            return []
-        found = cards[0] if cards else self._cards_in_flags()
-        if any(card.isdigit() for card in found):
-            self.note("`gpu` counts as nvidia-smi does, which CUDA may not; `pytest-rig check` names the cards")
-        return found or None
-
-    def _cards_in_flags(self) -> list[str]:
-        named = re.findall(_CARD, " ".join(self.flags.argv))
-        if not self.program.is_worker:
-            return [str(number) for number in range(max(map(int, named), default=-1) + 1)]
-        if named:  # it is shown these alone, and offers all that it sees
-            self.pop("--device")
-        return list(named)
-
-    def keys(self, host: str | None, address: str | None) -> Keys:
-        flags, gpu = self.flags, self.gpu
-        if gpu is None:
-            gpu = [] if host else self._cards_here
-            given = "is given this machine's" if gpu else "is shown NONE; to give it one, add gpu = 0 to its table"
-            self.note(f"no GPU is named, so this process {given}")
-        if self.port and not _is_port(self.port):
-            flags = flags.then(Flags.parse(["--port", self.port], worker=flags.worker))
+    def table(self, host: str | None, address: str | None) -> Keys:
+        """Return the keys of the process's table."""
+        cards = self.cards
+        if cards is None:
+            cards = [] if host else self._local_cards
+            outcome = "is given this machine's" if cards else "is shown NONE; to give it one, add gpu = 0 to its table"
+            self.note(f"no GPU is named, so this process {outcome}")
+        flags = self.flags
+        port = None
+        if _is_port_number(self.host_port):
+            port = int(self.host_port)
+        elif self.host_port:  # `port` must be a number, so an open variable stays among the flags
+            flags = flags.then(Flags.parse(["--port", self.host_port], worker=flags.worker))
         return {
             "host": host,
             "address": address,
-            "port": int(self.port) if _is_port(self.port) else None,
-            "gpu": gpu[0] if len(gpu) == 1 else gpu,
+            "port": port,
+            "gpu": cards[0] if len(cards) == 1 else cards,
             "args": flags,
             "env": self.env,
         }
 
-    def is_neighbour(self, endpoint: str, server: Program) -> bool:
-        """Whether the server reaches it at that endpoint through the containers' own network."""
-        (address, port), own = host_and_port(settled(endpoint)), self.program.container
-        if not (own and server.container and self.program.host == server.host):
-            return False
-        if is_loopback(address):
-            return own.network == server.container.network not in ("", "host") and port == settled(self.own_port)
-        is_named = address in own.names or bool(
-            re.search(r"\.svc\b|^[^.]+\.[^.]+$", address)
-            and own.network.startswith("pod:")
-            and address.partition(".")[0] in own.names
-        )
-        return is_named and (port == settled(self.own_port) or not self.program.words)
+    # Flags
 
-    def fit(self, endpoint: str, server: Program) -> int:
-        """How surely this worker is the one at that endpoint; 0 if it cannot be."""
-        if self.is_neighbour(endpoint, server):
-            return 4
-        address, port = host_and_port(settled(endpoint))
-        own, listen = self.program, settled(self.listen or "127.0.0.1")
-        neighbours = server.container.neighbours if server.container else []
-        if (
-            port != settled(self.port)
-            or address in neighbours
-            or (neighbours and not self.is_published and own.source is server.source)
-        ):
-            return 0
-        if is_local(address, server):
-            return (2 + (own.prompt == server.prompt)) * (own.host == server.host and is_loopback(listen))
-        machine = settled(own.host or own.prompt or "").rpartition("@")[2]
-        if address in (listen, machine) or address.startswith(f"{machine}."):
-            return 3
-        return int(listen in EVERYWHERE)
+    def _read_flags(self) -> Flags:
+        """Return the flags of the command line, after those that LLAMA_ARG_* variables stand for."""
+        is_worker = self.program.is_worker
+        stray_words = list(itertools.takewhile(lambda word: not is_flag(word), self.program.words))
+        for word in stray_words:
+            self._check_stray_word(word)
+        if stray_words:
+            self.note(f"{len(stray_words)} word(s) between the program and its first flag are left out")
+        parsed = Flags.parse(self.program.words[len(stray_words) :], worker=is_worker)
+        given = tuple(self._without_surplus(flag) for flag in parsed)
+
+        from_env = Flags.parse([] if is_worker else self._pop_flags_from_env())
+        from_env = from_env.without(flag.spelling for flag in given)
+        return Flags(from_env.items + given, is_worker)
+
+    def _check_stray_word(self, word: str) -> None:
+        """Refuse a word that is no flag and no flag's value, if it shows that flags are hidden from us."""
+        program = self.program
+        if variable := OPEN_VARIABLE.fullmatch(word):
+            name = variable["name"]
+            if program.source.missing_includes:
+                raise program.source.refuse_missing(program.line, f"${name} from {program.source.missing_includes[0]}")
+            # The shell readers call a command's output PROGRAM_LINE or VALUE_LINE.
+            if re.fullmatch(r"[A-Z0-9]+_[0-9]+", name) and not name.startswith("ARGUMENT"):
+                raise program.refuse("some flags come from a command or an operator, which is not run; write them out")
+        first_part = word.strip().partition(" ")[0]
+        if first_part in stock_flags(program.is_worker):
+            raise program.refuse(f"{first_part} shares one argument with a space, which llama.cpp refuses")
+        if re.fullmatch(r"(?i)rem|::.*|\s+#.*", word):
+            raise program.refuse("a comment inside a continued command would be an argument; take it out")
+        if re.fullmatch(r"#.*|[0-9&]?>.*|[|&]{1,2}", word):
+            raise program.refuse("no shell reads this command, so its remark or redirection would be an argument")
+        if re.fullmatch(r"\.\.\.|\u2026|\[[\w. -]*\]?", word):
+            raise program.refuse("a placeholder stands for further flags; write them out, or remove it")
+
+    def _without_surplus(self, flag: Flag) -> Flag:
+        """Return a flag with `--flag=value` split up, after checking the words beyond the value that it takes."""
+        stock = stock_flags(self.program.is_worker).get(flag.spelling)
+        if not stock:
+            return flag
+        words = list(flag.words)
+        if stock.takes_value:
+            words[:1] = words[0].split("=", 1)  # llama.cpp itself refuses --flag=value
+        if _MAY_TAKE_TWO_VALUES.search(stock.name):
+            return Flag(flag.name, tuple(words))
+
+        length = 2 if stock.takes_value else 1
+        kept = words[:length]
+        for word in words[length:]:
+            self._check_stray_word(word)
+            if variable := OPEN_VARIABLE.fullmatch(word):
+                # It may hold any number of flags, but a variable in `args` is always one word.
+                self.note(f"${variable['name']} is the value of no flag; left out")
+            elif flag.name in _FLAGS_THAT_BECOME_KEYS:
+                self.note(f"more follows {flag.spelling} than it takes (left out); are quotes missing?")
+            else:
+                outcome = "kept, in case this is a fork's flag"
+                self.note(f"more follows {flag.spelling} than it takes ({outcome}); are quotes missing?")
+                kept.append(word)
+        return Flag(flag.name, tuple(kept))
+
+    def _pop_flags_from_env(self) -> list[str]:
+        """Remove the LLAMA_ARG_* variables, and return the words of the flags that say the same.
+
+        As flags they can be overridden by a cell, and they tell us the model, the workers and the port.
+        """
+        words = []
+        for name, value in list(self.env.items()):
+            if not name.startswith("LLAMA_ARG_"):
+                continue
+            flag_name, flag_words = setting_as_flag(name, value)
+            stock = stock_flags().get(flag_name)
+            if stock and stock.variable == name and (stock.takes_value or value in _SWITCH_VALUES):
+                del self.env[name]
+                words += flag_words
+        return words
+
+    # Paths
+
+    def _use_host_paths(self) -> None:
+        """Rewrite the paths in the flags and the environment to hold outside the container and the working folder."""
+        if self.program.image:
+            writing_flags = [name for name in _FLAGS_THAT_WRITE if name in self.flags]
+            self.flags = self.flags.without(writing_flags)
+            if writing_flags:
+                self.note(f"{', '.join(writing_flags)} left out: a run keeps what it writes in folders of its own")
+        self.flags = Flags(tuple(self._flag_on_host(flag) for flag in self.flags), self.program.is_worker)
+        self.env = {name: self._word_on_host(value, needs_mount=True) for name, value in self.env.items()}
+
+    def _flag_on_host(self, flag: Flag) -> Flag:
+        """Return a flag with the host's paths, and with open variables in place of placeholders."""
+        program = self.program
+        first_word, *values = flag.words
+        is_stock = flag.spelling in stock_flags(program.is_worker)
+        if is_stock and not _TAKES_FREE_TEXT.search(flag.name):
+            values = [program.without_placeholders(value) for value in values]
+            if any("{{" in value for value in values):
+                raise program.refuse(f"the value of {flag.spelling} is a template's; import what it renders")
+        if len(values) == 1 and _TAKES_A_PATH.fullmatch(flag.name):
+            values = [self._full_path(flag.spelling, values[0])]
+        words = [self._word_on_host(word, needs_mount=not is_stock) for word in (first_word, *values)]
+        return Flag(flag.name, tuple(words))
+
+    def _full_path(self, spelling: str, path: str) -> str:
+        """Return a flag's path, resolved against the program's working folder. In a container it is still inside."""
+        path = path_from(self.program.folder, path)
+        container = self.program.container
+        if not container or container.mounts_in(path):
+            return path
+        default_path = with_defaults(path)
+        if container.mounts_in(default_path):
+            return default_path
+        if not is_relative(default_path):
+            self.note(
+                f"the path of {spelling} is in none of the container's mounts; it is kept, but must be the host's"
+            )
+            return path
+        for folder in ("/app", "/"):  # where llama.cpp's images start, and where its older ones did
+            candidate = path_from(folder, default_path)
+            if container.mounts_in(candidate):
+                return candidate
+        raise self.program.refuse(f"the path of {spelling} is relative, and leads into none of the container's mounts")
+
+    def _word_on_host(self, word: str, needs_mount: bool) -> str:
+        """Return a word with the host's paths for the container's, and record the mounts that it uses."""
+        container = self.program.container
+        if not container:
+            return word
+        mounts = container.mounts_in(word)
+        self.used_mounts.update(mounts)
+        if needs_mount:
+            self.extra_mounts += [container.mounts[inner] for inner in mounts]
+        word = container.with_host_paths(word)
+        for variable, volume in container.volumes.items():
+            if f"{{{variable}}}" in word:
+                self.note(f"{volume} is a volume or a secret, not a path; export {variable} as its path on the host")
+        return word
+
+    # GPUs
+
+    def _pop_cards(self) -> list[str] | None:
+        """Remove the variables that choose GPUs, and return the cards that the process sees. None if it sees all."""
+        variables = {name: self.env.pop(name) for name in _CARD_VARIABLES if name in self.env}
+        cards = _cards_from_variables(variables)
+        if cards == []:
+            return []
+        container = self.program.container
+        if container and not container.has_gpus and "NVIDIA_VISIBLE_DEVICES" not in variables:
+            self.note("the container is given no GPU, so this process is shown NONE; else add gpu = 0 to its table")
+            return []
+        if cards is None:
+            if self.flags.value("--device") in ("CPU", "none"):
+                return []
+            cards = self._cards_from_flags()
+        if any(card.isdigit() for card in cards):
+            self.note("`gpu` counts as nvidia-smi does, which CUDA may not; `pytest-rig check` names the cards")
+        return cards or None
+
+    def _cards_from_flags(self) -> list[str]:
+        """Return the cards that device names such as CUDA1 in the flags imply."""
+        numbers: list[str] = _DEVICE_NAME.findall(" ".join(self.flags.argv))
+        if not numbers:
+            return []
+        if self.program.is_worker:
+            # It will be shown only these cards, and a worker offers all that it sees.
+            self.pop_flag("--device")
+            return numbers
+        # The server's flags stay, so it must see all lower cards too for their numbers to hold.
+        highest = max(map(int, numbers))
+        return [str(number) for number in range(highest + 1)]
 
 
-def is_local(address: str, server: Program) -> bool:
-    return is_loopback(address) or bool(server.container and address in _THE_HOST)
+def _cards_from_variables(variables: dict[str, str]) -> list[str] | None:
+    """Return the cards that CUDA_VISIBLE_DEVICES and its kin leave visible. None if they leave all."""
+    lists = {name: _LIST_ITEM.findall(value) for name, value in variables.items() if value != "all"}
+    if not lists:
+        return None
+    first_name, *other_names = lists
+    cards: list[str] = lists[first_name]
+    if not cards or cards[0] in ("-1", "none", "void"):
+        return []
+    for name in other_names:
+        if name in _LOWER_LAYER_VARIABLES:
+            # CUDA and HIP count among the cards that the layer below lets them see.
+            by_number = {str(number): card for number, card in enumerate(lists[name])}
+            cards = [by_number.get(card, card) for card in cards]
+    return cards
+
+
+def _is_port_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,5}", text)) and 0 < int(text) < 65536

@@ -1,70 +1,97 @@
-"""The `production` table that a service's file implies."""
+"""The `production` table that follows from a service's file."""
 
 from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from pytest_rig.tools.importers.process import Process
+from pytest_rig.tools.importers.process import Keys, Process
 from pytest_rig.tools.importers.statement import Service
-from pytest_rig.tools.importers.words import EVERYWHERE, LIVE, host_and_port, settled
+from pytest_rig.tools.importers.words import ALL_INTERFACES, OPEN, host_and_port, with_defaults
+
+_ADDRESS_AND_PORT = re.compile(r"([\w.-]+|\[[\w:]+\]):[0-9]{1,5}")
 
 
-def _commands(services: Sequence[Service], verb: str) -> list[str]:
-    names: dict[str, dict[str, None]] = {}
-    for service in services:
-        names.setdefault(getattr(service, verb), {})[settled(service.name)] = None
-    return [f"{command} {shlex.join(each)}" for command, each in names.items()]
-
-
-def _url(server: Process) -> str | None:
-    """As its host sees it."""
+def production_table(server: Process, workers: Sequence[tuple[Process, str | None]], is_router: bool) -> Keys:
+    """Return the table's keys; empty if no service runs the server. `workers` come each with its host."""
     program = server.program
-    address, port = server.listen or "", server.own_port
-    container = program.container
-    if program.proxy:
-        address, port = host_and_port(program.proxy.listen)
-        container = container if container and "llama-swap" in container.image else None
-    if container and container.network != "host":
-        address, port = container.ports.get(settled(port), ("", ""))
-    address = "127.0.0.1" if address in ("", *EVERYWHERE) else address
-    address = f"[{address}]" if ":" in settled(address) and not address.startswith("[") else address
-    if (
-        not port
-        or address.endswith(".sock")
-        or not re.fullmatch(r"[\w.-]+:[0-9]{1,5}|\[[\w:]+\]:[0-9]{1,5}|.*\0.*", f"{address}:{port}")
-    ):
-        return None
-    scheme = "https" if "--ssl-cert-file" in server.flags and not program.proxy else "http"
-    return f"{scheme}://{address}:{port}{'' if program.proxy else server.flags.value('--api-prefix') or ''}"
-
-
-def production(server: Process, workers: Sequence[tuple[Process, str | None]], is_router: bool) -> dict[str, Any]:
-    """`workers` come with their hosts."""
-    program = server.program
-    if not (program.service or program.proxy):
+    if not program.service and not program.proxy:
         return {}
-    if not (url := _url(server)) or LIVE in settled(program.service.name if program.service else ""):
+    url = _base_url(server)
+    if not url or (program.service and OPEN in with_defaults(program.service.name)):
         server.note("no `production` is proposed: the service's name or its port on the host is not known")
         return {}
-    key = server.flags.value("--api-key") or server.env.get("LLAMA_API_KEY", "")
-    table: dict[str, Any] = {"health": f"{url}/health", "host": program.host, "api_key": key.partition(",")[0]}
+
+    api_keys = server.flags.value("--api-key") or server.env.get("LLAMA_API_KEY", "")
+    table: Keys = {"health": f"{url}/health", "host": program.host, "api_key": api_keys.partition(",")[0]}
     if program.proxy:
         table["url"] = f"{url}/upstream/{quote(program.proxy.model)}"
     if program.proxy or is_router:
-        table["holds_memory"] = False
+        table["holds_memory"] = False  # these load a model only when it is asked for
     if not program.service:
         server.note("`production` has llama-swap's usual port; add its `stop` and `start`, or give its unit file too")
         return table
-    services = [program.service]
-    for worker, host in workers:
-        if worker.program.service and host == program.host:
-            services.append(worker.program.service)
-        elif worker.program.service:
-            worker.note("this worker's service is on another host; add its stop and start to `production`, over ssh")
+
+    services = [program.service, *_worker_services(workers, program.host)]
     server.note("a run stops this service and starts it again, as `production` says; read its commands first")
-    stop, start = "; ".join(_commands(services, "stop")), " && ".join(_commands(services[::-1], "start"))
-    return {"stop": stop, "start": start, **table}
+    # The server stops first and starts last, since it needs its workers.
+    stop = _grouped_commands((service.stop, service.name) for service in services)
+    start = _grouped_commands((service.start, service.name) for service in reversed(services))
+    return {"stop": "; ".join(stop), "start": " && ".join(start), **table}
+
+
+def _worker_services(workers: Sequence[tuple[Process, str | None]], server_host: str | None) -> list[Service]:
+    """Return the services of the workers on the server's host, and note those on other hosts."""
+    services = []
+    for worker, host in workers:
+        if not worker.program.service:
+            continue
+        if host == server_host:
+            services.append(worker.program.service)
+        else:
+            worker.note("this worker's service is on another host; add its stop and start to `production`, over ssh")
+    return services
+
+
+def _grouped_commands(commands_and_names: Iterable[tuple[str, str]]) -> list[str]:
+    """Return each different command once, followed by the names of all the services that it applies to."""
+    names_by_command: dict[str, list[str]] = {}
+    for command, name in commands_and_names:
+        names = names_by_command.setdefault(command, [])
+        if with_defaults(name) not in names:
+            names.append(with_defaults(name))
+    return [f"{command} {shlex.join(names)}" for command, names in names_by_command.items()]
+
+
+def _base_url(server: Process) -> str | None:
+    """Return the URL at which production answers on its own host, or None if it has no known TCP port there."""
+    address, port = _public_address_and_port(server)
+    if address in ("", *ALL_INTERFACES):
+        address = "127.0.0.1"
+    if ":" in with_defaults(address) and not address.startswith("["):
+        address = f"[{address}]"
+    endpoint = f"{address}:{port}"
+    is_valid = OPEN in endpoint or _ADDRESS_AND_PORT.fullmatch(endpoint)
+    if not port or address.endswith(".sock") or not is_valid:
+        return None
+    if server.program.proxy:
+        return f"http://{endpoint}"
+    scheme = "https" if "--ssl-cert-file" in server.flags else "http"
+    return f"{scheme}://{endpoint}{server.flags.value('--api-prefix') or ''}"
+
+
+def _public_address_and_port(server: Process) -> tuple[str, str]:
+    """Return where clients connect: to the server or to llama-swap, through the container's published port if any."""
+    program = server.program
+    address = server.listen_address or ""
+    port = server.listen_port
+    container = program.container
+    if program.proxy:
+        address, port = host_and_port(program.proxy.listen)
+        if container and "llama-swap" not in container.image:
+            container = None  # llama-swap starts this container, and is itself outside it
+    if container and container.network != "host":
+        return container.ports.get(with_defaults(port), ("", ""))
+    return address, port

@@ -1,262 +1,375 @@
-"""Finds llama.cpp's programs behind ssh, docker, numactl and the like."""
+"""Finds llama.cpp's programs among commands, also behind wrappers such as ssh, docker, `bash -c` and numactl."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from pytest_rig.llama.flags import is_flag, stock_flags
-from pytest_rig.tools.importers import containers, swap
+from pytest_rig.tools.importers import containers, llama_swap, nssm, windows_launchers
+from pytest_rig.tools.importers.batch import Batch
 from pytest_rig.tools.importers.containers import MODEL_FLAGS
-from pytest_rig.tools.importers.flow import Shell
-from pytest_rig.tools.importers.script import MOST
+from pytest_rig.tools.importers.posix_flow import Shell
+from pytest_rig.tools.importers.powershell import PowerShell
+from pytest_rig.tools.importers.script import MAX_WORDS, Script
 from pytest_rig.tools.importers.statement import Program, Statement
-from pytest_rig.tools.importers.windows import split_as_windows
-from pytest_rig.tools.importers.words import ASSIGNMENT, LIVE, REFERENCE, at_home, is_windows_path, settled, under
-
-_PROGRAM = re.compile(r"[\w.-]*(llama|rpc)[-_]server[\w-]*", re.I)
-_LAUNCH = re.compile(r"(llama|rpc)[-_]server(\.exe)?\"? +(-[mHp]|--(model|host|port)) ", re.I)
-_WITHOUT_EFFECT = (
-    *("exec", "nohup", "env", "time", "setsid", "stdbuf", "command", "call", "start", "screen", "wsl", "sshpass"),
-    *("cmd", "caffeinate", "tini", "dumb-init"),
+from pytest_rig.tools.importers.words import (
+    ASSIGNMENT,
+    OPEN,
+    home_as_tilde,
+    is_windows_path,
+    path_from,
+    program_name,
+    program_path,
+    split_program,
 )
-_WITH_EFFECT = ("numactl", "taskset", "nice", "ionice", "chrt", "sudo", "doas", "timeout", "prime-run", "systemd-run")
-_CHORES = (
+
+_MAX_LAUNCHES = 500
+_LLAMA_PROGRAM = re.compile(r"[\w.-]*(llama|rpc)[-_]server[\w-]*", re.I)
+_LAUNCH_IN_TEXT = re.compile(r"(llama|rpc)[-_]server(\.exe)?\"? +(-[mHp]|--(model|host|port)) ", re.I)
+_HARMLESS_WRAPPERS = (
+    *("exec", "nohup", "env", "time", "setsid", "stdbuf", "command", "call", "screen", "wsl", "sshpass"),
+    *("caffeinate", "tini", "dumb-init"),
+)
+_WRAPPERS_WITH_EFFECT = (
+    *("numactl", "taskset", "nice", "ionice", "chrt", "sudo", "doas", "timeout", "prime-run", "systemd-run"),
+)
+"""These change how the program runs, so the user is told that they are left out."""
+_NEVER_LAUNCH = (
     *("echo", "printf", "sleep", "wait", "set", "pause", "trap", "write-host", "start-sleep", "log", "logger", "cat"),
     *("pkill", "pgrep", "killall", "grep", "sed", "cp", "mv", "ln", "rm", "install", "chmod", "systemctl", "tee"),
     *("journalctl", "which", "make", "cmake", "ldd", "ls", "test", "[", "[[", "read", "alias", "taskkill"),
 )
-_REPEATERS = ("xargs", "parallel", "pdsh", "pssh", "parallel-ssh", "clush", "mpirun", "ansible")
+"""Commands that may mention llama-server without running it."""
 _ENGINES = ("docker", "podman", "nerdctl")
+_OPAQUE_WRAPPERS = (
+    *("xargs", "parallel", "pdsh", "pssh", "parallel-ssh", "clush", "mpirun", "ansible", "psexec"),
+    *(*_ENGINES, "kubectl", "apptainer", "singularity"),
+)
+"""These run a program several times, or in a place that we cannot see. An engine's `run` is the exception."""
 _SHELLS = ("sh", "bash", "zsh", "dash", "ash", "tmux", "su", "runuser")
-_SSH_WITH_VALUE = "BbcDEeFIiJLlmOoPpRSWw"
-_ONLY_ASKS = {"--version", "-h", "--help", "--usage", "--list-devices", "-cl", "--cache-list", "--completion-bash"}
-
-
-def _split(path: str) -> tuple[str | None, str]:
-    match = re.fullmatch(r"(?:(.*)[/\\])?(.*?)(?:\.exe)?", path, re.I | re.DOTALL)
-    assert match
-    return ("/" if match[1] == "" else match[1]), match[2]
-
-
-def _whole(path: str) -> str:
-    """A variable that holds a program's name gives way to its default, since a rig names only the folder."""
-    last = [*REFERENCE.finditer(path)][-1:]
-    return path[: last[0].start()] + settled(last[0][0]) if last and last[0].end() == len(path) else path
-
-
-def _name(path: str) -> str:
-    return _split(_whole(path))[1].lower()
-
-
-def _plain_dash(word: str) -> str:
-    """Word processors turn both - and -- into a dash."""
-    if not re.match("[\u2010-\u2014\u2212][A-Za-z]", word):
-        return word
-    return "-" + word[1:] if "-" + word[1:] in stock_flags() | stock_flags(worker=True) else "--" + word[1:]
+_SCRIPT_READERS: dict[str, type[Script]] = {".sh": Shell, ".bat": Batch, ".cmd": Batch, ".ps1": PowerShell}
+_SSH_OPTIONS_WITH_VALUE = "BbcDEeFIiJLlmOoPpRSWw"
+_SSH_OPTIONS_TO_KEEP = "FiJlop"
+_FLAGS_THAT_ONLY_PRINT = {
+    *("--version", "-h", "--help", "--usage", "--list-devices", "-cl", "--cache-list", "--completion-bash"),
+}
+_FOLDERS_ON_AN_IMAGES_PATH = re.compile(r"/app|\.|(/usr(/local)?)?/s?bin")
 
 
 def programs_in(commands: Iterable[Statement]) -> list[Program]:
-    found: list[Program] = []
-    last: Program | None = None
-    for command in commands:
-        if len(command.words) > MOST:
-            raise command.refuse(f"has more than {MOST} words; is it a launch command?")
-        words = list(map(_plain_dash, command.words))
-        if words != command.words:
-            command.note("a typographic dash was read as a plain one")
-        command = dataclasses.replace(command, words=words)
-        if not is_flag(words[0]):
-            new = list(_unwrap(command))
+    """Return each start of llama-server or of a worker that the commands make. Other commands are noted."""
+    programs: list[Program] = []
+    previous: Program | None = None  # the program of the command before, if it had one
+    for command in nssm.with_services_merged(commands):
+        if len(command.words) > MAX_WORDS:
+            raise command.refuse(f"has more than {MAX_WORDS} words; is it a launch command?")
+        command = _with_plain_dashes(command)
+        if not is_flag(command.words[0]):
+            found = _programs_behind_wrappers(command)
             # A function or a loop may start the same launch again.
-            found += [each for each in new if dataclasses.replace(each, doubt=None) not in found]
-            last = new[-1] if new else None
-        elif last:
+            programs += [program for program in found if dataclasses.replace(program, doubt=None) not in programs]
+            previous = found[-1] if found else None
+        elif previous:
             command.note("the line before does not continue into these flags; they were added to it anyway")
-            last.words += words
-            last.doubt = last.doubt or command.doubt
-        elif MODEL_FLAGS & set(words):
-            found.append(last := Program(**vars(command)))
+            previous.words += command.words
+            previous.doubt = previous.doubt or command.doubt
+        elif MODEL_FLAGS & set(command.words):
+            previous = Program(**vars(command))
+            programs.append(previous)
         else:
             command.note("these flags follow no llama.cpp program; left out")
-        if len(found) > 500:
-            raise command.refuse("has more than 500 launches")
-    return found
+        if len(programs) > _MAX_LAUNCHES:
+            raise command.refuse(f"has more than {_MAX_LAUNCHES} launches")
+    return programs
 
 
-def _unwrap(command: Statement) -> Iterator[Program]:
-    words, env = command.words, dict(command.env)
-    head, is_wrapped = _name(words[0]), True
-    for at, word in enumerate(words):
-        if not (is_wrapped or ASSIGNMENT.fullmatch(word) or "server" in word.lower()):
+def _with_plain_dashes(command: Statement) -> Statement:
+    """Return a copy of the command with plain dashes. Word processors turn both - and -- into a typographic dash."""
+    words = []
+    for word in command.words:
+        if re.match("[\u2010-\u2014\u2212][A-Za-z]", word):
+            command.note("a typographic dash was read as a plain one")
+            short_flag = "-" + word[1:]
+            is_short = short_flag in stock_flags() or short_flag in stock_flags(worker=True)
+            word = short_flag if is_short else "-" + short_flag
+        words.append(word)
+    return dataclasses.replace(command, words=words)
+
+
+def _programs_behind_wrappers(command: Statement) -> list[Program]:
+    """Return the programs that a command starts, by trying each of its words in turn as the real command."""
+    words = command.words
+    env = dict(command.env)
+    follows_known_wrappers = True  # whether all the words so far are known wrappers, or their options
+    for index, word in enumerate(words):
+        if index and (assignment := ASSIGNMENT.fullmatch(word)):  # as after `env` or `sudo`
+            env[assignment["name"]] = assignment["value"]
             continue
-        name, rest = _name(word), words[at + 1 :]
-        if at and (assignment := ASSIGNMENT.fullmatch(word)):
-            env[assignment[1]] = assignment[3]
+        if not follows_known_wrappers and "server" not in word.lower():
             continue
-        is_a_value = at and words[at - 1].startswith("-") and _LAUNCH.search(" ".join(rest))
-        if is_wrapped and not is_a_value and (name in _CHORES or (name == "command" and rest[:1] in (["-v"], ["-V"]))):
-            head = name
-            break
-        if (
-            is_wrapped
-            and rest
-            and _PROGRAM.fullmatch(name)
-            and not is_flag(rest[0])
-            and at
-            and words[at - 1][:1] in "-/"
-        ):
-            continue  # the name of a session
-        if is_wrapped and head == "start" and at == 1 and any(_PROGRAM.fullmatch(_name(each)) for each in rest[:3]):
-            continue  # the title of a window
-        found = _behind(dataclasses.replace(command, words=words[at:], env=env), is_wrapped)
-        if found is not None:
-            for wrapper in dict.fromkeys(map(_name, words[:at])):
-                if wrapper in (*_REPEATERS, *_ENGINES, "kubectl", "apptainer", "singularity"):
-                    raise command.refuse(f"a launch through this use of `{wrapper}` cannot be followed")
-                if wrapper in _WITH_EFFECT or (wrapper == head and head not in _WITHOUT_EFFECT):
-                    fix = "to keep it, let `bin` name a folder with a script that execs the program under it"
-                    command.note(f"`{wrapper}` is left out; {fix}")
-            yield from found
-            return
-        is_option = at and (head in ("start", "cmd") or re.match(r"[-0-9\0]", word) or words[at - 1].startswith("-"))
-        is_wrapped &= bool(is_option or name in (*_WITHOUT_EFFECT, *_WITH_EFFECT))
-    shown = f"`{head}`" if re.fullmatch(r"[a-z][a-z_.-]{0,19}", head) else "this command"
-    if head not in _CHORES and _LAUNCH.search(" ".join(words)):
-        raise command.refuse(command.doubt or f"a launch through {shown} cannot be followed; write out each launch")
-    if command.stdin and _LAUNCH.search(command.stdin):
+        if follows_known_wrappers and _never_launches(words, index):
+            _note_left_out(command, program_name(word))
+            return []
+        if follows_known_wrappers and _is_session_name(words, index):
+            continue
+        inner = dataclasses.replace(command, words=words[index:], env=env)
+        programs = _programs_of(inner) if follows_known_wrappers else _programs_after_unknown_wrapper(inner)
+        if programs is not None:
+            _check_wrappers(command, words[:index])
+            return programs
+        if not _is_wrapper_or_its_option(words, index):
+            follows_known_wrappers = False
+
+    name = program_name(words[0])
+    if _LAUNCH_IN_TEXT.search(" ".join(words)):
+        problem = f"a launch through {_for_message(name)} cannot be followed; write out each launch"
+        raise command.refuse(command.doubt or problem)
+    if any(_LLAMA_PROGRAM.search(word) for word in words[1:]):
+        command.note(f"{_for_message(name)} is given llama.cpp's program; if it starts it, write out that launch")
+    else:
+        _note_left_out(command, name)
+    return []
+
+
+def _is_wrapper_or_its_option(words: list[str], index: int) -> bool:
+    if program_name(words[index]) in (*_HARMLESS_WRAPPERS, *_WRAPPERS_WITH_EFFECT):
+        return True
+    is_option_or_number = re.match(r"[-0-9\0]", words[index])
+    return index > 0 and bool(is_option_or_number or words[index - 1].startswith("-"))
+
+
+def _never_launches(words: list[str], index: int) -> bool:
+    """Return whether the word at `index` is a command such as `echo`, whose arguments are not run."""
+    name = program_name(words[index])
+    rest = words[index + 1 :]
+    if index and words[index - 1].startswith("-") and _LAUNCH_IN_TEXT.search(" ".join(rest)):
+        return False  # it is an option's value, as in `screen -S test llama-server ...`
+    return name in _NEVER_LAUNCH or (name == "command" and rest[:1] in (["-v"], ["-V"]))
+
+
+def _is_session_name(words: list[str], index: int) -> bool:
+    """Return whether the word at `index` is like the first llama-server in `screen -S llama-server ./llama-server`."""
+    if not 0 < index < len(words) - 1 or not _LLAMA_PROGRAM.fullmatch(program_name(words[index])):
+        return False
+    return words[index - 1].startswith(("-", "/")) and not is_flag(words[index + 1])
+
+
+def _check_wrappers(command: Statement, words_before_program: list[str]) -> None:
+    """Refuse a wrapper that hides where or how often the program runs, and note one that changes how it runs."""
+    for index, name in enumerate(map(program_name, words_before_program)):
+        if name in _OPAQUE_WRAPPERS:
+            raise command.refuse(f"a launch through this use of `{name}` cannot be followed")
+        if name in _WRAPPERS_WITH_EFFECT or (index == 0 and name not in _HARMLESS_WRAPPERS):
+            fix = "to keep it, let `bin` name a folder with a script that execs the program under it"
+            command.note(f"`{name}` is left out; {fix}")
+
+
+def _for_message(name: str) -> str:
+    """Return how a message calls a command. Only what looks like a program's name is shown: the rest may be secret."""
+    return f"`{name}`" if re.fullmatch(r"[a-z][a-z_.-]{0,19}", name) else "this command"
+
+
+def _note_left_out(command: Statement, name: str) -> None:
+    if command.stdin and _LAUNCH_IN_TEXT.search(command.stdin):
         command.note("a here-document that no shell reads is left out")
-    command.note(f"{shown} is neither llama-server nor an RPC worker; left out")
+    if OPEN in name and command.doubt:
+        command.note(f"this command's program is not known: {command.doubt}")
+    else:
+        command.note(f"{_for_message(name)} is neither llama-server nor an RPC worker; left out")
 
 
-def _behind(command: Statement, is_wrapped: bool) -> Iterable[Program] | None:
-    """None if its first word starts no launch. `is_wrapped`: the words before that one are known to run it."""
-    name, rest = _name(command.words[0]), command.words[1:]
-    has_model = bool(MODEL_FLAGS & set(rest)) and is_flag(rest[0])
-    if _PROGRAM.fullmatch(name) and (is_wrapped or has_model):
-        return _program(command)
-    if not is_wrapped:
+def _names_a_model(arguments: list[str]) -> bool:
+    return bool(MODEL_FLAGS & set(arguments)) and is_flag(arguments[0])
+
+
+def _programs_after_unknown_wrapper(command: Statement) -> list[Program] | None:
+    """Return the launch if the command is llama-server with a model, and otherwise None."""
+    path, *arguments = command.words
+    if not _LLAMA_PROGRAM.fullmatch(program_name(path)):
         return None
-    if name in _ENGINES and (verb := next((each for each in rest[:4] if each in ("run", "create")), None)):
-        before, after = rest[: rest.index(verb)], rest[rest.index(verb) + 1 :]
-        if before in ([], ["container"]):
-            return programs_in(containers.run(command, name, after))
-    if re.fullmatch(r"(docker|podman)-compose", name) or (name in _ENGINES and rest[:1] == ["compose"]):
+    if "--" in arguments:  # as in `pm2 start llama-server --name chat -- -m model.gguf`
+        arguments = arguments[arguments.index("--") + 1 :]
+    if not _names_a_model(arguments):
+        return None
+    return _as_program(dataclasses.replace(command, words=[path, *arguments]))
+
+
+def _programs_of(command: Statement) -> list[Program] | None:
+    """Return the programs that a command starts. None if its first word is nothing that we know how to follow."""
+    name = program_name(command.words[0])
+    arguments = command.words[1:]
+    if _LLAMA_PROGRAM.fullmatch(name):
+        return _as_program(command)
+    if re.fullmatch(r"(docker|podman)-compose", name) or (name in _ENGINES and arguments[:1] == ["compose"]):
         command.note("compose is not followed from here; import the compose file itself")
         return []
+    if name in _ENGINES:
+        return _container_programs(command, name)
     if name == "ssh":
-        return _ssh(command)
-    if name == "start-process":
-        return _start_process(command)
+        return _ssh_programs(command)
     if name.startswith("llama-swap"):
-        return _swap(command)
+        return _llama_swap_programs(command)
     if name == "eval":
-        return _nested(" ".join(rest), command)
+        return _programs_in_text(" ".join(arguments), command)
     if name in _SHELLS:
-        return _shell(command)
-    if (has_model and name == "server") or (name.startswith(LIVE) and (has_model or containers.are_a_workers(rest))):
-        return _program(command) if is_flag(rest[0]) else None
-    return _script(command)
+        return _shell_programs(command)
+    inner_commands = windows_launchers.commands_behind(command)
+    if inner_commands is not None:
+        return programs_in(inner_commands)
+
+    # Old builds call the program `server`. And where a variable holds its name, only the flags can tell.
+    if name == "server" and _names_a_model(arguments):
+        return _as_program(command)
+    if name.startswith(OPEN) and (_names_a_model(arguments) or containers.are_worker_flags(arguments)):
+        return _as_program(command) if is_flag(arguments[0]) else None
+    return _script_programs(command)
 
 
-def _program(command: Statement) -> Iterator[Program]:
-    path, *words = map(at_home, [_whole(command.words[0]), *command.words[1:]])
-    if asks := _ONLY_ASKS & set(words):
-        command.note(f"with {min(asks)} the program only answers and ends; left out")
-        return
-    folder, name = _split(command.without_placeholders(path))
+def _as_program(command: Statement) -> list[Program]:
+    """Return a command whose first word is llama-server or a worker as a Program, unless it starts nothing."""
+    path = home_as_tilde(program_path(command.words[0]))
+    arguments = [home_as_tilde(word) for word in command.words[1:]]
+    if printing_flags := _FLAGS_THAT_ONLY_PRINT & set(arguments):
+        command.note(f"with {min(printing_flags)} the program only answers and ends; left out")
+        return []
+    folder, name = split_program(command.without_placeholders(path))
     if name.lower() not in ("llama-server", "rpc-server", "ggml-rpc-server"):
         command.note(f"`{name}` is taken for llama.cpp's; it must have its usual name in the `bin` folder")
-    if folder is None and is_windows_path(command.folder):  # where cmd.exe looks before PATH
-        folder = "."
-    folder = None if folder is None else under(at_home(command.folder), folder)
-    if (container := command.container) and folder:
-        if container.mounts_in(whole := f"{folder}/{name}"):
-            command.note("the binaries are mounted from the host, so they are run there; the container is left out")
-        elif not re.fullmatch(r"/app|\.|(/usr(/local)?)?/s?bin", folder):
-            command.note(f"in the image, {folder} must be the entrypoint's folder or on PATH")
-        folder = _split(container.outside(whole))[0] if container.mounts_in(whole) else None
-    is_worker = bool(re.search("rpc[-_]server", name, re.I)) or (LIVE in name and containers.are_a_workers(words))
-    env = {variable: at_home(value) for variable, value in command.env.items()}
-    command = dataclasses.replace(command, words=words, env=env, stdin=None)
-    yield Program(**vars(command), is_worker=is_worker, bin=folder)
+    is_worker = bool(re.search("rpc[-_]server", name, re.I))
+    if OPEN in name and containers.are_worker_flags(arguments):
+        is_worker = True
+    env = {variable: home_as_tilde(value) for variable, value in command.env.items()}
+    launch = dataclasses.replace(command, words=arguments, env=env, stdin=None, windows_line="")
+    return [Program(**vars(launch), is_worker=is_worker, bin=_bin_folder(command, folder, name))]
 
 
-def _nested(text: str, outer: Statement, arguments: list[str] | None = None) -> list[Program]:
-    return programs_in(Shell(outer.source.reread(outer.line, text), outer, arguments))
-
-
-def _shell(command: Statement) -> list[Program] | None:
-    rest = command.words[1:]
-    after_c = [at + 1 for at, word in enumerate(rest[:-1]) if re.fullmatch(r"-[a-z]*c[a-z]*", word)]
-    spaced = [at for at, word in enumerate(rest) if re.search(r"\s", word)]
-    is_tmux = _name(command.words[0]) == "tmux"
-    if places := spaced if is_tmux else after_c:
-        return _nested(rest[places[0]], command, rest[places[0] + 2 :] or None)
-    operands = [word for word in rest if not word.startswith("-")]
-    if command.stdin and ("-s" in rest or not operands or _name(command.words[0]) == "su"):
-        return _nested(command.stdin, dataclasses.replace(command, stdin=None), operands if "-s" in rest else None)
-    if is_tmux or not operands:
+def _bin_folder(command: Statement, folder: str | None, name: str) -> str | None:
+    """Return the host's folder of a program whose path has this folder. None if it is on PATH or in an image."""
+    if folder is None and is_windows_path(command.folder):
+        folder = "."  # cmd.exe looks there before it looks on PATH
+    if folder is None:
         return None
-    return _script(dataclasses.replace(command, words=rest[rest.index(operands[0]) :]))
+    folder = path_from(home_as_tilde(command.folder), folder)
+    container = command.container
+    if not container:
+        return folder
+    path = f"{folder}/{name}"
+    if container.mounts_in(path):
+        command.note("the binaries are mounted from the host, so they are run there; the container is left out")
+        host_folder, _ = split_program(container.with_host_paths(path))
+        return host_folder
+    if not _FOLDERS_ON_AN_IMAGES_PATH.fullmatch(folder):
+        command.note(f"in the image, {folder} must be the entrypoint's folder or on PATH")
+    return None
 
 
-def _script(command: Statement) -> list[Program] | None:
-    """One that a service runs is looked for. One that a script runs is followed only if it is given too."""
-    path, container = command.words[0], command.container
-    is_sought = path.endswith(".sh") and (container or command.service)
-    source = (
-        command.find(path) if is_sought else command.source.files.named(path) if "/" in path or "." in path else None
-    )
-    if source is command.source:
-        source.is_used = False
-    elif source:
-        return _nested(source.text, dataclasses.replace(command, source=source, line=1), command.words[1:])
-    elif is_sought and container and containers.is_ours(container.image):
-        raise command.source.lacks(command.line, path)
-    elif path.endswith(".sh"):
-        command.note(f"{_split(path)[1]} is not read; if it starts the server or a worker, give that file too")
+def _programs_in_text(text: str, outer: Statement, arguments: list[str] | None = None) -> list[Program]:
+    """Return the programs in a text that `outer` hands to a POSIX shell."""
+    outer.source.count_reread(outer.line, text)
+    return programs_in(Shell(text, outer, arguments))
+
+
+def _container_programs(command: Statement, engine: str) -> list[Program] | None:
+    """Follow `docker run` or `docker create`. None for any other use of the engine."""
+    words = command.words[1:]
+    if words[:1] == ["container"]:
+        words = words[1:]
+    if words[:1] not in (["run"], ["create"]):
+        return None
+    return programs_in(containers.statements_of_run(command, engine, words[1:]))
+
+
+def _shell_programs(command: Statement) -> list[Program] | None:
+    """Follow a shell, tmux or su into the text, the stdin or the script that it runs. None if it has none."""
+    name = program_name(command.words[0])
+    arguments = command.words[1:]
+    for index, word in enumerate(arguments):
+        if name == "tmux":
+            is_text = re.search(r"\s", word)
+        else:
+            is_text = re.fullmatch(r"-[a-z]*c[a-z]*", arguments[index - 1]) if index else None
+        if is_text:
+            # The word after the text becomes $0, and those after that $1 and so on.
+            return _programs_in_text(word, command, arguments[index + 2 :] or None)
+
+    operands = [word for word in arguments if not word.startswith("-")]
+    if command.stdin and ("-s" in arguments or not operands or name == "su"):
+        outer = dataclasses.replace(command, stdin=None)
+        return _programs_in_text(command.stdin, outer, operands if "-s" in arguments else None)
+    if name == "tmux" or not operands:
+        return None
+    return _script_programs(dataclasses.replace(command, words=arguments[arguments.index(operands[0]) :]))
+
+
+def _script_programs(command: Statement) -> list[Program] | None:
+    """Follow a command into the script that it runs. None if its first word is no script that we know of.
+
+    A script that a service or a container runs is looked for on the disk. Any other is read only if it was given.
+    """
+    path = command.words[0]
+    container = command.container
+    is_looked_for = path.endswith(".sh") and (container or command.service)
+    source = None
+    if is_looked_for:
+        source = command.find_file(path)
+    elif "/" in path or "." in path:
+        source = command.source.files.given_copy_of(path)
+
+    if source is command.source:  # a script that mentions its own name
+        source.is_included = False
+        return None
+    if source:
+        source.count_reread(1, source.text)
+        reader = _SCRIPT_READERS.get(source.path.suffix.lower(), Shell)
+        return programs_in(reader(source.text, dataclasses.replace(command, source=source, line=1), command.words[1:]))
+    if is_looked_for and container and containers.is_llama_cpp_image(container.image):
+        raise command.source.refuse_missing(command.line, path)
+    if path.lower().endswith(tuple(_SCRIPT_READERS)):
+        _, name = split_program(path)
+        command.note(f"{name} is not read; if it starts the server or a worker, give that file too")
         return []
     return None
 
 
-def _swap(command: Statement) -> list[Program]:
+def _llama_swap_programs(command: Statement) -> list[Program]:
+    """Follow llama-swap into its configuration."""
     options = dict(re.findall(r"\n--?(config|listen)[=\n](.*)", "\n".join(command.words)))
-    if not (source := command.find(path := options.get("config", "config.yaml"))):
-        raise command.source.lacks(command.line, f"llama-swap's {path}")
-    return programs_in(swap.statements(source, command, options.get("listen", ":8080")))
+    path = options.get("config", "config.yaml")
+    source = command.find_file(path)
+    if not source:
+        raise command.source.refuse_missing(command.line, f"llama-swap's {path}")
+    return programs_in(llama_swap.statements(source, command, options.get("listen", llama_swap.DEFAULT_LISTEN)))
 
 
-def _ssh(command: Statement) -> list[Program]:
-    words, options, host = command.words[1:], [], None
+def _ssh_programs(command: Statement) -> list[Program]:
+    """Follow ssh into the command or the here-document that it runs on another host."""
+    words = command.words[1:]
+    options = []
+    host = None
     while words and (words[0].startswith("-") or host is None):
-        option = words.pop(0)
-        if not option.startswith("-"):
-            host = command.without_placeholders(option)
-        elif found := re.fullmatch(rf"-[^-{_SSH_WITH_VALUE}]*([{_SSH_WITH_VALUE}])(.*)", option):
-            given = [f"-{found[1]}{found[2]}", *([words.pop(0)] if not found[2] and words else [])]
-            if found[1] in "FiJlop":
-                options += given
-            else:
-                command.note(f"ssh's -{found[1]} is left out")
+        word = words.pop(0)
+        if not word.startswith("-"):
+            host = command.without_placeholders(word)
+            continue
+        # Switches may stand before the one letter that takes a value, as in -tp22.
+        letters = _SSH_OPTIONS_WITH_VALUE
+        option = re.fullmatch(rf"-[^-{letters}]*(?P<letter>[{letters}])(?P<attached>.*)", word)
+        if not option:
+            continue
+        option_words = [f"-{option['letter']}{option['attached']}"]
+        if not option["attached"] and words:
+            option_words.append(words.pop(0))
+        if option["letter"] in _SSH_OPTIONS_TO_KEEP:
+            options += option_words
+        else:
+            command.note(f"ssh's -{option['letter']} is left out")
+
     if not words and not command.stdin:
         command.note("`ssh` runs no command here; if later lines ran on that host, give them its `host`")
         return []
-    far = dataclasses.replace(command, env={}, folder="", prompt=None, host=host, ssh_args=options, container=None)
-    return _nested(" ".join(words) or "sh", dataclasses.replace(far, service=None))
-
-
-def _start_process(command: Statement) -> Iterator[Program]:
-    values: dict[str, list[str]] = {}
-    known = r"(?i)-(FilePath|ArgumentList|Args|WorkingDirectory|NoNewWindow|Wait|PassThru|WindowStyle|Redirect\w+|Verb)"
-    key = "-filepath"
-    for word in command.words[1:]:
-        if re.fullmatch(known, word):
-            key = word.lower()
-        else:
-            values.setdefault(key, []).append(word)
-    words = values.get("-filepath", ["start"])
-    arguments = split_as_windows(" ".join([*words[1:], *values.get("-argumentlist", []), *values.get("-args", [])]))
-    folder = under(command.folder, values["-workingdirectory"][0]) if "-workingdirectory" in values else command.folder
-    yield from _unwrap(dataclasses.replace(command, words=[words[0], *arguments], folder=folder))
+    remote = dataclasses.replace(
+        command, host=host, ssh_args=options, env={}, folder="", prompt=None, container=None, service=None
+    )
+    return _programs_in_text(" ".join(words) or "sh", remote)

@@ -2,29 +2,20 @@
 
 import json
 import os
-import shlex
 import subprocess
-import sys
 import textwrap
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import eventually, free_port
 
-from pytest_rig import provision
 from pytest_rig.cli import importing, main
-from pytest_rig.config.load import load_config, parse_config
+from pytest_rig.config.load import load_config
 from pytest_rig.llama.client import Client
 from pytest_rig.llama.flags import Flags
 from pytest_rig.plan.launch import Request, resolve
-from pytest_rig.tools import importers as pasted
-from pytest_rig.tools.importers.posix import Posix
-from pytest_rig.tools.importers.statement import Statement
-from pytest_rig.tools.importers.windows import Batch, PowerShell
 
 OURS = ("--fit", "--metrics", "--slots", "--slot-save-path", "-lv")
 
@@ -101,7 +92,8 @@ def test_a_script_with_a_worker_gives_back_the_same_launch(imported):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r", "  \n", "\n\n"])
 def test_the_way_a_file_was_saved_changes_nothing(imported, encoding, newline):
-    saved = textwrap.dedent(SCRIPT).replace("\n", newline).encode(encoding)
+    mark = "\ufeff" if encoding in ("utf-16-le", "utf-16-be") else ""
+    saved = (mark + textwrap.dedent(SCRIPT)).replace("\n", newline).encode(encoding)
     assert imported(saved).rig == imported(SCRIPT).rig
 
 
@@ -298,6 +290,7 @@ def test_secrets_become_variables(imported, monkeypatch):
         ("$(" * 3000 + "${a:-" * 3000 + "}" * 3000, "never closed"),
         ("${a:-" * 3000 + "}" * 3000, "nested too deeply"),
         (b"#" * (1024**2 + 1), "larger than 1 MiB"),
+        ("llama-server -m /m".encode("utf-16-le"), "save it as UTF-8"),
         (b"\x7fELF\0\0\0\x01", "not a text file"),
     ],
     ids=lambda value: str(value)[:30],
@@ -383,97 +376,6 @@ def test_a_forks_keys_in_a_preset_pass_through(imported):
     found = imported("[a]\nmodel = /m\nctk = kvarn6\nkv-stage = 2\nturbo = true\nslow = false")
     assert found.argv == ["-m", "/m", "-ctk", "kvarn6", "--kv-stage", "2", "--turbo"]
     assert "slow is no stock flag" in found.said
-
-
-@pytest.mark.parametrize("before", [None, "utf-8", "utf-16"])
-def test_it_can_start_a_file_or_add_to_one_but_never_spoils_it(tmp_path, before):
-    path = tmp_path / "rigs.toml"
-    if before:
-        path.write_text('format = 1\n[rigs.old]\nmodel = "m" # no newline', before)
-
-    def add():
-        with path.open("ab") as file:
-            argv = [sys.executable, "-m", "pytest_rig.cli", "import", "-", "--name=mine"]
-            return subprocess.run(argv, input=b"llama-server -m /m", stdout=file, stderr=subprocess.PIPE)
-
-    assert add().returncode == 0
-    assert b"has a rig 'mine' already" in add().stderr
-    assert list(load_config(path).rigs) == ["old"] * bool(before) + ["mine"]
-
-
-def test_an_imported_launch_boots(project, llama_bin):
-    port = free_port()
-    project.write(
-        "start.sh",
-        f"""
-        cd {llama_bin}
-        export CUDA_VISIBLE_DEVICES=
-        ./ggml-rpc-server -p {port} -t 1 &
-        ./llama-server -m {provision.builtin_model("tiny")} --rpc 127.0.0.1:{port} -ngl 99 -c 512 -t 1 \\
-            -ot 'token_embd.*=RPC0[127.0.0.1:{port}]'
-        """,
-    )
-    with (project.folder / "rigs.toml").open("w") as file:
-        assert project.start_cli("import", "start.sh", stdout=file, stderr=subprocess.DEVNULL).wait() == 0
-    project.tests(f"""
-        def test_placed(llama_server):
-            assert llama_server.placement["127.0.0.1:{port}"].model_mib > 0
-    """)
-    assert project.run("rigtests", rig="start").verdicts == {"test_placed": "pass"}
-
-
-# Properties
-
-TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), max_size=12)
-
-
-def files_of(text):
-    return pasted.Files([(Path("pasted"), text)])
-
-
-BITS = [
-    *"'\"`\\^$%(){}[]<>|&;#=,@!~ \n",
-    *("llama-server ", "rpc-server ", "-m ", "--rpc ", "h:1 ", "--port ", "-H ", "x", "A=", "$A", "${A:-", "export "),
-    *("ssh ", "docker run ", "-e ", "-v ", "-p ", "cd ", "set ", "$env:", "@(", "Start-Process ", "[a]\n", "m = ", "1"),
-]
-
-
-@given(st.lists(TEXT, max_size=5))
-def test_quoted_words_come_back_in_every_shell(words):
-    (command,) = Posix(shlex.join(["x", *words]), Statement(files_of("").given[0]))
-    assert command.words[1:] == words
-    words = [word for word in words if '\\"' not in word]
-    (command,) = PowerShell(
-        " ".join(["x", *("'{}'".format(word.replace("'", "''")) for word in words)]), Statement(files_of("").given[0])
-    )
-    assert command.words[1:] == words
-    words = [word for word in words if word.isprintable() and not set(word) & set('"\\\u201c')]
-    (command,) = Batch(
-        " ".join(["x", *(f'"{word.replace("%", "%%")}"' for word in words)]), Statement(files_of("").given[0])
-    )
-    assert command.words[1:] == words
-
-
-@given(st.lists(TEXT | st.sampled_from(["${A}", "$${A:-b}", "\\", "'", '"', "{worker1}", ""]), min_size=1, max_size=4))
-def test_any_value_survives_the_way_through_toml(parts):
-    value = "v" + "".join(parts)
-    text = shlex.join(["env", f"X={value}", "/b/llama-server", "-m", "/m", "-a", value])
-    (draft,) = pasted.read(files_of(text), "sh")
-    if not set(value) & set("\b\f"):  # the loader takes these for the remains of a backslash
-        server = resolve(parse_config(draft.toml("r"), Path("/r.toml")).rig("r"), Request()).server
-        assert (server.flags.argv, server.env) == (["-a", value], {"X": value})
-
-
-@pytest.mark.parametrize("kind", pasted.KINDS)
-@given(bits=st.lists(st.sampled_from(BITS), max_size=14), more=st.lists(st.sampled_from(BITS), max_size=14))
-def test_any_text_gives_toml_that_loads_or_a_refusal(kind, bits, more):
-    middle = "\n[a]\nrpc = " if kind == "preset" else "\nllama-server -m x "
-    try:
-        drafts = pasted.read(files_of("".join([*bits, middle, *more])), kind)
-    except pasted.Unreadable:
-        return
-    for draft in drafts:
-        assert parse_config(draft.toml("r"), Path("/r.toml")).rig("r").model
 
 
 def test_a_bare_name_in_a_batch_file_is_in_the_folder_that_it_changed_to(imported):

@@ -1,5 +1,7 @@
 """`pytest-rig init`. The GPUs are made up; the binaries are real."""
 
+import errno
+import os
 import subprocess
 import sys
 
@@ -106,3 +108,49 @@ def test_a_builds_path_among_the_options_does_not_rename_the_tests(tmp_path, lla
     argv = [sys.executable, "-m", "pytest", "rigtests/test_gate_b.py", "--co", "-q", "--rig-baseline", llama_bin]
     listed = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True).stdout
     assert listed.startswith("rigtests/test_gate_b.py::")
+
+
+def ignored_by_git(folder, path):
+    subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+    return subprocess.run(["git", "check-ignore", "-q", path], cwd=folder).returncode == 0
+
+
+@pytest.mark.parametrize("own", [None, b"*.log"])
+def test_git_ignores_the_runs_and_a_users_gitignore_is_not_touched(tmp_path, own):
+    if own:
+        (tmp_path / ".gitignore").write_bytes(own)
+    assert main(["init", str(tmp_path)]) == 0
+    assert ignored_by_git(tmp_path, "rig-runs/20250101-local/run.json")
+    assert not ignored_by_git(tmp_path, "rigs.toml")
+    if own:
+        assert (tmp_path / ".gitignore").read_bytes() == own
+
+
+@pytest.mark.parametrize("files_that_fit", [1, 5])
+def test_after_a_full_disk_a_second_run_gives_whole_files(folder, monkeypatch, capsys, files_that_fit):
+    def contents(root):
+        return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+    synced = []
+
+    def fsync_on_a_small_disk(descriptor):
+        synced.append(descriptor)
+        if len(synced) > files_that_fit:
+            os.ftruncate(descriptor, 10)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync_on_a_small_disk)
+        assert main(["init", str(folder)]) == 2
+    assert "cannot be written: No space left" in capsys.readouterr().err
+    assert len(contents(folder)) == files_that_fit
+
+    assert main(["init", str(folder)]) == 0
+    assert main(["init", str(folder.with_name("undisturbed"))]) == 0
+    assert contents(folder) == contents(folder.with_name("undisturbed"))
+
+
+def test_on_a_real_full_disk_no_file_is_left_half_written(folder, small_disk):
+    disk = small_disk("8k")
+    assert main(["init", str(disk), "--examples"]) == 2
+    assert [path.name for path in disk.iterdir()] == ["conftest.py"]

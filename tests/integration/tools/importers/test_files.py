@@ -1,6 +1,6 @@
 """`pytest-rig import` on the files that people keep: each gives the right rig, or a refusal that says why.
 
-The files in field/ and in this module are made up, and are only ever read.
+The files in tests/field/ and in this module are made up, and are only ever read.
 """
 
 import os
@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import REPOSITORY
 
 from pytest_rig.cli import importing, main
 from pytest_rig.config.load import parse_config
-from pytest_rig.tools import importers as pasted
+from pytest_rig.tools import importers
 
-FIELD = Path(__file__).with_name("field")
+FIELD = REPOSITORY / "tests" / "field"
 IMAGE = "registry.example/llama.cpp:server"
 WREN = "/srv/gguf/wren-9b.gguf"
 
@@ -325,6 +326,15 @@ RIGS = {
         },
         {"model": None, "router.preset": "p.ini", "router.models_dir": "/srv"} | workers("port", 50060),
     ),
+    "sh: its own folder, after a cd to another": (
+        {"a.sh": 'DIR=$(dirname "$0")\ncd /srv\n"$DIR/bin/llama-server" -m a.gguf'},
+        {"model": "/srv/a.gguf", "bin": "HERE/bin"},
+    ),
+    "sh: a crontab": ({"crontab": "@reboot cd /b && ./llama-server -m a.gguf"}, {"model": "/b/a.gguf", "bin": "/b"}),
+    "sh: pm2": (
+        {"a.sh": "pm2 start /b/llama-server --name chat -- -m /m.gguf -c 8"},
+        {"model": "/m.gguf", "args": "-c 8"},
+    ),
     "sh: source": (
         {"a.sh": f'set -a; . "$(dirname "$0")/.env"; set +a; B=2{SERVE} -c $N', ".env": "N=8\nA=1"},
         {"args": "-c 8", "env.A": "1", "env.B": None},
@@ -473,6 +483,7 @@ REFUSED = [
     ("a.yml", compose(command="|\n      -m /a\n      # -c 8"), "starts no comment"),
     ("a.yml", compose(command="-m /a --rpc w:50052") + "  w: {image: mine}", "names the container w"),
     ("a.yml", compose("\tports: []"), "a.yml:5: is not valid YAML"),
+    ("a.yml", "", "a.yml: is empty"),
     ("a.yml", BOMB, "aliases come to more than"),
     ("a.yml", "jobs:\n  a: llama-server -m /m", "no compose file"),
     ("a.yml", "models:\n  a:\n    cmd: ${run} -m /m", "a.yml:3: `cmd` uses ${run}"),
@@ -507,8 +518,8 @@ def test_a_damaged_file_gives_toml_that_loads_or_a_refusal(sample, edits):
         at = place * len(text) // 1000
         text = text[:at] + bit + text[at + length :]
     try:
-        drafts = pasted.read(pasted.Files([(Path("/nowhere", name), text)]))
-    except pasted.Unreadable:
+        drafts = importers.read(importers.Files([(Path("/nowhere", name), text)]))
+    except importers.Unreadable:
         return
     for draft in drafts:
         assert parse_config(draft.toml("r"), Path("/r.toml")).rig("r").variants
