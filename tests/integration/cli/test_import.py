@@ -75,13 +75,15 @@ SCRIPT = r"""
 
 def test_a_script_with_a_worker_gives_back_the_same_launch(imported):
     found = imported(SCRIPT)
+    endpoint = "127.0.0.1:<port of worker1>"
     assert found.argv == [
-        *("-m", "/m/Modèle A.gguf", "--rpc", "127.0.0.1:50060", "-t", "-1", "--fork-flag", "7"),
-        *("-ot", r"blk\.(1|2)\.=RPC0[127.0.0.1:50060]", "-ot", "exps=CPU", "--chat-template-kwargs", '{"a": false}'),
+        *("-m", "/m/Modèle A.gguf", "--rpc", endpoint, "-t", "-1", "--fork-flag", "7"),
+        *("-ot", rf"blk\.(1|2)\.=RPC0[{endpoint}]", "-ot", "exps=CPU", "--chat-template-kwargs", '{"a": false}'),
     ]
     server, worker = found.plan()["server"], found.plan()["worker1"]
-    assert (server["argv"][0], found.flags().value("--port")) == ("/opt/bin/llama-server", "8085")
-    assert worker["argv"][1:] == ["-H", "127.0.0.1", "-p", "50060", "-c"]
+    assert (server["argv"][0], found.flags().value("--port")) == ("/opt/bin/llama-server", "<port of server>")
+    assert (found.rig["server"]["port"], found.rig["workers"][0]["port"]) == (8085, 50060)
+    assert worker["argv"][1:] == ["-H", "127.0.0.1", "-p", "<port of worker1>", "-c"]
     assert (found.rig["server"]["gpu"], found.rig["workers"][0]["gpu"]) == ("0", "1")
     assert found.rig["env"] == {"GGML_CUDA_GRAPH_OPT": "1"}
     assert ("OWN" in server["env"], "OWN" in worker["env"]) == (True, False)
@@ -161,15 +163,25 @@ def test_workers_keep_the_order_of_rpc_and_their_hosts(imported):
             -ot 'a=RPC[far.example:50052],b=RPC[127.0.0.1:5005],c={worker1}'
     """)
     far, other, near = found.rig["workers"]
-    assert found.flags().value("--rpc") == "far.example:50052,other.example:50052,127.0.0.1:5005"
-    assert found.flags().value("-ot") == "a=RPC[far.example:50052],b=RPC[127.0.0.1:5005],c={worker1}"
+    far_endpoint, near_endpoint = "far.example:<port of worker2>", "127.0.0.1:<port of worker4>"
+    assert found.flags().value("--rpc") == f"{far_endpoint},other.example:50052,{near_endpoint}"
+    assert found.flags().value("-ot") == f"a=RPC[{far_endpoint}],b=RPC[{near_endpoint}],c={{worker1}}"
+    assert (far["port"], far["all_interfaces"], near["port"]) == (50052, True, 5005)
     assert (far["host"], far["gpu"], far["env"]) == ("me@far.example", ["2", "3"], {"A": "1"})
-    assert found.plan()[far["name"]]["argv"] == ["~/w/ggml-rpc-server", "-H", "0.0.0.0", "-p", "50052", "-t", "4"]
+    listening = ["-H", "far.example", "-p", "<port of worker2>"]
+    assert found.plan()[far["name"]]["argv"] == ["~/w/ggml-rpc-server", *listening, "-t", "4"]
     assert found.rig["ssh_args"] == ["-p", "2222"]
     assert other == {"name": "worker3", "endpoint": "other.example:50052"}
     assert (near["gpu"], "args" in near) == ("1", False)
     for note in ("line 3: no server's --rpc names this worker", "worker3, so it is attached", "how old builds"):
         assert note in found.said
+
+
+def test_the_public_address_is_recorded_but_not_listened_on(imported):
+    found = imported("/b/llama-server -m /m.gguf --host 0.0.0.0 --port 8080")
+    assert found.rig["server"] == {"address": "0.0.0.0", "port": 8080}
+    assert (found.flags().value("--host"), found.flags().value("--port")) == ("127.0.0.1", "<port of server>")
+    assert "say where production listens" in found.said
 
 
 def test_a_forks_flags_pass_through_untouched(imported):
@@ -222,7 +234,7 @@ def test_open_variables_stay_variables_and_plain_text_stays_text(imported, monke
     for name, value in {"MODELS": "/m", "NPROC_3": "5", "CTX": "32"}.items():
         monkeypatch.setenv(name, value)
     assert found.argv == ["-m", "/m/a.gguf", "-c", "32", "-a", "${HOME} $${X}", "-t", "5"]
-    assert found.flags().value("--port") == "81"
+    assert "--port ${PORT:-81}" in " ".join(found.rig["args"])
     assert found.plan()["server"]["env"]["LD_LIBRARY_PATH"] == "/cuda:"
     assert found.rig["variants"]["candidate"]["bin"] == "~/b"
 
