@@ -40,10 +40,6 @@ def set_basis(test: TestRecord, file: Path, seed: int, sources: Sources, session
         test.sources = sources.imported(file)
 
 
-def basis(rig: RigConfig, seed: int, files: Mapping[str, str | None], launches: Iterable[LaunchRecord]) -> str:
-    return fingerprint(_settings(rig, seed, files, launches))
-
-
 class PreviousRun:
     """The run that `--rig-resume` names."""
 
@@ -118,7 +114,7 @@ def _what_has_changed(
 
     changed_parts = []
     if fingerprint(parts) != test.basis:
-        changed_parts = _changed_parts(getattr(test, "basis_parts", {}), _hints(parts))
+        changed_parts = _changed_parts(test.basis_parts, _hints(parts))
     if changed := [*changed_parts, *sources.changed(test.sources), *changed_files]:
         return _have_changed(list(dict.fromkeys(changed)))
 

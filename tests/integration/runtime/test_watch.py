@@ -163,7 +163,7 @@ def test_a_fault_of_the_baseline_is_an_error(bench):
     assert (finding.cause, finding.verdict) == (Cause.SERVER_DIED, Verdict.ERROR)
 
 
-@pytest.mark.parametrize("table", ["server.port = {}", "workers = [{{ name = 'w1', port = {} }}]"])
+@pytest.mark.parametrize("table", ["server.test_port = {}", "workers = [{{ name = 'w1', test_port = {} }}]"])
 def test_a_taken_port(bench, table):
     with taken_port() as port:
         finding = ending(bench(table.format(port)).serve)
