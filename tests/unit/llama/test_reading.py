@@ -8,7 +8,7 @@ from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.explain import explain
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.programs import commit_in
-from pytest_rig.runtime.drift import _changes
+from pytest_rig.runtime.drift import changed_settings
 
 
 def placement(text):
@@ -123,8 +123,8 @@ DEVICES += "load_tensors: CUDA0 model buffer size = 1.00 MiB\n"
     ],
 )
 def test_drift(flags, log, words):
-    changes = list(_changes(Flags.parse(flags.split()), read(log), slots=2, slot_context=4096))
-    assert [words in change for change in changes] == ([True] if words else [])
+    changes = list(changed_settings(Flags.parse(flags.split()), read(log), slots=2, slot_context=4096))
+    assert [words in change.message for change in changes] == ([True] if words else [])
 
 
 def test_flags_are_known_from_help_and_removed_ones_are_not():

@@ -13,7 +13,7 @@ from pytest_rig.llama.explain import explain
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.log_files import read_log
 from pytest_rig.llama.signs import KINDS, TABLE
-from pytest_rig.runtime.drift import _devices, _unasked
+from pytest_rig.runtime.drift import device_findings, unasked_changes
 
 FIELD = REPOSITORY / "tests/field"
 RIGHT = {
@@ -174,10 +174,10 @@ def test_a_device_line_without_brackets(speaker):
 )
 def test_whether_a_run_counts_its_gpu_as_used(log, causes):
     server = SimpleNamespace(name="server", config=SimpleNamespace(gpu="0"), flags=Flags.parse([]))
-    assert [finding.cause for finding in _devices(server, read(log), has_gpu=True)] == causes
+    assert [finding.cause for finding in device_findings(server, read(log), has_gpu=True)] == causes
 
 
 def test_a_replaced_template_is_drift_unless_the_server_does_not_chat():
     reading = read_log(FIELD / "template-fell-back.log").own
-    assert ["chatml" in change for change in _unasked(Flags.parse([]), reading)] == [True]
-    assert list(_unasked(Flags.parse(["--embeddings"]), reading)) == []
+    assert ["chatml" in change.message for change in unasked_changes(Flags.parse([]), reading)] == [True]
+    assert list(unasked_changes(Flags.parse(["--embeddings"]), reading)) == []
