@@ -24,7 +24,8 @@ def repeats(record):
             tests = record.tests_of(name, gate)
             numbers = {number for test in tests for number in test.boots} - counted
             counted |= numbers
-            shared = [boot.key for number in numbers if not (boot := rig.launches[number - 1]).fresh]
+            boots = [rig.launches[number - 1] for number in numbers]
+            shared = [boot.key for boot in boots if not boot.fresh]
             distinct = {launch.key for test in tests for launch in test.launches}
             excess += len(shared) - len(set(shared))
             print(f"| {name} | {gate} | {len(distinct)} | {len(shared)} | {len(numbers) - len(shared)} |")

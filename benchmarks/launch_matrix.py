@@ -9,6 +9,7 @@ import argparse
 import collections
 import itertools
 import json
+import math
 import os
 import random
 import subprocess
@@ -51,8 +52,9 @@ def pairs_of(launch):
 
 
 def launches(count):
-    """Each is the best of many drawn, until every pair has met; the rest are drawn freely."""
-    rng, found = random.Random(0), []
+    """At least `count` launches in which every pair of settings meets. Each is the best of 100 drawn at random."""
+    rng = random.Random(0)
+    found = []
     every = itertools.combinations([(name, value) for name, values in SETTINGS.items() for value in values], 2)
     unmet = {pair for pair in every if len(dict(pair)) == 2 and can_boot(dict(pair))}
     while unmet or len(found) < count:
@@ -120,7 +122,7 @@ def main():
     args = parser.parse_args()
     chosen = [each for each in enumerate(launches(args.launches), 1) if not args.only or each[0] in args.only]
     counts = collections.Counter()
-    size = min(5, -(-len(chosen) // args.jobs))
+    size = min(5, math.ceil(len(chosen) / args.jobs))
     batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
     with ThreadPoolExecutor(args.jobs) as pool:
         results = itertools.chain.from_iterable(pool.map(lambda batch: run(batch, args), batches))
@@ -128,7 +130,8 @@ def main():
             title = f"{launch['model']}, {launch['workers']} workers, {arguments(launch)}"
             print(f"{number}: {sum(test['seconds'] for test in tests):.0f} s: {title}", flush=True)
             for test in tests:
-                counts[kind := outcome(launch, test)] += 1
+                kind = outcome(launch, test)
+                counts[kind] += 1
                 if kind not in ("pass", "skipped"):
                     print(f"    {kind}: {test['id'].rpartition('::')[2]}: {test['message'][:400]}", flush=True)
     print(f"{len(chosen)} launches; tests: {', '.join(f'{count} {kind}' for kind, count in counts.most_common())}")

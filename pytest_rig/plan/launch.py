@@ -18,14 +18,12 @@ from pytest_rig.config.layers import IMAGE_PREFIX, Layer, Overrides, Sizes, Swit
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.variables import expand, expand_path
 from pytest_rig.core.outcomes import Finding, InputError, RigFault
-from pytest_rig.llama import paths
 from pytest_rig.llama.flags import Flags
-from pytest_rig.plan import layering
+from pytest_rig.plan import layering, models
 from pytest_rig.plan.layering import KeyedLayer
 from pytest_rig.plan.router import OF_THE_ROUTER, RouterPlan, plan_router
 
 BUILTIN = "builtin"
-_BUILTIN_PREFIX = f"{BUILTIN}:"
 _CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _ONLY_FOR_A_ROUTER = ("--models-max", "--models-autoload")
 
@@ -304,7 +302,7 @@ def resolve(rig: RigConfig, request: Request) -> Launch:
         preset_model = str(served_flags.value("-m")).replace("${", "$${")
         model_layers = [("router.", Layer(model=preset_model)), *layers[1:]]
     model_key, model_text = layering.named_model(rig, model_layers)
-    model, builtin_model, stand_in = _locate_model(rig, model_key, model_text)
+    model, builtin_model, stand_in = models.locate_model(rig, model_key, model_text)
 
     for flag in ("--models-preset", "--models-dir"):
         if flag in server.settings:
@@ -390,37 +388,8 @@ def _finish_server(rig: RigConfig, server: ProcessPlan, layers: list[KeyedLayer]
     if names:
         flags = Flags.parse([layering.with_worker_names(word, names) for word in flags.argv])
 
-    specs = []
-    for flag in ("--mmproj", "-md"):
-        value = flags.value(flag) or ""
-        if value.startswith(_BUILTIN_PREFIX):
-            spec = value.removeprefix(_BUILTIN_PREFIX)
-            specs.append(spec)
-            flags = flags.then(Flags.parse([flag, _builtin_path(rig, "args", spec)]))
+    flags, specs = models.with_builtin_paths(rig, flags)
     return dataclasses.replace(server, flags=flags, env=env, builtin_models=tuple(specs))
-
-
-def _locate_model(rig: RigConfig, key: str, text: str) -> tuple[str, str | None, str | None]:
-    """The model's path, its spec if it is built in, and the reason if another built-in model stands in for it."""
-    name = expand(rig, key, text)
-    if not name:
-        return "", None, None
-    if not name.startswith(_BUILTIN_PREFIX):
-        return expand_path(rig, key, text, rig.server.host), None, None
-    spec = name.removeprefix(_BUILTIN_PREFIX)
-    path = _builtin_path(rig, key, spec)
-    if replacement := provision.stand_in(spec):
-        other_spec, reason = replacement
-        return _builtin_path(rig, key, other_spec), other_spec, reason
-    return path, spec, None
-
-
-def _builtin_path(rig: RigConfig, key: str, spec: str) -> str:
-    """Where a built-in model is, or will be once it is made."""
-    try:
-        return str(provision.builtin_model(spec, make=False))
-    except InputError as error:
-        raise InputError(f"{rig.where(key)}: {error}") from None
 
 
 def _removes_from_preset(preset_flags: Flags, server: ProcessPlan, workers: Sequence[ProcessPlan]) -> bool:
@@ -442,13 +411,5 @@ def _router_of_launch(rig: RigConfig, request: Request, layers: list[KeyedLayer]
 
 def _with_files_of_all_models(rig: RigConfig, server: ProcessPlan, router: RouterPlan) -> ProcessPlan:
     """The server, with the files of every model that its router may load. A container must have them mounted."""
-    specs = []
-    files = []
-    for flags in router.models.values():
-        for _, path in paths.named(flags, paths.READ):
-            if path.startswith(_BUILTIN_PREFIX):
-                specs.append(path.removeprefix(_BUILTIN_PREFIX))
-                files.append(_builtin_path(rig, "router", specs[-1]))
-            else:
-                files += paths.shards(path)
+    files, specs = models.files_of_router_models(rig, router.models.values())
     return dataclasses.replace(server, builtin_models=(*server.builtin_models, *specs), more_files=tuple(files))

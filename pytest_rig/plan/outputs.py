@@ -57,6 +57,16 @@ def redirected_variables(env: Mapping[str, str], scratch: str) -> dict[str, str]
     return redirected
 
 
+def paths_written_by(settings: str) -> list[str]:
+    """The paths that the text of a preset or of llama.cpp's config.ini has the program write."""
+    written = []
+    for _, key, value in _PRESET_SETTING.findall(settings):
+        flag_name, _ = setting_as_flag(key, value)
+        if flag_name in WRITING_FLAGS and value.strip():
+            written.append(value.strip())
+    return written
+
+
 def redirected_preset(text: str, scratch: str) -> str:
     """A router's preset, with every path that a child would write replaced by one in `scratch`."""
 

@@ -1,4 +1,4 @@
-"""Finds the flags of a launch that its build would refuse, without loading a model."""
+"""Checks the settings that a process would get, without loading a model: its flags, and llama.cpp's config.ini."""
 
 from __future__ import annotations
 
@@ -6,13 +6,36 @@ import dataclasses
 
 from pytest_rig.config.rig import CANDIDATE
 from pytest_rig.core.outcomes import Cause, Finding, unfit
+from pytest_rig.core.text import LIMIT
 from pytest_rig.hosts import Hosts
 from pytest_rig.llama.flags import Flag, Flags
 from pytest_rig.plan.launch import Launch, ProcessPlan, Request, resolve
 from pytest_rig.plan.listening import LISTENING_FLAGS
-from pytest_rig.plan.outputs import redirected_flags
+from pytest_rig.plan.outputs import paths_written_by, redirected_flags
+from pytest_rig.runtime.inputs import path_of
 
 _LINES_BEFORE_THE_USAGE = 20
+_SYSTEM_CONFIG = "/etc/llama.cpp/config.ini"
+
+
+def refuse_config_that_writes(hosts: Hosts, process: ProcessPlan) -> None:
+    """Raise if a config.ini that the process would read names a file to write. Call it before the build is run at all.
+
+    llama.cpp applies that file before any flag, so even `--help` would empty a log that it names.
+    """
+    if process.image:  # a container does not see the host's files
+        return
+    link = hosts.links[process.host]
+    files = [_SYSTEM_CONFIG]
+    # The user's own file is hidden from our processes, unless the launch sets the variable that leads to it.
+    if config_home := process.env.get(link.facts["conventions"]["config_home"]):
+        files.append(path_of(hosts, process.host, f"{config_home}/llama.cpp/config.ini"))
+    for file, facts in zip(files, link.agent.inspect(paths=files), strict=True):
+        if not facts or facts["magic"] is None:  # it is not there, or cannot be read
+            continue
+        if written := paths_written_by(link.agent.read_text(path=file, limit=LIMIT)):
+            problem = f"{file} on {link.name} would have the build under test write to {written[0]}"
+            raise unfit(Cause.RIG_UNFIT, problem, process.name, fix="move that setting to production's command line")
 
 
 def refused_flags(hosts: Hosts, launch: Launch, process: ProcessPlan) -> list[Finding]:

@@ -17,6 +17,8 @@ from pytest_rig.runtime import builds
 from pytest_rig.runtime.preflight import Check, attempt
 
 _TRIES = 20
+_USUAL_WORKER_PORT = 50052
+"""Production may use it without naming it, and it lies in the range from which systems hand out free ports."""
 _CONNECT_SECONDS = 5
 FIREWALL_FIX = (
     "give the worker an `address` that the server can reach; behind a firewall, "
@@ -55,6 +57,9 @@ def _choose_listener(hosts: Hosts, launch: Launch, process: ProcessPlan, taken: 
     if fixed in reserved:
         problem = f"{table}.test_port: {fixed} is production's port, so its clients would reach the build under test"
         raise unfit(Cause.PORT_IN_USE, problem, process.name, fix="choose another, or leave `test_port` out")
+
+    if not fixed:
+        reserved.add(_USUAL_WORKER_PORT)
 
     found_at = hosts.programs.binding(process).address
     try:

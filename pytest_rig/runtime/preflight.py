@@ -18,7 +18,7 @@ from pytest_rig.llama import paths
 from pytest_rig.llama.client import Client
 from pytest_rig.plan.launch import Launch, ProcessPlan, Request, resolve
 from pytest_rig.runtime import builds, inputs
-from pytest_rig.runtime.arguments import refused_flags
+from pytest_rig.runtime.arguments import refuse_config_that_writes, refused_flags
 
 LEAST_DISK = 256 * MIB
 
@@ -147,6 +147,7 @@ def _check_program(hosts: Hosts, launch: Launch, process: ProcessPlan) -> list[C
     """One Check if the program runs and takes its flags; otherwise one for each problem."""
     subject = f"{launch.variant} {process.name}"
     try:
+        refuse_config_that_writes(hosts, process)
         problems = refused_flags(hosts, launch, process)
         if not problems:
             return [Check(subject, hosts.programs.locate(process))]

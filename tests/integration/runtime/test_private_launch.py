@@ -55,6 +55,15 @@ def test_a_routers_children_write_in_our_folder_too(bench, sandbox):
     assert contents(theirs) == {theirs / "child.log": b"production's lines\n"}
 
 
+def test_a_config_file_that_names_a_log_is_refused_before_the_build_can_empty_it(bench, sandbox):
+    (sandbox / "llama.cpp").mkdir()
+    (sandbox / "llama.cpp/config.ini").write_text(f"[*]\nlog-file = {sandbox}/server.log\n")
+    (sandbox / "server.log").write_text("production's lines\n")
+    finding = ending(bench(f'env.XDG_CONFIG_HOME = "{sandbox}"').serve)
+    assert (finding.cause, "config.ini" in finding.message) == (Cause.RIG_UNFIT, True)
+    assert (sandbox / "server.log").read_text() == "production's lines\n"
+
+
 def test_a_test_port_may_not_be_productions(bench, production):
     b = bench(f"server.test_port = {production.port}\n{production.table()}")
     finding = ending(b.serve)
@@ -69,8 +78,8 @@ def far_worker(net, keys):
 
 def test_a_worker_on_another_host_takes_one_address_and_never_productions_port(net, bench):
     far = net.add("far")
-    far.run("echo 50052 50053 > /proc/sys/net/ipv4/ip_local_port_range")
-    server = bench(far_worker(net, f'address = "{far.address}", port = 50052, all_interfaces = true')).serve()
+    far.run("echo 50052 50054 > /proc/sys/net/ipv4/ip_local_port_range")
+    server = bench(far_worker(net, f'address = "{far.address}", port = 50054, all_interfaces = true')).serve()
     assert far.listening == [far.address]
     assert server.workers[0].endpoint == f"{far.address}:50053"
 
@@ -81,6 +90,13 @@ def test_a_worker_listens_everywhere_only_if_its_host_does_not_have_its_address(
     b.session.inspect()
     listener = choose_listeners(b.session.hosts, b.rig.plan())["w-far"]
     assert (listener.address, listener.endpoint) == ("0.0.0.0", f"10.77.0.200:{listener.port}")
+
+
+def test_a_workers_name_is_resolved_since_it_binds_only_numbers(net, bench):
+    net.add("far")
+    b = bench(far_worker(net, 'address = "localhost", all_interfaces = true'))
+    b.session.inspect()
+    assert choose_listeners(b.session.hosts, b.rig.plan())["w-far"].address == "127.0.0.1"
 
 
 def test_a_port_that_the_server_cannot_reach_is_found_before_any_boot_and_test_port_is_the_fix(net, bench, monkeypatch):
