@@ -201,6 +201,7 @@ class Server(_ProcessView):
 
     def apply_template(self, messages: Messages, options: Mapping[str, Any] | None = None, **more: Any) -> str:
         """The prompt that the chat template renders. `options` are its variables; `more` goes into the request."""
+        self.require_text()
         body = {"messages": messages, **more}
         if options:
             body["chat_template_kwargs"] = options
