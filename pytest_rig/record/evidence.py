@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,7 +46,26 @@ def _metric(metric: Metric) -> MetricRecord:
 
 def masked(data: Mapping[str, Any], secrets: Secrets) -> dict[str, Any]:
     """A copy of a record's data with the secrets masked in all its text."""
-    return dict(secrets.hide_in(data, _UNMASKED_FIELDS))
+    return dict(secrets.hide_in(_with_safe_keys(data, secrets), _UNMASKED_FIELDS))
+
+
+def _with_safe_keys(data: Any, secrets: Secrets) -> Any:
+    """A copy of the data in which each finding that quotes a secret has a digest in place of its key.
+
+    A key may be made from the words of a log line, in lower case and cut up, where masking would not find the secret.
+    """
+    if isinstance(data, list):
+        return [_with_safe_keys(item, secrets) for item in data]
+    if not isinstance(data, Mapping):
+        return data
+    copied = {name: _with_safe_keys(value, secrets) for name, value in data.items()}
+    is_finding = {"key", "message", "lines"} <= data.keys()
+    if is_finding and data["key"] != data.get("cause"):
+        quoted = "\n".join([data["message"], *data["lines"]])
+        if secrets.hide(quoted) != quoted:
+            digest = hashlib.sha256(data["key"].encode(errors="replace")).hexdigest()
+            copied["key"] = f"masked[{digest[:8]}]"
+    return copied
 
 
 class Evidence:

@@ -88,6 +88,6 @@ def test_a_bad_line_stops_the_run_and_is_not_quoted(project):
 def test_smoke_passes_for_a_model_that_only_ranks(project):
     project.shipped_tests()
     model = encoder_model(project.folder / "bert.gguf")
-    project.rig(f'{ALONE}model = "{model}"\nargs = "--rerank -c 1024"\nbuild.same_binaries = true')
+    project.rig(f'{ALONE}model = "{model}"\nargs = "--rerank -c 1024"\nbuild.same_binaries = true\nsizes.depth = 64')
     run = project.run("-m", "smoke")
     assert (run.code, set(run.verdicts.values())) == (0, {"pass", "skipped"})
