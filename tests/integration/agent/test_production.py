@@ -23,7 +23,7 @@ def test_one_that_was_down_stays_down(bench, production):
 
 
 @pytest.mark.parametrize(
-    "flaw", ['model = "none.gguf"', 'args = "--no-such-flag"', "server.gpu = 7", "server.port = {}"]
+    "flaw", ['model = "none.gguf"', 'args = "--no-such-flag"', "server.gpu = 7", "server.test_port = {}"]
 )
 def test_nothing_is_stopped_for_a_run_that_could_be_refused(bench, production, flaw):
     with taken_port() as port:

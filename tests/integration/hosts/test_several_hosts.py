@@ -77,7 +77,7 @@ def test_each_process_listens_only_where_it_is_needed(net, four, bench):
     changes = changes.replace('host = "two"', 'host = "two", address = "10.77.0.103"')
     four[2].run("ip address add 10.77.0.103/24 dev eth0")
     server = bench(changes).serve()
-    assert [host.listening for host in four] == [["127.0.0.1"], ["10.77.0.2"], ["10.77.0.103"], ["0.0.0.0"]]
+    assert [host.listening for host in four] == [["127.0.0.1"], ["10.77.0.2"], ["10.77.0.103"], ["10.77.0.4"]]
     assert server.url.startswith("http://127.0.0.1:")
 
 
