@@ -45,7 +45,9 @@ def test_an_imported_launch_boots(project, llama_bin):
         assert project.start_cli("import", "start.sh", stdout=file, stderr=subprocess.DEVNULL).wait() == 0
     project.tests(f"""
         def test_placed(llama_server):
-            assert llama_server.placement["127.0.0.1:{port}"].model_mib > 0
+            (worker,) = llama_server.workers
+            assert worker.endpoint != "127.0.0.1:{port}"
+            assert llama_server.placement[worker.endpoint].model_mib > 0
     """)
     assert project.run("rigtests", rig="start").verdicts == {"test_placed": "pass"}
 

@@ -150,7 +150,7 @@ def test_after_a_full_disk_a_second_run_gives_whole_files(folder, monkeypatch, c
     assert contents(folder) == contents(folder.with_name("undisturbed"))
 
 
-def test_on_a_real_full_disk_no_file_is_left_half_written(folder, small_disk):
+def test_on_a_real_full_disk_no_file_is_left_half_written(small_disk):
     disk = small_disk("8k")
     assert main(["init", str(disk), "--examples"]) == 2
     assert [path.name for path in disk.iterdir()] == ["conftest.py"]
