@@ -54,7 +54,7 @@ def _deciding_table(launch: Launch, key: str, flags: Flags) -> tuple[TablePath, 
     return (), getattr(rig, key)
 
 
-def _toml_value(hosts: Hosts, words: Sequence[str]) -> str | list[str]:
+def _toml_value(hosts: Hosts, words: list[str]) -> str | list[str]:
     """The words with their secrets masked: as one string, or as a list if one has a space or a quote."""
     shown = []
     for word, masked in zip(words, hosts.secrets.masked_argv(words), strict=True):

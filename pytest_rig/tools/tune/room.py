@@ -66,7 +66,7 @@ class MemoryMeter:
             seconds = self._launch.rig.timeouts.drain
             return link.agent.drain(floors=devices.floors_on(link.host, floors), seconds=seconds)
 
-        free = {}
+        free: dict[str, float] = {}
         for of_one_host in side_by_side(drain, self._hosts.reachable):
             free |= {name: size / MIB for name, size in of_one_host.items()}
         return free

@@ -213,15 +213,15 @@ def test_a_kept_trial_stands_only_while_its_files_are_unchanged(bench, sandbox, 
 
 
 def test_a_model_that_changes_during_the_search_leaves_no_answer(project, sandbox, own_files, tuned, monkeypatch):
-    def fill_and_truncate(server):
+    def fill_and_change(server):
         rates = fill(server)
         append_to(sandbox / "model.gguf")
         return rates
 
-    monkeypatch.setattr("pytest_rig.tools.tune.trials.fill", fill_and_truncate)
+    monkeypatch.setattr("pytest_rig.tools.tune.trials.fill", fill_and_change)
     project.rig(own_files)
     code, said = tuned("--for=context", "--up-to=256")
-    assert (code, "has changed during the search" in said, "survives" in said) == (1, True, False)
+    assert (code, "model.gguf has changed" in said, "survives" in said) == (1, True, False)
 
 
 @pytest.mark.parametrize(
