@@ -20,7 +20,11 @@ KEYS = {
     "bearer": "sk-production-62fe1b",
     "command": "sk-command-line-3a0c",
 }
-TELLTALE = 'echo "argv: $*"; env; exec "$REAL" "$@"'
+TELLTALE = """
+echo "argv: $*"; env
+case " $* " in *" refused "*) all="$*"; echo "error: invalid argument: ${all##*--api-key }"; exit 1;; esac
+exec "$REAL" "$@"
+"""
 
 
 def leaks(*outputs, folder=None):
@@ -65,7 +69,7 @@ def test_keys_in_arguments_and_environment_stay_out(project, llama_bin):
         env.MIRROR = "http://me:{KEYS["password"]}@127.0.0.1:9/models?token={KEYS["query"]}&x=1"
         variants.candidate.bin = "{binaries}"
         cells.later.args = "--api-key {KEYS["cell"]}"
-        cells.refused.args = "--api-key={KEYS["cell"]}"
+        cells.refused.args = "--alias refused --api-key {KEYS["cell"]}"
     """)
     project.tests("""
         import allure
