@@ -61,7 +61,7 @@ def test_resume_keeps_passes_only_where_nothing_has_changed(project):
         "test_model": "edited.gguf has changed",
         "test_args": "the launch of candidate, cell args",
         "test_bars": "the rig's `cells.bars` has changed",
-        "test_binary": "libggml-rpc.so.0 has changed",
+        "test_binary": "libggml-rpc.so.0 have changed",
         "test_no_boot": "booted no server of ours",
     }
     for name, reason in reasons.items():

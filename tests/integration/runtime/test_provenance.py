@@ -81,8 +81,9 @@ def test_a_wrapper_that_hides_its_files_is_known_only_by_its_commit(bench, sandb
     b = bench(f"{ALONE}variants.candidate.bin = '{folder}'")
     target = b.session.provenance.targets_of(b.serve().launch)["server"]
     assert not target.is_certain
-    library = (sandbox / "new/libllama-common.so").resolve()
-    library.write_bytes(library.read_bytes().replace(target.commit.encode(), b"f" * len(target.commit)))
+    for path in (sandbox / "new").iterdir():
+        if not path.is_symlink():
+            path.write_bytes(path.read_bytes().replace(target.commit.encode(), b"f" * len(target.commit)))
     move_link(sandbox)
     assert causes_at_the_end(b) == [(Cause.WRONG_BUILD, Verdict.ERROR)]
 
