@@ -154,6 +154,13 @@ class Router:
         """Waits until the model is in one of the states. The first one names the wait in messages."""
         watch.wait_for(self.server.deployment, SERVER, f"{name} to be {states[0]}", lambda: self.state(name) in states)
 
+    def cache_types(self, name: str) -> set[str]:
+        """The types of a loaded model's K and V caches, such as "f16". Empty if its child's log does not show them."""
+        watch.sync(self.server.deployment)
+        child = routing.child_of(self.server.deployment, name)
+        settings = child.reading.settings if child else {}
+        return {settings[key] for key in ("type_k", "type_v") if key in settings}
+
     def file_of(self, name: str) -> str:
         """The path of the file that answers requests for this model, as its child reports it."""
         return str(self.server.call(f"/props?model={quote(name, safe='')}").get("model_path", ""))

@@ -36,8 +36,12 @@ _LISTED_TOKENS = 40
 
 _MOST_AT_ONE_POSITION = 2.0
 """Nats. Rounding can send a token to another expert, and one such jump must not decide the mean."""
-_LEAST_LIMIT = 0.1
-"""Nats. That is about three times the mean difference between two real builds on SmolLM2."""
+# On a CPU the baseline's two ways can agree exactly while another build's kernels do not, so the limit has a minimum.
+_LEAST_LIMIT = 0.2
+"""Nats. Two real builds were 0.06 apart on SmolLM2."""
+_LEAST_LIMIT_WITH_A_COARSE_CACHE = 0.5
+"""Nats. With a q4_0 cache, which amplifies rounding, the same builds were 0.17 apart."""
+_FINE_CACHE_TYPES = {"f32", "f16", "bf16", "q8_0"}
 _TIMES_THE_ROUNDING = 3
 _MOST_LIMIT = 1.0
 """Nats. If rounding alone calls for a wider limit, even unrelated weights might pass it."""
@@ -58,6 +62,8 @@ class Sample:
     """For each position, computed in one batch from an empty cache."""
     stepped: list[Logprobs] = field(default_factory=list)
     """For the same positions, computed one token at a time."""
+    has_coarse_cache: bool = False
+    """Its KV cache is quantised to fewer than eight bits."""
     vectors: list[list[float]] = field(default_factory=list)
     """For each sentence, its embedding, or its rank score alone."""
     wrong_file: Finding | None = None
@@ -120,6 +126,7 @@ def _sample(router: Router, name: str, sentences: Sequence[str]) -> Sample:
             (item,) = server.call("/embeddings", {"model": name, "content": sentence})
             sample.vectors.append(_numbers(item["embedding"][-1]))  # without pooling, each token has a vector
     else:
+        sample.has_coarse_cache = not router.cache_types(name) <= _FINE_CACHE_TYPES
         tokenized = server.call("/tokenize", {"model": name, "content": " ".join(sentences), "add_special": True})
         sample.tokens = tokenized["tokens"][: _CONTEXT_TOKENS + _POSITIONS]
         prefixes = [sample.tokens[:length] for length in range(_CONTEXT_TOKENS, len(sample.tokens))]
@@ -204,15 +211,13 @@ def _compare_logprobs(result: Result, name: str, old: Sample, new: Sample, toler
     result.measure("model_rounding", rounding, of=name)
     result.measure("model_distance", max(prefilled, stepped), of=name)
 
-    limit = max(_LEAST_LIMIT, _TIMES_THE_ROUNDING * rounding)
+    least_limit = _LEAST_LIMIT_WITH_A_COARSE_CACHE if old.has_coarse_cache else _LEAST_LIMIT
+    limit = max(least_limit, _TIMES_THE_ROUNDING * rounding)
     if limit > _MOST_LIMIT:
         _not_shown(result, name, f"on the baseline, rounding alone moves its logprobs by {rounding:.2f} nats")
     metric = f"model_distance[{name}]"
     result.bars[metric] = at_most(round(max(limit, tolerance), 3))
-    message = (
-        f"model {name} predicts a text differently than on the baseline, "
-        f"where rounding accounts for {rounding:.3f} nats; are its weights and flags the same?"
-    )
+    message = f"model {name} predicts a text differently than on the baseline; are its weights and flags the same?"
     result.on_miss[metric] = Finding(Cause.PARITY_BROKEN, message, SERVER)
 
 

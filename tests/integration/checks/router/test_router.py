@@ -104,6 +104,7 @@ model = builtin:tiny
 
 [experts]
 model = builtin:tiny-moe
+ctk = q4_0
 
 [encoder]
 model = {folder}/encoder.gguf
@@ -121,7 +122,7 @@ model = {folder}/largest.gguf
 def test_every_model_is_compared_one_at_a_time_and_rounding_is_no_fault(routed, sandbox, llama_bin, monkeypatch):
     encoder_model(sandbox / "encoder.gguf")
     (sandbox / "largest.gguf").symlink_to(provision.builtin_model("tiny-hybrid"))
-    wrapper_bin(sandbox / "bin", llama_bin, 'exec "$REAL" "$@" -fa off -ctk q8_0')
+    wrapper_bin(sandbox / "bin", llama_bin, 'exec "$REAL" "$@" -fa off')
     models, at_once = Client.models, []
 
     def counting(client):
@@ -135,6 +136,7 @@ def test_every_model_is_compared_one_at_a_time_and_rounding_is_no_fault(routed, 
     (comparison,) = result.parts
     assert all(comparison[f"model_distance[{name}]"] > 0 for name in ("small one", "experts", "largest"))
     assert {"embedding_distance[encoder]", "embedding_distance[ranker]"} <= comparison.metrics.keys()
+    assert [comparison.bars[f"model_distance[{name}]"].highest for name in ("small one", "experts")] == [0.2, 0.5]
     assert max(at_once) == 1
 
 

@@ -1,6 +1,7 @@
 """The comparison of a router's models between two builds, fed with plain data."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -36,7 +37,7 @@ NO_LOGPROBS = Sample([5, 6], [{}] * 32, [{}] * 32)
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        pytest.param(sample(), sample(0.04), [], id="the rounding of another build"),
+        pytest.param(sample(), sample(0.06), [], id="the rounding of another build"),
         pytest.param(sample(), sample(0.3), DIFFERS, id="slightly different weights"),
         pytest.param(sample(rounding=0.2), sample(0.3, rounding=0.2), [], id="a model that amplifies rounding"),
         pytest.param(sample(), sample(rounding=0.3), DIFFERS, id="a fault only in decode"),
@@ -64,6 +65,11 @@ def test_one_token_that_goes_to_another_expert_is_no_fault():
     new = sample()
     new.prefilled[3] = position(first=7)
     assert findings(sample(), new) == []
+
+
+def test_only_the_baselines_coarse_cache_widens_the_bar():
+    assert findings(replace(sample(), has_coarse_cache=True), replace(sample(0.3), has_coarse_cache=True)) == []
+    assert findings(sample(), replace(sample(0.3), has_coarse_cache=True)) == DIFFERS
 
 
 def test_a_launch_that_was_changed_on_purpose_gets_its_tolerance():
