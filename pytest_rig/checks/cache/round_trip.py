@@ -70,12 +70,14 @@ def _save_and_restore(server: Server, tokens: int) -> _RoundTrip:
     prompt = prose.prompt(server, server.test.random("round trip"), tokens + _NEW_TOKENS)
     server.complete(prompt[:tokens], 1, id_slot=0, cache_prompt=False)
     saved = server.save_state(0)
+    has_window = int(server.log.reading.settings.get("n_swa", 0)) > 0
+    # Taken at once, so that damage to the file before the restore shows too.
+    digest_when_saved = saved.digest() if has_window else None
     direct = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
 
     server.erase(0)
     restored = server.slot_action(0, "restore", saved.name)["n_restored"]
-    has_window = int(server.log.reading.settings.get("n_swa", 0)) > 0
-    saves_the_same = has_window and saved.digest() == _digest_of_slot(server)
+    saves_the_same = has_window and digest_when_saved == _digest_of_slot(server)
     saved.remove()
     resumed = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
     is_complete = saved.holds(tokens) and restored == saved.tokens

@@ -227,6 +227,7 @@ def refuse_overflow(server: Server, conversations: int, length: int) -> None:
 
     Call it before any request, because a server may truncate or shift its context instead of refusing.
     """
+    server.require_text()  # for a model that only embeds, the workload does not apply, however long it is
     at_once = min(conversations, server.slots)
     if length >= server.slot_context or length * at_once >= server.context:
         room = min(server.slot_context, server.context // at_once)
