@@ -11,7 +11,7 @@ from pytest_rig.config.units import show_size
 from pytest_rig.core.outcomes import Cause, Finding, InputError, RigFault
 from pytest_rig.hosts import Hosts
 from pytest_rig.plan.launch import Launch, Request, resolve, variants_of
-from pytest_rig.plan.requirements import lack
+from pytest_rig.plan.requirements import why_rig_cannot_run
 from pytest_rig.runtime import boot, watch
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.lease import Lease, lock_keys
@@ -117,7 +117,7 @@ def _resolve_launches(rig: RigConfig, variant: str | None, cell: str | None) -> 
     cells = [cell] if cell else [None, *rig.cells]
     requests = [Request(name, cell_name) for cell_name in cells for name in variants]
     if rig.server.attached and not (variant or cell):
-        requests = [request for request in requests if not lack(rig, request)]  # a run skips the others
+        requests = [request for request in requests if not why_rig_cannot_run(rig, request)]  # a run skips the others
 
     launches: dict[tuple[str, str | None], Launch] = {}
     rows: dict[str, Row] = {}

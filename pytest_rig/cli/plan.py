@@ -55,7 +55,7 @@ def _placeholder_binding(process: ProcessPlan) -> commands.Binding:
 
     address = commands.LOOPBACK
     if process.is_away_from_server:
-        address = commands.wanted_address(process) or f"<address of {process.name}>"
+        address = commands.remote_address(process) or f"<address of {process.name}>"
 
     gpu_env = {}
     if process.config.gpu or not process.config.memory:
@@ -65,7 +65,7 @@ def _placeholder_binding(process: ProcessPlan) -> commands.Binding:
     return commands.Binding(
         program=f"<{name} in {process.image}>" if process.image else posixpath.join(process.bin, name),
         address=address,
-        port=str(commands.wanted_port(process) or f"<port of {process.name}>"),
+        port=str(commands.fixed_port(process) or f"<port of {process.name}>"),
         scratch="<scratch>",
         gpu_env=gpu_env,
         home=str(Path.home()) if is_local else "~",

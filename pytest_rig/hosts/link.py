@@ -24,7 +24,7 @@ from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import Cause, Finding, RigFault
 from pytest_rig.hosts.bundle import BOOTSTRAP, bundle, python_argv
 from pytest_rig.hosts.ssh import Ssh, kill_group, start_detached
-from pytest_rig.plan.commands import at_home
+from pytest_rig.plan.commands import expand_home
 
 if TYPE_CHECKING:
     from pytest_rig.agent.service import Service
@@ -128,7 +128,7 @@ class Link:
 
     def path(self, path: str) -> str:
         """Return a path with a leading ~ replaced by the home on this link's host."""
-        return at_home(path, self.facts["home"])
+        return expand_home(path, self.facts["home"])
 
     def upload(self, name: str, data: bytes) -> str:
         """Write a file into the host's scratch folder, which goes when the run ends. Returns its path there."""

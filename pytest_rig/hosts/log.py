@@ -108,9 +108,9 @@ class Log:
     @property
     def reading(self) -> Reading:
         """What the log has shown so far. Of a router, what its child for the model under test has."""
-        return self._withheld or self._full_reading()
+        return self._withheld or self.full_reading()
 
-    def _full_reading(self) -> Reading:
+    def full_reading(self) -> Reading:
         """Like `reading`, but with the lines of a withheld log. Nothing of those may be quoted."""
         child = self.router.child_to_judge(self.served)
         return child.reading if child else self.router.own
@@ -125,7 +125,7 @@ class Log:
         self.catch_up()
         with self._lock:
             if self._withheld is None:
-                self._withheld = _WithheldReading(self._full_reading)
+                self._withheld = _WithheldReading(self.full_reading)
                 self._write([WITHHELD], time.monotonic())
 
     def add(self, text: str, when: float) -> None:

@@ -20,7 +20,7 @@ from pytest_rig.hosts.processes import Process, Processes
 from pytest_rig.hosts.vulkan import Vulkan
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.programs import SERVER, WORKER
-from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Binding, Command, environment, wanted_address
+from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Binding, Command, environment, remote_address
 from pytest_rig.plan.launch import ProcessPlan
 
 
@@ -98,7 +98,7 @@ class Programs:
         gpu_env = self._cuda_and_rocm_variables(plan)
         binding = Binding(
             program=program,
-            address=wanted_address(plan) or self._default_address(plan),
+            address=remote_address(plan) or self._default_address(plan),
             port=str(port),
             scratch=facts["scratch"],
             gpu_env=gpu_env,

@@ -22,7 +22,7 @@ class Judgement:
     """What came of judging one result."""
 
     result: Result
-    rulings: list[BarCheck]
+    bar_checks: list[BarCheck]
     findings: list[Finding]
 
 

@@ -20,7 +20,7 @@ from pytest_rig.llama.reply import Reply
 from pytest_rig.llama.transport import CONNECTION_ERRORS, Pieces, send
 
 GREEDY = {"temperature": 0, "top_k": 1, "seed": 0}
-TOP = 10
+TOP_TOKENS = 10
 """How many of the likeliest tokens are kept at each step, where answers are compared."""
 
 _PATHS_WITHOUT_A_MODEL = ("/health", "/models", "/v1/models")

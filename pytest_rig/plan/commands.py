@@ -62,12 +62,12 @@ class Command:
         return " ".join([*assignments, shlex.join(self.argv)])
 
 
-def at_home(word: str, home: str) -> str:
+def expand_home(word: str, home: str) -> str:
     """Replace a leading `~` with the home folder. No shell stands between us and the process to do it."""
     return home + word[1:] if word.startswith(("~/", "~\\")) else word
 
 
-def wanted_address(process: ProcessPlan) -> str | None:
+def remote_address(process: ProcessPlan) -> str | None:
     """The address at which the server finds a worker on another host, if the rig gives one.
 
     None for every other process, since loopback is enough for those.
@@ -80,7 +80,7 @@ def wanted_address(process: ProcessPlan) -> str | None:
     return process.config.address
 
 
-def wanted_port(process: ProcessPlan) -> int | None:
+def fixed_port(process: ProcessPlan) -> int | None:
     """The fixed port of our own process, if it has one. Otherwise each boot takes a free one."""
     return process.config.test_port
 
@@ -91,7 +91,7 @@ def environment(process: ProcessPlan, binding: Binding) -> dict[str, str]:
     env = {name: value for name, value in ours.items() if name not in process.unset}
     for name, value in redirected_variables(process.env, binding.scratch).items():
         if name not in LISTENING_VARIABLES:
-            env[name] = at_home(value, binding.home)
+            env[name] = expand_home(value, binding.home)
     if "AIP_MODE" in env or "AIP_HTTP_PORT" in env:  # under Vertex AI's conventions, this variable beats --port
         env["AIP_HTTP_PORT"] = binding.port
     if process.flags.worker and "--cache" in process.flags:
@@ -188,5 +188,5 @@ def _router_flags(launch: Launch, endpoints: Mapping[str, str], preset: str) -> 
 
 
 def _command(process: ProcessPlan, binding: Binding, words: Sequence[str]) -> Command:
-    argv = [at_home(word, binding.home) for word in (binding.program, *words)]
+    argv = [expand_home(word, binding.home) for word in (binding.program, *words)]
     return Command(process.name, process.host, argv, environment(process, binding))

@@ -181,12 +181,12 @@ class Launch:
         return self.rig.variants.get(self.variant, Variant()).tolerances
 
     @property
-    def speaks(self) -> bool:
+    def writes_language(self) -> bool:
         """Whether the model writes real language. False for random weights, whose text means nothing."""
         return not (self.builtin_model and provision.is_random(self.builtin_model))
 
     @property
-    def recalls(self) -> bool:
+    def can_recall(self) -> bool:
         """Whether the model can be expected to repeat what it was told earlier."""
         return not self.builtin_model or provision.can_recall(self.builtin_model)
 

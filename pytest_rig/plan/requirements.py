@@ -15,7 +15,7 @@ class Undefined(InputError):
     """A cell or a variant that no rig has. A test that was only skipped for it would never run anywhere."""
 
 
-def lack(rig: RigConfig, request: Request) -> str | None:
+def why_rig_cannot_run(rig: RigConfig, request: Request) -> str | None:
     """Why this rig cannot run the request; None if it can. Raises Undefined if no rig in the file could."""
     if request.cell is not None:
         _require_defined(rig, "cell", request.cell)

@@ -12,15 +12,18 @@ from pytest_rig.config.fields import suggest
 from pytest_rig.config.rig import BASELINE, CANDIDATE, CONTROL, RigConfig
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.plan.launch import Request, resolve, variants_of
-from pytest_rig.plan.requirements import NOT_OURS, Undefined, lack
+from pytest_rig.plan.requirements import NOT_OURS, Undefined, why_rig_cannot_run
 
 # For each word that `requires` takes: how to tell that a rig has it, and the reason for the skip if not.
 _NEEDS: dict[str, tuple[Callable[[RigConfig, Request], object], str]] = {
     "workers": (lambda rig, request: resolve(rig, request).workers, "the rig has no RPC workers"),
     "gpu": (lambda rig, _: any(p.gpu or p.memory for p in rig.processes), "the rig has no GPU"),
     "ownership": (lambda rig, _: not rig.server.attached, NOT_OURS),
-    "language": (lambda rig, request: resolve(rig, request).speaks, "the model is generated, and knows no language"),
-    "recall": (lambda rig, request: resolve(rig, request).recalls, "the model's weights are random"),
+    "language": (
+        lambda rig, request: resolve(rig, request).writes_language,
+        "the model is generated, and knows no language",
+    ),
+    "recall": (lambda rig, request: resolve(rig, request).can_recall, "the model's weights are random"),
     "production": (lambda rig, _: rig.production, "the rig has no [production]"),
     "feature": (lambda rig, _: rig.feature, "the rig has no [feature]"),
 }
@@ -74,7 +77,7 @@ def _read_markers(item: pytest.Item, rig: RigConfig) -> Requirements:
     def reasons() -> Iterator[str | None]:
         """Lazily, as a later need cannot be looked up on a rig that lacks the launch."""
         for each in (request, *boots):
-            yield lack(rig, each)
+            yield why_rig_cannot_run(rig, each)
         for need in needs:
             yield _unmet(rig, request, need)
         for key, value in keywords:
@@ -120,7 +123,7 @@ def _variants(value: object, rig: RigConfig) -> Sequence[str]:
 def _unmet(rig: RigConfig, request: Request, need: str) -> str | None:
     """Why the rig does not meet `requires(need)`, or None if it does."""
     if need in (BASELINE, CANDIDATE, CONTROL):
-        return lack(rig, Request(need))
+        return why_rig_cannot_run(rig, Request(need))
     if need not in _NEEDS:
         raise InputError(f"requires({need!r}): {suggest(str(need), [*_NEEDS, BASELINE, CONTROL], 'needs')}")
     has, reason = _NEEDS[need]
@@ -130,7 +133,7 @@ def _unmet(rig: RigConfig, request: Request, need: str) -> str | None:
 def _unmet_keyword(rig: RigConfig, request: Request, key: str, value: Any) -> str | None:
     """Why the rig does not meet `requires(key=value)`, or None if it does."""
     if key == "variant":
-        return lack(rig, Request(value))
+        return why_rig_cannot_run(rig, Request(value))
     if key == "workers":
         return None if len(resolve(rig, request).workers) >= value else f"needs {value} RPC workers"
     if key == "build_flag":

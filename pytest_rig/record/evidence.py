@@ -98,7 +98,7 @@ class Evidence:
         step.metrics = {name: _metric(metric) for name, metric in result.metrics.items()}
         step.findings = [FindingRecord.of(finding) for finding in (judgement or result).findings]
         if judgement:
-            for each in judgement.rulings:
+            for each in judgement.bar_checks:
                 measured = dict(_metric(each.metric))
                 bar = BarRecord(
                     metric=each.name, bar=str(each.bar), gating=each.bar.gating, holds=each.holds, **measured

@@ -10,7 +10,7 @@ from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding, RequestFailed, RigFault
 from pytest_rig.hosts import Hosts
 from pytest_rig.hosts.ssh import Forward
-from pytest_rig.llama.client import GREEDY, TOP, Client
+from pytest_rig.llama.client import GREEDY, TOP_TOKENS, Client
 from pytest_rig.plan.commands import LOOPBACK, Command, server_command, worker_command
 from pytest_rig.plan.launch import Launch, ProcessPlan
 from pytest_rig.plan.outputs import redirected_preset
@@ -193,7 +193,7 @@ def _send_first_requests(deployment: Deployment) -> None:
     body = {"prompt": _FIRST_PROMPT, "n_predict": 4, "ignore_eos": True, "cache_prompt": False, **GREEDY}
     if deployment.server:  # it is ours and nothing is cached yet, so this is what a client's very first request meets
         last_slot = deployment.slots - 1
-        body |= {"id_slot": last_slot, "cache_prompt": True, "n_predict": _FIRST_REPLY_TOKENS, "n_probs": TOP}
+        body |= {"id_slot": last_slot, "cache_prompt": True, "n_predict": _FIRST_REPLY_TOKENS, "n_probs": TOP_TOKENS}
     try:
         deployment.first_reply = watch.supervise(deployment, lambda: client.stream(body))
     except RequestFailed:

@@ -61,7 +61,7 @@ def size_of_an_end(server: Process | None) -> float:
 
     The size falls slowly at first, because a crash can lose the log's last lines and so miscount by one or two.
     """
-    served = server.log._full_reading().requests_served if server and server.log is not None else 0
+    served = server.log.full_reading().requests_served if server and server.log is not None else 0
     return _REQUESTS_THAT_HALVE_THE_SIZE / (_REQUESTS_THAT_HALVE_THE_SIZE + served)
 
 
@@ -243,7 +243,7 @@ def _key(process: Process) -> str:
 def _logged_key(process: Process) -> str | None:
     """Return the key of the fault that a process's log names. Of a withheld log, return only a digest of that key."""
     assert process.log is not None
-    reading = process.log._full_reading()
+    reading = process.log.full_reading()
     key = key_in_log(reading, _best_sign(reading))
     is_withheld = reading is not process.log.reading
     if key and is_withheld:  # the line may be a private prompt's, which only looks like an abort

@@ -10,7 +10,7 @@ from functools import partial
 
 from pytest_rig.core.outcomes import Cause, RigFault, unfit
 from pytest_rig.hosts import Hosts
-from pytest_rig.plan.commands import wanted_port
+from pytest_rig.plan.commands import fixed_port
 from pytest_rig.plan.launch import Launch, ProcessPlan
 from pytest_rig.plan.listening import may_listen_everywhere, production_port, production_ports
 from pytest_rig.runtime import builds
@@ -53,7 +53,7 @@ def _choose_listener(hosts: Hosts, launch: Launch, process: ProcessPlan, taken: 
     """`taken` are the ports that other processes of the launch have been given on the same host."""
     reserved = production_ports(launch, process.host)
     table = hosts.rig.where(hosts.rig.key_of(process.config))
-    fixed = wanted_port(process)
+    fixed = fixed_port(process)
     if fixed in reserved:
         problem = f"{table}.test_port: {fixed} is production's port, so its clients would reach the build under test"
         raise unfit(Cause.PORT_IN_USE, problem, process.name, fix="choose another, or leave `test_port` out")
@@ -99,7 +99,7 @@ def port_checks(hosts: Hosts, launches: Sequence[Launch]) -> list[Check]:
     attached: dict[str, ProcessPlan] = {}
     for launch in launches:
         for process in launch.owned:
-            if wanted_port(process) or _may_be_firewalled(process):
+            if fixed_port(process) or _may_be_firewalled(process):
                 to_check[process.name] = partial(_check_port, hosts, launch, process)
         if not launch.server.attached:
             attached |= {worker.name: worker for worker in launch.workers if worker.attached}
@@ -115,7 +115,7 @@ def port_checks(hosts: Hosts, launches: Sequence[Launch]) -> list[Check]:
 
 def _may_be_firewalled(process: ProcessPlan) -> bool:
     """Whether it is a worker on another host for which the rig names a port, perhaps the only one that is open."""
-    return process.is_away_from_server and bool(wanted_port(process) or production_port(process))
+    return process.is_away_from_server and bool(fixed_port(process) or production_port(process))
 
 
 def _check_port(hosts: Hosts, launch: Launch, process: ProcessPlan) -> str:

@@ -17,7 +17,7 @@ from pytest_rig.hosts.ssh import Forward
 from pytest_rig.hosts.telemetry import Window
 from pytest_rig.judge.judge import Judge
 from pytest_rig.plan.launch import Launch, LaunchOptions, Request, has_variant, resolve
-from pytest_rig.plan.requirements import NOT_OURS, lack
+from pytest_rig.plan.requirements import NOT_OURS, why_rig_cannot_run
 from pytest_rig.runtime.boot import attach
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
@@ -69,7 +69,7 @@ class Rig:
         """The launch for a request. Raises NotApplicable if the rig lacks its variant or its cell."""
         if request.variant == CANDIDATE:
             request = dataclasses.replace(request, variant=self.as_candidate)
-        if reason := lack(self.config, request):
+        if reason := why_rig_cannot_run(self.config, request):
             raise NotApplicable(reason)
         return resolve_with_model(self.config, request)
 

@@ -11,7 +11,7 @@ from pytest_rig.checks.api.sending import expecting_an_answer
 from pytest_rig.runtime.server import Messages, Server
 
 MODEL = "default"
-COUNT = [{"role": "user", "content": "Count from one to two hundred, in words."}]
+COUNTING_CHAT = [{"role": "user", "content": "Count from one to two hundred, in words."}]
 """A chat whose answer is longer than any limit that the checks set."""
 REPEATABLE: Json = {"temperature": 0, "seed": 0, "cache_prompt": False, "max_tokens": 24}
 NO_THINKING: Json = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -81,7 +81,7 @@ class Answer:
         return answer
 
 
-def ask(server: Server, messages: Messages = COUNT, *, stream: bool = False, **options: Any) -> Answer:
+def ask(server: Server, messages: Messages = COUNTING_CHAT, *, stream: bool = False, **options: Any) -> Answer:
     """Sends a chat that is greedy and uncached, unless `options` say otherwise. An option that is None is left out."""
     server.require_text()
     body = {name: value for name, value in (REPEATABLE | options).items() if value is not None}
@@ -103,7 +103,7 @@ def send_completion(server: Server, body: Json, *, stream: bool) -> Any:
     return server.openai.post("/completions", body=body, cast_to=object, stream=stream, stream_cls=Stream[object])
 
 
-def with_cache(server: Server) -> Json:
+def cache_options(server: Server) -> Json:
     """Options for a request that uses the cache: by the server's default, as clients do, unless that is off."""
     return {"cache_prompt": True if server.launch.is_uncached_by_design else None}
 

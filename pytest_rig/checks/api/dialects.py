@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.api.answers import COUNT, MODEL, STREAM_MODES, Answer, ask
+from pytest_rig.checks.api.answers import COUNTING_CHAT, MODEL, STREAM_MODES, Answer, ask
 from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
 from pytest_rig.checks.api.sending import expecting_an_answer, post
 from pytest_rig.core.outcomes import NotApplicable
@@ -38,7 +38,7 @@ def _reference_chat(server: Server) -> tuple[Answer, int]:
 @api_check
 def anthropic_messages(server: Server, check: Checker) -> None:
     """/v1/messages gives a chat completion's text and counts, streamed or not."""
-    _require_endpoint(server, "/v1/messages", {"messages": COUNT, "max_tokens": 1})
+    _require_endpoint(server, "/v1/messages", {"messages": COUNTING_CHAT, "max_tokens": 1})
     chat, limit = _reference_chat(server)
     for mode, stream in STREAM_MODES.items():
         with check.part(mode):
@@ -59,7 +59,7 @@ def _anthropic_message(server: Server, limit: int, *, stream: bool) -> Any:
     from pytest_rig.runtime.clients import client_options
 
     messages: Any = Anthropic(**client_options(server.deployment, server.test)).messages
-    request = {"model": MODEL, "messages": COUNT, "max_tokens": limit, "extra_body": _GREEDY}
+    request = {"model": MODEL, "messages": COUNTING_CHAT, "max_tokens": limit, "extra_body": _GREEDY}
     if not stream:
         return messages.create(**request)
     with messages.stream(**request) as events:
@@ -69,13 +69,15 @@ def _anthropic_message(server: Server, limit: int, *, stream: bool) -> Any:
 @api_check
 def openai_responses(server: Server, check: Checker) -> None:
     """/v1/responses gives a chat completion's text and counts, streamed or not."""
-    _require_endpoint(server, "/v1/responses", {"input": COUNT, "max_output_tokens": 1})
+    _require_endpoint(server, "/v1/responses", {"input": COUNTING_CHAT, "max_output_tokens": 1})
     chat, limit = _reference_chat(server)
     create: Any = server.openai.responses.create
     for mode, stream in STREAM_MODES.items():
         with check.part(mode):
             with expecting_an_answer(server):
-                reply = create(model=MODEL, input=COUNT, max_output_tokens=limit, stream=stream, extra_body=_GREEDY)
+                reply = create(
+                    model=MODEL, input=COUNTING_CHAT, max_output_tokens=limit, stream=stream, extra_body=_GREEDY
+                )
                 events = list(reply) if stream else []
                 response = events[-1].response if stream else reply
                 text = "".join(part.text for item in response.output for part in item.content or ())

@@ -50,9 +50,9 @@ def require_of_model(holds: object, key: str, otherwise: str) -> None:
         raise Broken(key, otherwise, None, may_be_the_model=True)
 
 
-def is_the_models_doing(server: Server, error: Exception) -> bool:
+def is_unparsable_model_output(server: Server, error: Exception) -> bool:
     """Whether the error only says that the server could not parse the random text of a generated model."""
-    return not server.launch.speaks and "output that does not match the expected" in str(error)
+    return not server.launch.writes_language and "output that does not match the expected" in str(error)
 
 
 class Checker:

@@ -7,7 +7,7 @@ import io
 import random
 from typing import Any
 
-from pytest_rig.checks.api.answers import NO_THINKING, Answer, ask, top_logprobs, with_cache
+from pytest_rig.checks.api.answers import NO_THINKING, Answer, ask, cache_options, top_logprobs
 from pytest_rig.checks.api.expect import Checker, api_check, require
 from pytest_rig.core.outcomes import Cause, NotApplicable
 from pytest_rig.runtime.server import Messages, Server
@@ -96,7 +96,7 @@ def images(server: Server, check: Checker) -> None:
     uncached = {"red": red, "blue": blue}
     with check.part("with the cache on"):
         for colour in ("red", "blue", "blue", "red"):
-            answer = _first_token(server, chats[colour], **with_cache(server))
+            answer = _first_token(server, chats[colour], **cache_options(server))
             other = "blue" if colour == "red" else "red"
             is_its_own = _distance(answer, uncached[colour]) < _distance(answer, uncached[other])
             check.expect(is_its_own, "mixed-up", "a picture gets the answer of the other one", Cause.LEAK)

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.api.answers import COUNT, NO_THINKING, REPEATABLE, STREAM_MODES, Answer, ask, send_completion
+from pytest_rig.checks.api.answers import (
+    COUNTING_CHAT,
+    NO_THINKING,
+    REPEATABLE,
+    STREAM_MODES,
+    Answer,
+    ask,
+    send_completion,
+)
 from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
 from pytest_rig.checks.api.images import picture
 from pytest_rig.checks.api.sending import CHAT_PATH, expecting_an_answer, post, post_json
@@ -18,7 +26,7 @@ from pytest_rig.runtime.server import Server
 _RARE_CHARACTERS = "\U00013000\u00e9\U0001d518\u6f22\U0001f9ab\ua66e"
 """Hardly any vocabulary has a token for each of these."""
 _TOP_LOGPROBS = 5
-_SHORT_CHAT: Json = {"messages": COUNT, "max_tokens": 1}
+_SHORT_CHAT: Json = {"messages": COUNTING_CHAT, "max_tokens": 1}
 _BAD_REQUESTS: dict[str, Json] = {
     "no messages": {"max_tokens": 1},
     "messages that are no list": _SHORT_CHAT | {"messages": "hello"},
@@ -60,7 +68,7 @@ def chat_streaming(server: Server, check: Checker) -> None:
 
     prompt_length = whole.timings.get("prompt_n", 0)  # stands in if the server cannot render the prompt for us
     with check.part("counting the prompt"):
-        prompt_length = len(server.tokenize(server.apply_template(COUNT), first=True))
+        prompt_length = len(server.tokenize(server.apply_template(COUNTING_CHAT), first=True))
 
     answers = []
     for mode, stream in STREAM_MODES.items():

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.api.answers import COUNT, NO_THINKING, ask
+from pytest_rig.checks.api.answers import COUNTING_CHAT, NO_THINKING, ask
 from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
 from pytest_rig.checks.api.sending import CHAT_PATH, post_json
 from pytest_rig.core.outcomes import NotApplicable, RequestFailed
@@ -167,7 +167,7 @@ def sampling_settings(server: Server, check: Checker) -> None:
             native = _settings_used(server, "/completion", {"prompt": "Go", **given})
             if not native:
                 raise NotApplicable("the build does not show a slot's settings")
-            in_chat = _settings_used(server, CHAT_PATH, {"messages": COUNT, **given})
+            in_chat = _settings_used(server, CHAT_PATH, {"messages": COUNTING_CHAT, **given})
             for name, value in native.items():
                 check.expect_equal(f"{name} of a chat", in_chat.get(name), value)
 

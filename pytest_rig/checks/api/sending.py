@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_rig.checks.api.expect import Broken, is_the_models_doing
+from pytest_rig.checks.api.expect import Broken, is_unparsable_model_output
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, NotApplicable, RequestFailed, RigFault, unfit
 from pytest_rig.llama.client import Refused, route_of
@@ -36,7 +36,7 @@ def _fault_for(server: Server, error: Exception) -> Exception:
         return Broken(error.finding.key or "request-failed", error.finding.message)
     if isinstance(error, RigFault):
         return error
-    if is_the_models_doing(server, error):
+    if is_unparsable_model_output(server, error):
         return NotApplicable("the chat template wants a form that a generated model does not keep to")
     if not server.test.exchanges:
         return error  # nothing was sent, so the server is not to blame

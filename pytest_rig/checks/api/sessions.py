@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_rig.agent.threads import wait_until
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.api.answers import COUNT, Answer, ask, send_completion, top_logprobs, with_cache
+from pytest_rig.checks.api.answers import COUNTING_CHAT, Answer, ask, cache_options, send_completion, top_logprobs
 from pytest_rig.checks.api.expect import Checker, api_check, require
 from pytest_rig.checks.api.sending import expecting_an_answer
 from pytest_rig.checks.api.structure import tools_if_any
@@ -33,7 +33,7 @@ class _Session:
         self._rng = server.test.random("session")
         self._options: Json = {"tools": tools} if tools else {}
         # A server may hand a cache to any prompt that shares a quarter of it, as a template's own opening could.
-        length = max(server.sizes.prompt, 4 * len(server.tokenize(server.apply_template(COUNT))))
+        length = max(server.sizes.prompt, 4 * len(server.tokenize(server.apply_template(COUNTING_CHAT))))
         text = server.detokenize(prose.filler(server, self._rng, length))
         self._messages: list[Json] = [{"role": "system", "content": f"{self._rng.randrange(10**6)}. {text}"}]
         self.add_turn()
@@ -50,7 +50,9 @@ class _Session:
         self._messages.append({"role": "user", "content": prose.sentence(self._rng)})
 
     def ask(self, **options: Any) -> Answer:
-        return ask(self._server, self._messages, max_tokens=8, **self._options, **with_cache(self._server), **options)
+        return ask(
+            self._server, self._messages, max_tokens=8, **self._options, **cache_options(self._server), **options
+        )
 
 
 def _require_rollback(server: Server) -> None:
@@ -95,7 +97,7 @@ def agent_session(server: Server, check: Checker) -> None:
     reused_shares = []
     for _ in range(_TURNS - 1):
         if _has_host_cache(server):  # without one, a side request may take the session's slot for good
-            ask(server, [{"role": "user", "content": "Give this chat a title."}], max_tokens=4, **with_cache(server))
+            ask(server, [{"role": "user", "content": "Give this chat a title."}], max_tokens=4, **cache_options(server))
         before = session.tokens()
         session.add_turn(answer)
         shared = shared_start(before, session.tokens())

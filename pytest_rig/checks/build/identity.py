@@ -17,7 +17,7 @@ from pytest_rig.hosts import Hosts
 from pytest_rig.hosts.identity import Identity
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama import programs
-from pytest_rig.plan.commands import Command, at_home, environment
+from pytest_rig.plan.commands import Command, environment, expand_home
 from pytest_rig.plan.launch import Launch, ProcessPlan, fingerprint, variants_of
 from pytest_rig.plan.requirements import NOT_OURS
 from pytest_rig.runtime.builds import SAME_BINARIES
@@ -215,7 +215,7 @@ def _command(rig: Rig, name: str, plan: ProcessPlan) -> Command:
     argv = []
     for word in settings.run:
         expanded = expand(rig.config, config_key, word).replace("{bin}", posixpath.dirname(binding.program))
-        argv.append(at_home(expanded, binding.home))
+        argv.append(expand_home(expanded, binding.home))
     own_env = {variable: expand(rig.config, config_key, value) for variable, value in settings.env.items()}
     return Command(name, plan.host, argv, environment(plan, binding) | own_env)
 

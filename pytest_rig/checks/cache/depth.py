@@ -14,7 +14,7 @@ from pytest_rig.config.bars import at_least, at_most
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.runtime.server import Server
 
 measures(unequal_repeats=Measure(cause=Cause.PARITY_BROKEN))
@@ -56,8 +56,8 @@ def _check_repeats(result: Result, chats: Sequence[Conversation], generated: int
     """Asks each conversation the question twice, and adds to the result whether the two answers are equal."""
     unequal = []
     for chat in chats:
-        first = chat.branch(_QUESTION, generated, n_probs=TOP, ignore_eos=False)
-        second = chat.branch(_QUESTION, generated, n_probs=TOP, ignore_eos=False)
+        first = chat.branch(_QUESTION, generated, n_probs=TOP_TOKENS, ignore_eos=False)
+        second = chat.branch(_QUESTION, generated, n_probs=TOP_TOKENS, ignore_eos=False)
         slot = f"slot {chat.slot}"
         if not first.text.strip():
             result.find(Cause.DEGENERATE_OUTPUT, f"{slot} gave an empty answer", key=f"empty-answer[{slot}]")

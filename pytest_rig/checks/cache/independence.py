@@ -19,7 +19,7 @@ from pytest_rig.checks.common.scenario import scenario
 from pytest_rig.config.bars import at_least
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 from pytest_rig.runtime.server import Server
 
@@ -201,7 +201,7 @@ class _Player:
         return replies
 
     def _ask(self, prompt: Sequence[int], slot: int) -> Reply:
-        return self._server.complete(prompt, _GENERATED, id_slot=slot, ignore_eos=True, n_probs=TOP)
+        return self._server.complete(prompt, _GENERATED, id_slot=slot, ignore_eos=True, n_probs=TOP_TOKENS)
 
     def _erase_slots(self, trial: Trial) -> None:
         for slot in {0, trial.earlier_slot}:

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.cache.recall import PROBE_TOKENS, add_transcripts, check_leaks, probe_markers
 from pytest_rig.checks.common.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow, require_slots
-from pytest_rig.checks.common.prose import Casting, Marker, filler
+from pytest_rig.checks.common.prose import Marker, MarkerSource, filler
 from pytest_rig.checks.common.scenario import decode_rate, prefill_rate, scenario
 from pytest_rig.config.bars import at_least, at_most
 from pytest_rig.core.outcomes import Cause, RigFault
@@ -148,7 +148,7 @@ def multiturn(
     rng = server.test.random("multiturn")
     chat_format = ChatFormat.of(server)
     chats = [Conversation(server, chat_format, slot) for slot in range(count)]
-    markers = Casting(rng, server.issued)
+    markers = MarkerSource(rng, server.issued)
     numbers = [markers.number() for _ in chats]
     words = []
     for _ in chats:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.common.conversation import CACHE_SLACK, ChatFormat, Conversation, refuse_overflow, require_slots
-from pytest_rig.checks.common.prose import Casting, Marker, filler
+from pytest_rig.checks.common.prose import Marker, MarkerSource, filler
 from pytest_rig.checks.common.scenario import scenario
 from pytest_rig.config.bars import at_least, at_most
 from pytest_rig.config.rig import SERVER
@@ -113,7 +113,7 @@ def _grow_histories(server: Server, depth: int | None, conversations: int | None
 
     rng = server.test.random("recall")
     chat_format = ChatFormat.of(server)
-    markers = Casting(rng, server.issued)
+    markers = MarkerSource(rng, server.issued)
     chats = [Conversation(server, chat_format, slot) for slot in range(count)]
     # These are drawn before the threads start, so that a seed always gives the same histories.
     contents = [(markers.word(), markers.number(), random.Random(rng.random())) for _ in chats]

@@ -14,7 +14,7 @@ from pytest_rig.config.bars import at_most
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 from pytest_rig.runtime.server import Server
 
@@ -73,13 +73,13 @@ def _save_and_restore(server: Server, tokens: int) -> _RoundTrip:
     has_window = int(server.log.reading.settings.get("n_swa", 0)) > 0
     # Taken at once, so that damage to the file before the restore shows too.
     digest_when_saved = saved.digest() if has_window else None
-    direct = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
+    direct = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP_TOKENS)
 
     server.erase(0)
     restored = server.slot_action(0, "restore", saved.name)["n_restored"]
     saves_the_same = has_window and digest_when_saved == _digest_of_slot(server)
     saved.remove()
-    resumed = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP)
+    resumed = server.complete(prompt, generated, id_slot=0, ignore_eos=True, n_probs=TOP_TOKENS)
     is_complete = saved.holds(tokens) and restored == saved.tokens
     return _RoundTrip(tokens, prompt, direct, resumed, restored, is_complete, saves_the_same)
 

@@ -15,7 +15,7 @@ from pytest_rig.checks.common.prefill import reprefilled, require_cold, warm_pro
 from pytest_rig.checks.common.scenario import decode_rate, prefill_rate, scenario
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Result
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 from pytest_rig.runtime.server import Server
 
@@ -120,7 +120,7 @@ def fill_in_logprobs(server: Server, prompt: Sequence[int], reply: Reply, index:
     The step is asked for as the first token of a new answer, because a first token is never drafted.
     """
     earlier = reply.tokens[:index] if reply.tokens else server.tokenize("".join(reply.pieces[:index]))
-    step = server.complete([*prompt, *earlier], 1, cache_prompt=False, ignore_eos=True, n_probs=TOP)
+    step = server.complete([*prompt, *earlier], 1, cache_prompt=False, ignore_eos=True, n_probs=TOP_TOKENS)
     if step.piece_logprobs:
         reply.logprobs[index] = step.logprobs[0]
         reply.piece_logprobs[index] = step.piece_logprobs[0]
@@ -184,7 +184,7 @@ class _Asker:
 
     def _complete(self, prompt: Sequence[int], n_predict: int, slot: int, **options: Any) -> Reply:
         options |= on_slot(self.server, slot)
-        return self.server.complete(prompt, n_predict, ignore_eos=True, n_probs=TOP, **options)
+        return self.server.complete(prompt, n_predict, ignore_eos=True, n_probs=TOP_TOKENS, **options)
 
     def ask_cold(self, case: str, prompt: Sequence[int], slot: int) -> Reply:
         """Asks with the cache off, and records the answer."""

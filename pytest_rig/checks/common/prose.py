@@ -76,7 +76,7 @@ class Marker:
         return [f'{opening} {self.subject} is "' for opening in openings]
 
 
-class Casting:
+class MarkerSource:
     """Hands out markers. No two in a run share a value, and no two from one source share a subject."""
 
     def __init__(self, rng: random.Random, issued: set[str]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.runtime.server import Server
 
 IN_OTHER_CELLS = 0.1
@@ -46,7 +46,7 @@ def rounding_behind(server: Server, prompt: Sequence[int]) -> float:
 
 def _next_logprobs(server: Server, text: list[int], *, cached: bool) -> Mapping[int, float]:
     """The likeliest tokens to follow the text. Empty if the server gives none."""
-    reply = server.complete(text, 1, id_slot=0, cache_prompt=cached, ignore_eos=True, n_probs=TOP)
+    reply = server.complete(text, 1, id_slot=0, cache_prompt=cached, ignore_eos=True, n_probs=TOP_TOKENS)
     return reply.logprobs[0] if reply.logprobs else {}
 
 

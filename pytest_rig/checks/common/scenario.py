@@ -95,7 +95,7 @@ def check_in_common(result: Result, server: Server, replies: Sequence[Reply], be
         result.bars.setdefault("context_shifts", at_most(0))
 
     check_truncation(result, replies)
-    if launch.speaks:  # the text of random weights means nothing
+    if launch.writes_language:  # the text of random weights means nothing
         check_degeneration(result, replies)
     check_collapse(result, replies, _collapse_rate(launch))
     if launch.server.flags.value("-sm") != "none":

@@ -21,7 +21,7 @@ from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama import state_file
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 from pytest_rig.llama.state_file import StateDifference
 from pytest_rig.runtime.rig import Rig
@@ -107,7 +107,7 @@ def collect_states(
     for length, prompt in prompts.items():
         server.test.say(f"state of {server.launch} at {length} tokens")
         server.erase(0)
-        reply = server.complete(prompt, 1, id_slot=0, cache_prompt=False, n_probs=TOP)
+        reply = server.complete(prompt, 1, id_slot=0, cache_prompt=False, n_probs=TOP_TOKENS)
         require_cold(problems, reply)
         saved = server.save_state(0)
         if not saved.holds(length):

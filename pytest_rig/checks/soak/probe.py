@@ -24,7 +24,7 @@ from pytest_rig.checks.speed.one_core import computes_on_one_thread, on_one_core
 from pytest_rig.checks.speed.side_by_side import Crowded, Neighbours, why_apart
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
@@ -63,7 +63,9 @@ class Probe:
         self._read_at: list[float] = []
 
     def ask(self, server: Server) -> Reply:
-        return server.complete(self._prompt, _REPLY_TOKENS, id_slot=0, cache_prompt=False, ignore_eos=True, n_probs=TOP)
+        return server.complete(
+            self._prompt, _REPLY_TOKENS, id_slot=0, cache_prompt=False, ignore_eos=True, n_probs=TOP_TOKENS
+        )
 
     def _time(self, server: Server) -> Times:
         return _seconds(self.ask(server))

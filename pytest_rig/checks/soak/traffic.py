@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.api.answers import COUNT, Answer, with_cache
-from pytest_rig.checks.api.expect import Broken, is_the_models_doing
+from pytest_rig.checks.api.answers import COUNTING_CHAT, Answer, cache_options
+from pytest_rig.checks.api.expect import Broken, is_unparsable_model_output
 from pytest_rig.checks.api.structure import tools_if_any
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import refuse_overflow
@@ -87,7 +87,7 @@ class Traffic:
         self._slot_length = min(server.slot_context, server.context // server.slots)
         sample = " ".join(prose.sentence(self._clients[0].rng) for _ in range(20))
         self._sentence_length = len(server.tokenize(sample)) / 20
-        self._template_length = len(server.tokenize(server.apply_template(COUNT)))
+        self._template_length = len(server.tokenize(server.apply_template(COUNTING_CHAT)))
         # The most that a turn adds. A reply's text may take more tokens than it was made of.
         self._turn_length = round(4 * self._sentence_length + 3 * self._reply_length + 64)
         refuse_overflow(server, server.slots, self._template_length + self._turn_length)
@@ -101,7 +101,7 @@ class Traffic:
         except Broken as broken:
             finding = Finding(broken.cause, f"with tools, {broken}", SERVER, key=f"tools/{broken.key}")
             raise server.launch.fault(finding) from None
-        if tools and len(server.tokenize(server.apply_template(COUNT, tools=tools))) > self._slot_length // 2:
+        if tools and len(server.tokenize(server.apply_template(COUNTING_CHAT, tools=tools))) > self._slot_length // 2:
             return None
         return tools
 
@@ -128,7 +128,7 @@ class Traffic:
         rng = random.Random(f"{self._seed}/script {client.number} {script}")
         marker = self._marker_of(client, script)
 
-        options = with_cache(self._server) | {"temperature": rng.choice([0, 0.8]), "seed": script}
+        options = cache_options(self._server) | {"temperature": rng.choice([0, 0.8]), "seed": script}
         kind = rng.random()
         if kind < _WITH_TOOLS:
             options["tools"] = self._tools
@@ -144,7 +144,7 @@ class Traffic:
         key = (client.number, script)
         if key not in self._markers:
             rng = random.Random(f"{self._seed}/marker {client.number} {script}")
-            self._markers[key] = prose.Casting(rng, self._server.issued).word()
+            self._markers[key] = prose.MarkerSource(rng, self._server.issued).word()
         return self._markers[key]
 
     def _take_turn(self, client: _Client) -> None:
@@ -192,7 +192,7 @@ class Traffic:
             reply = server.call(PATH, body)
             answer = Answer.of(reply if isinstance(reply, list) else [reply])
         except RequestFailed as error:
-            if is_the_models_doing(server, error):
+            if is_unparsable_model_output(server, error):
                 return None
             raise
         except (KeyError, TypeError, AttributeError):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.judge.bars import kind_of
 from pytest_rig.judge.results import TELEMETRY_UNITS
-from pytest_rig.plan.commands import wanted_port
+from pytest_rig.plan.commands import fixed_port
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.rig import Rig
@@ -35,7 +35,7 @@ def why_apart(rig: Rig, launches: Sequence[Launch]) -> str | None:
     for launch in launches:
         if any(worker.attached for worker in launch.workers):
             return "an attached worker serves one server at a time"
-        if any(wanted_port(process) for process in launch.owned):
+        if any(fixed_port(process) for process in launch.owned):
             return "the launch has a fixed port"
     if len({launch.model for launch in launches}) > 1:
         return "two models could push each other out of the file cache"

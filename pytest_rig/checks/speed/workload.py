@@ -18,7 +18,7 @@ from pytest_rig.config.rig import BASELINE
 from pytest_rig.core.outcomes import Cause, InputError
 from pytest_rig.judge.bars import rule
 from pytest_rig.judge.results import Result
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 from pytest_rig.runtime.server import Server
 
@@ -66,7 +66,7 @@ class Stopwatch:
 
         options = {"id_slot": 0, "ignore_eos": True, "cache_prompt": False}
         length = min(work.generated, _LONGEST_GREEDY_REPLY)
-        self.answer = server.complete(prompts.get(server, "check", 2 * LEAD_IN), length, n_probs=TOP, **options)
+        self.answer = server.complete(prompts.get(server, "check", 2 * LEAD_IN), length, n_probs=TOP_TOKENS, **options)
         self._unchecked_replies = [self.answer]
         _require_whole(self._result, self.answer, length)
         self.check()

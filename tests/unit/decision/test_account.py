@@ -78,7 +78,7 @@ def test_a_gate_is_a_whole_pass_only_if_each_of_its_tests_and_bars_held(
             assert all_passed
             assert bars_held or any(bar.outcome == "not-run" for bar in record.rigs["t"].bars)
         elif all_passed and not bar_cell:
-            pytest.fail(f"{row.marker} was shown whole, and reads {row.standing}")
+            pytest.fail(f"{row.marker} was shown whole, and reads {row.verdict_text}")
     if record.verdict is Verdict.PASS:
         assert ending == "whole"
         assert {test["fate"] for test in tests} <= {"unselected", Verdict.PASS, Verdict.SKIPPED, Verdict.KNOWN_FAILURE}

@@ -41,7 +41,7 @@ def test_the_server_never_listens_where_production_does(changes):
     assert command.argv[1:5] == ["--host", "127.0.0.1", "--port", "1111"]
     assert "0.0.0.0" not in str(command)
     assert "8080" not in str(command)
-    assert (commands.wanted_address(plan), commands.wanted_port(plan)) == (None, None)
+    assert (commands.remote_address(plan), commands.fixed_port(plan)) == (None, None)
     assert production_ports(launch(changes), None) == {8080}
 
 
@@ -57,7 +57,7 @@ def test_the_server_never_listens_where_production_does(changes):
 )
 def test_only_a_worker_on_another_host_leaves_loopback(keys, address):
     (worker,) = launch(f'workers = [{{ name = "w1", {keys} }}]').workers
-    assert (commands.wanted_address(worker), commands.wanted_port(worker)) == (address, None)
+    assert (commands.remote_address(worker), commands.fixed_port(worker)) == (address, None)
     assert commands.worker_command(worker, BINDING).argv[1:] == ["-H", "127.0.0.1", "-p", "1111", "-t", "1"]
 
 

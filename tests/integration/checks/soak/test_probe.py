@@ -8,7 +8,7 @@ from pytest_rig.checks.soak import probe
 from pytest_rig.checks.soak.probe import Probe, _seconds
 from pytest_rig.checks.soak.run import _judge_speed
 from pytest_rig.core.outcomes import Cause
-from pytest_rig.llama.client import TOP
+from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
 
 ALONE = 'workers = []\nunset = "-ts"\n'
@@ -43,7 +43,7 @@ def times(factor=1, *, prefill=1, decode=1):
 
 def drafted_at_first(server):
     made = Probe(server)
-    assert len(made.first.logprobs[0]) == TOP
+    assert len(made.first.logprobs[0]) == TOP_TOKENS
     made.first.logprobs[2], made.first.piece_logprobs[2] = {}, {}
     return made
 
