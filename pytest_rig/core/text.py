@@ -1,11 +1,12 @@
-"""Turns the bytes of a user's file into text: UTF-8, or what its byte-order mark says, as with PowerShell's UTF-16."""
+"""Turns the bytes of a user's file into text. It may be UTF-8, UTF-16 as PowerShell writes it, or UTF-32."""
 
 from __future__ import annotations
 
+import codecs
+import itertools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import webencodings
 
 from pytest_rig.core.outcomes import InputError
 
@@ -15,8 +16,9 @@ LIMIT = 1024**2
 
 def decode_chunks(chunks: Iterable[bytes], errors: str = "strict") -> Iterator[str]:
     """Return the text of a file of any size, piece by piece. `errors` is as for `bytes.decode`."""
-    pieces: Iterator[str] = webencodings.iter_decode(chunks, "utf-8", errors)[0]
-    return pieces
+    rest = iter(chunks)
+    first = next(rest, b"")
+    return codecs.iterdecode(itertools.chain([first], rest), json.detect_encoding(first), errors)
 
 
 def read_text(path: Path) -> str:
@@ -47,6 +49,7 @@ def decode(data: bytes, name: Path | str) -> str:
 
 def encode_like(existing: bytes, text: str) -> bytes:
     """Return `text` in the encoding of a file that begins with the bytes `existing`, ready to be appended to it."""
-    _, encoding = webencodings.decode(existing, "utf-8")
-    data: bytes = webencodings.encode(text, encoding)
-    return data
+    encoding = json.detect_encoding(existing).removesuffix("-sig")
+    if encoding in ("utf-16", "utf-32"):  # these would write a second byte-order mark
+        encoding += "-le" if existing.startswith(codecs.BOM_UTF16_LE) else "-be"
+    return text.encode(encoding)

@@ -75,9 +75,12 @@ def _text_of(path: Path) -> Iterator[str]:
         for what, starts in _NOT_LOGS.items():
             if file.peek(8).startswith(starts):
                 raise InputError(f"{path}: is {what}")
+        # A log that was truncated under its writer starts with a hole, which reads as zeros.
+        while (head := file.peek()).startswith(b"\0"):
+            file.read(len(head) - len(head.lstrip(b"\0")))
         chunks = iter(functools.partial(file.read, _CHUNK), b"")
         for piece in decode_chunks(chunks, errors="replace"):
-            # A log that was truncated under its writer has a run of zeros. One from a web page has no-break spaces.
+            # A crash can leave zeros anywhere. A log from a web page has no-break spaces.
             yield newlines.decode(piece.replace("\0", "").replace("\u00a0", " "))
 
 

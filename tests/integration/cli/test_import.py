@@ -94,8 +94,7 @@ def test_a_script_with_a_worker_gives_back_the_same_launch(imported):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r", "  \n", "\n\n"])
 def test_the_way_a_file_was_saved_changes_nothing(imported, encoding, newline):
-    mark = "\ufeff" if encoding in ("utf-16-le", "utf-16-be") else ""
-    saved = (mark + textwrap.dedent(SCRIPT)).replace("\n", newline).encode(encoding)
+    saved = textwrap.dedent(SCRIPT).replace("\n", newline).encode(encoding)
     assert imported(saved).rig == imported(SCRIPT).rig
 
 
@@ -302,7 +301,6 @@ def test_secrets_become_variables(imported, monkeypatch):
         ("$(" * 3000 + "${a:-" * 3000 + "}" * 3000, "never closed"),
         ("${a:-" * 3000 + "}" * 3000, "nested too deeply"),
         (b"#" * (1024**2 + 1), "larger than 1 MiB"),
-        ("llama-server -m /m".encode("utf-16-le"), "save it as UTF-8"),
         (b"\x7fELF\0\0\0\x01", "not a text file"),
     ],
     ids=lambda value: str(value)[:30],

@@ -41,10 +41,9 @@ def refusal(text):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_the_way_a_file_was_saved_changes_nothing(tmp_path, encoding, newline):
-    mark = "\ufeff" if encoding.endswith(("-le", "-be")) else ""  # the other codecs write their own
-    (tmp_path / "rigs.toml").write_bytes((mark + WRITTEN.replace("\n", newline)).encode(encoding))
+    (tmp_path / "rigs.toml").write_bytes(WRITTEN.replace("\n", newline).encode(encoding))
     rig = load_config(tmp_path / "rigs.toml").rig("größe")
     assert (rig.model, rig.args) == ("模型/Modèle 1.gguf", ("-c", "8", "-ot", "blk\\.1=CPU"))
     assert (rig.floor, rig.timeouts.boot) == (1.5 * GIB, 90)
@@ -56,13 +55,11 @@ def test_the_way_a_file_was_saved_changes_nothing(tmp_path, encoding, newline):
         (b"#" * (1024**2 + 1), "larger than 1 MiB"),
         (b"\n# gr\xf6\xdfe", "rigs.toml:2: is not UTF-8 or UTF-16 text; save the file as UTF-8"),
         (b"GGUF\3\0\0\0\1\2", "not a text file"),
-        ("format = 1".encode("utf-16-le"), "save it as UTF-8"),
-        ("format = 1".encode("utf-32"), "save it as UTF-8"),
         (b"", "no rig is defined"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b"a = " + b"1" * 5000, "too long"),
     ],
-    ids=["large", "latin-1", "binary", "utf-16 without a mark", "utf-32", "empty", "deep", "digits"],
+    ids=["large", "latin-1", "binary", "empty", "deep", "digits"],
 )
 def test_a_file_that_is_no_config_is_refused(tmp_path, data, message):
     (tmp_path / "rigs.toml").write_bytes(data)
