@@ -12,6 +12,7 @@ from typing import cast
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.common.tools import run_tool
 from pytest_rig.checks.speed.one_core import computes_on_many_cores, computes_on_one_thread, on_one_core
+from pytest_rig.checks.speed.optimisation import is_unoptimised
 from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Rounds, Sample, Side, SpeedCase
 from pytest_rig.checks.speed.side_by_side import Neighbours
 from pytest_rig.checks.speed.workload import Prompts, Stopwatch
@@ -133,7 +134,9 @@ class Pairs:
         """Warms a server up, and notes in its side what it answers and what it is."""
         watch = Stopwatch(server, self._work, self._cases, self._prompts)
         settings = server.log.reading.settings
-        side.answer = side.answer or watch.answer
+        if side.answer is None:  # this is the side's first boot
+            side.answer = watch.answer
+            side.is_unoptimised = is_unoptimised(server.deployment)
         side.commit = (server.deployment.build or "").rpartition("-")[2]
         side.kv_types = "/".join(settings[key] for key in ("type_k", "type_v") if key in settings)
         return watch

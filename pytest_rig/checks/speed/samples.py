@@ -102,6 +102,8 @@ class Side:
     """The greedy warm-up reply of its first boot."""
     answer_tolerance: float | None = None
     """The nats by which that may differ from the reference's. None if it need not be the same."""
+    is_unoptimised: bool = False
+    """Whether it is a quick or a Debug build."""
     commit: str = ""
     kv_types: str = ""
     left_out: Flags = field(default_factory=Flags)

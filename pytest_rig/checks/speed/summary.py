@@ -119,6 +119,9 @@ def _withhold_if_doubtful(ratio: Ratio, reference: Side, side: Side) -> Ratio:
 
 def _doubt_about_a_pass(reference: Side, side: Side) -> str | None:
     """Why the candidate could look as fast as the reference without being so, or None."""
+    if reference.is_unoptimised and not side.is_unoptimised:
+        problem = f"{reference.name} is an unoptimised build (`builtin`, --quick or Debug), and {side.name} is not"
+        return f"{problem}; build both alike, with `pytest-rig setup`"
     if side.answer_tolerance is not None and reference.answer and side.answer:
         differs = difference(reference.answer, side.answer)
         if differs and (differs.gap is None or differs.gap > side.answer_tolerance):
