@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import base64
+import json
+import os
 import re
+import shlex
+import urllib.parse
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -28,6 +33,41 @@ _HINT = re.compile(r"://|[?&]|(?i:authorization|key|token|secret|pass|auth|cred|
 """A quick test: a line without any of these cannot match `_IN_TEXT`, which is slow."""
 _SHORTEST = 6
 """A shorter secret is masked where it is given, but not hunted in text, where it would hit ordinary words."""
+_SHORTEST_PIECE = 12
+"""A secret that was cut short is hunted only if this many characters are left of it, and at least half."""
+_NAMED_VARIABLE = re.compile(r"\$\{(\w+)")
+_URL_LOGIN = re.compile(r"://([^/\s:@]{0,200}:[^/\s@]{1,200})@")
+
+
+def _in_base_64(text: str) -> str:
+    """Return the text in base 64, without the padding."""
+    return base64.b64encode(text.encode(errors="replace")).decode().rstrip("=")
+
+
+def _spellings(secret: str) -> set[str]:
+    """Return a secret as it is, and as it is written in a URL, in JSON, by Python, for a shell and in base 64."""
+    data = secret.encode(errors="replace")
+    return {
+        secret,
+        urllib.parse.quote(data, safe=""),
+        urllib.parse.quote_plus(data),
+        urllib.parse.unquote(secret),
+        json.dumps(secret)[1:-1],
+        repr(secret)[1:-1],
+        shlex.quote(secret).strip("'"),
+        _in_base_64(secret),
+    }
+
+
+def _mask_pieces(text: str, secret: str) -> str:
+    """Return the text with the start or the end of a secret masked, where half of the secret or more is there."""
+    if secret.startswith(("/", "~")):  # a key's file, whose folder is no secret
+        return text
+    shortest = max(_SHORTEST_PIECE, len(secret) // 2)
+    if secret[:shortest] in text or secret[-shortest:] in text:
+        for length in range(len(secret) - 1, shortest - 1, -1):
+            text = text.replace(secret[:length], MASK).replace(secret[-length:], MASK)
+    return text
 
 
 def _mask_match(match: re.Match[str]) -> str:
@@ -46,7 +86,10 @@ class Secrets:
         """Remember a secret. It may be a list separated by commas, so each part is remembered too."""
         if not secret:
             return
-        found = {part for part in (secret, *secret.split(",")) if len(part) >= _SHORTEST}
+        found = set()
+        for part in (secret, *secret.split(",")):
+            if len(part) >= _SHORTEST:
+                found |= {spelling for spelling in _spellings(part) if len(spelling) >= _SHORTEST}
         self._known = tuple(sorted({*self._known, *found}, key=len, reverse=True))
 
     def learn(self, data: Any, name: str = "") -> None:
@@ -61,6 +104,10 @@ class Secrets:
         elif isinstance(data, str):
             # "${KEY}" only names a variable, which is no secret. Its value is learnt at the launch.
             self._learn_and_mask("" if "${" in data else name, data)
+            # The variable's name may be the only sign of a secret, as in `--hub ${HUB_TOKEN}`.
+            for variable in _NAMED_VARIABLE.findall(data):
+                if _SECRET_NAME.search(variable):
+                    self.add(os.environ.get(variable))
 
     def masked_env(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return the variables with their secrets masked, and remember those."""
@@ -86,12 +133,16 @@ class Secrets:
         for match in _IN_TEXT.finditer(value):
             if "$" not in match[2]:  # else it is a shell's variable, and not yet the secret
                 self.add(match[2].strip("'\";"))
+        for login in _URL_LOGIN.findall(value):
+            self.add(_in_base_64(urllib.parse.unquote(login)))  # as HTTP's basic authentication sends it
         return self.hide(value)
 
     def hide(self, text: str) -> str:
         """Return the text with every known secret masked, and everything that looks like one."""
         for secret in self._known:
             text = text.replace(secret, MASK)
+        for secret in self._known:
+            text = _mask_pieces(text, secret)
         lines = []
         for line in text.split("\n"):
             if _HINT.search(line):

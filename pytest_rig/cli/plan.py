@@ -86,6 +86,7 @@ def _describe_launch(launch: Launch) -> dict[str, Any]:
     if not launch.server.attached:
         found.append(commands.server_command(launch, _placeholder_binding(launch.server), endpoints))
     secrets = Secrets()
+    secrets.learn(launch.rig.model_dump())
     processes = [dataclasses.asdict(command.masked(secrets)) for command in found]
     return {"variant": launch.variant, "cell": launch.cell, "processes": processes}
 

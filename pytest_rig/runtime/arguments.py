@@ -79,7 +79,7 @@ def _ask_about(hosts: Hosts, process: ProcessPlan, flag: Flag) -> Finding | None
         fix = "remove it, or use a build that has it"
         words.append("--help")  # a flag that the help leaves out may take the first `--help` for its value
     elif "=" in flag.words[0]:
-        problem = f"does not take {flag.spelling} with an equals sign"
+        problem = f"takes no equals sign after {flag.spelling}"
         fix = "put a space in its place"
     elif len(flag.words) > 1:
         problem = f"takes no value after {flag.spelling}"

@@ -93,7 +93,7 @@ def test_every_problem_comes_in_one_table_with_its_fix(sandbox, capsys):
     ("args", "named"),
     [
         ("-fa --jinja", ["needs a value after -fa"]),
-        ("--jinja on --ctx-size=512", ["--ctx-size with an equals sign", "takes no value after --jinja"]),
+        ("--jinja on --ctx-size=512", ["no equals sign after --ctx-size", "takes no value after --jinja"]),
         ("-cd 512 --draft-max 3 --draft-min 3", ["no flag -cd", "no flag --draft-max", "no flag --draft-min"]),
     ],
 )
