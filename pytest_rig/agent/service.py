@@ -46,7 +46,8 @@ class Service:
 
     def hello(self) -> HostFacts:
         """Make the scratch folder and describe the host. This is the first request."""
-        self._scratch = system.forward_slashes(tempfile.mkdtemp(prefix="pytest-rig-"))
+        parent = None if os.environ.get("TMPDIR") else system.SCRATCH_PARENT  # with None, tempfile chooses
+        self._scratch = system.forward_slashes(tempfile.mkdtemp(prefix="pytest-rig-", dir=parent))
         self._journal.note("scratch", path=self._scratch)
         about = {
             "hostname": socket.gethostname(),

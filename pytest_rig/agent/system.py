@@ -6,6 +6,7 @@ if sys.platform == "win32":
     from .windows import shell
     from .windows.children import Child, Container, find_image, kill_children, remove_container
     from .windows.filelocks import (
+        SCRATCH_PARENT,
         STATE_DIR,
         open_private,
         open_shared,
@@ -41,7 +42,15 @@ else:
     from .linux import shell
     from .linux.children import Child, kill_children
     from .linux.containers import Container, find_image, remove_container
-    from .linux.filelocks import STATE_DIR, open_private, open_shared, sync_folder, try_lock, unlock_and_close
+    from .linux.filelocks import (
+        SCRATCH_PARENT,
+        STATE_DIR,
+        open_private,
+        open_shared,
+        sync_folder,
+        try_lock,
+        unlock_and_close,
+    )
     from .linux.guardian import Guardian
     from .linux.host import (
         CONVENTIONS,

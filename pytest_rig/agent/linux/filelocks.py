@@ -8,6 +8,8 @@ import stat
 
 from ..wire import Refusal
 
+SCRATCH_PARENT = "/var/tmp"
+"""Where the scratch folder is made. /tmp is often memory, which a worker's cache or a saved slot would use up."""
 STATE_DIR = "/var/tmp/pytest-rig"
 
 

@@ -17,6 +17,8 @@ from ctypes.wintypes import DWORD, HANDLE, LPVOID, LPWSTR
 from ..wire import Refusal
 from . import api
 
+SCRATCH_PARENT = None
+"""The scratch folder is made in the user's temporary folder, which is on a disk."""
 STATE_DIR = os.path.join(os.environ.get("PROGRAMDATA", r"C:\ProgramData"), "pytest-rig")
 _READ_AND_WRITE = 0xC0000000
 _SHARE_ALL = 7
