@@ -107,6 +107,7 @@ def test_images_reach_the_model_and_stay_apart(llama_server, judge):
     judge(images(llama_server))
 
 
+@pytest.mark.smoke
 def test_embeddings_and_ranks_are_the_same_in_a_batch_and_on_the_baseline(rig, judge):
     judge(embeddings(rig))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pytest_rig.checks.api.answers import MODEL
 from pytest_rig.checks.api.expect import Checker, require
-from pytest_rig.checks.api.sending import expecting_an_answer, post_json
+from pytest_rig.checks.api.sending import expecting_an_answer, post, post_json
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.comparison import Comparison, compare
 from pytest_rig.config.rig import BASELINE
@@ -34,6 +34,8 @@ class Embedded:
     """From a request for each text. Empty if the server gave none that can be used."""
     result: Result
     """The faults that show without another server to compare with."""
+    is_unpooled: bool = False
+    """Whether the server gave a vector for each token, of which the last was kept."""
 
 
 def embeddings(rig: Rig) -> Result:
@@ -41,9 +43,8 @@ def embeddings(rig: Rig) -> Result:
     launch = rig.plan()
     flags = launch.server.settings
     ranks = "--rerank" in flags or flags.value("--pooling") == "rank"
-    embeds = "--embedding" in flags and flags.value("--pooling") != "none"
-    if not ranks and not embeds:
-        raise NotApplicable("the launch serves neither pooled embeddings nor reranking")
+    if not ranks and "--embedding" not in flags:
+        raise NotApplicable("the launch serves neither embeddings nor reranking")
 
     if rig.has_variant(BASELINE):
         (result,) = compare(rig, Comparison(functools.partial(_collect, ranks=ranks), compare_embeddings))
@@ -62,6 +63,20 @@ def _embed(server: Server, texts: Sequence[str]) -> Vectors:
         return [list(map(float, item.embedding)) for item in in_order]
 
 
+def _embed_unpooled(server: Server, texts: Sequence[str]) -> Vectors:
+    """Each text's last vector, from a server that gives one for every token. It depends on the whole text."""
+    with expecting_an_answer(server):
+        items = server.call("/embeddings", {"input": list(texts)})
+        in_order = sorted(items, key=lambda item: item["index"])
+        return [list(map(float, item["embedding"][-1])) for item in in_order]
+
+
+def _is_unpooled(server: Server) -> bool:
+    """Whether the launch or its model has no pooling. llama.cpp then refuses OpenAI's endpoint, and says so."""
+    exchange = post(server, "/v1/embeddings", {"input": "Go"})
+    return exchange.status == 400 and b"Pooling type 'none'" in exchange.reply
+
+
 def _rank(server: Server, texts: Sequence[str]) -> Vectors:
     items = post_json(server, "/v1/rerank", {"query": "Who mended the boats?", "documents": texts}, "results")
     with expecting_an_answer(server):
@@ -77,6 +92,8 @@ def _collect(server: Server, rng: random.Random, *, ranks: bool) -> Embedded:
 
     alone: Vectors = []
     with check.part("one by one", cuts_short=True):
+        if not ranks and _is_unpooled(server):
+            compute = _embed_unpooled
         vectors = [vector for text in texts for vector in compute(server, [text])]
         _require_usable(vectors, len(texts))
         require(_spread(vectors) > 0, "all-alike", "different texts give the same result")
@@ -89,7 +106,7 @@ def _collect(server: Server, rng: random.Random, *, ranks: bool) -> Embedded:
             moved = _relative_move(batch, alone)
             message = f"a text's result differs from its own alone, by {moved:.0%} of what different texts do"
             check.expect(moved <= _ROUNDING, "differs", message, size=moved)
-    return Embedded(alone, check.result)
+    return Embedded(alone, check.result, is_unpooled=compute is _embed_unpooled)
 
 
 def _text(rng: random.Random, sentences: int) -> str:
@@ -122,6 +139,10 @@ def compare_embeddings(baseline: Embedded, candidate: Embedded) -> Result:
     if not baseline.alone:
         message = f"the baseline gave nothing to compare with: {baseline.result.findings[0].message}"
         result.find(None, message, key="embeddings/no-baseline")
+    elif candidate.is_unpooled != baseline.is_unpooled:
+        unpooled = "candidate" if candidate.is_unpooled else "baseline"
+        message = f"only the {unpooled} gives a vector for each token, and not one for each text"
+        result.find(Cause.PARITY_BROKEN, message, key="embeddings/pooling-changed")
     elif len(candidate.alone[0]) != len(baseline.alone[0]):
         message = f"a vector has {len(candidate.alone[0])} numbers, and the baseline's has {len(baseline.alone[0])}"
         result.find(Cause.PARITY_BROKEN, message, key="embeddings/length-changed")

@@ -36,6 +36,8 @@ def composition(server: Server) -> Result:
     result.findings += idle_workers(server)
     result.findings += _workers_without_cache(server, reading)
     result.findings += _idle_gpus(server, reading)
+    if not server.deployment.generates:  # its boot has had an embedding computed through all of them
+        return result
 
     reply = server.complete("The capital of France is", _GENERATED, ignore_eos=True, cache_prompt=False)
     result.texts["completion"] = reply.text

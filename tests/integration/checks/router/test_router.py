@@ -68,9 +68,10 @@ def test_the_gates_run_through_a_router_with_a_worker(project):
     project.rig(ROUTER + "build.same_binaries = true")
     run = project.run("-m", "smoke or gate_router or gate_cost")
     assert run.code == 0
-    assert [name for name, verdict in run.verdicts.items() if verdict != "pass"] == [
-        "test_markers_are_recalled_from_the_cache"
-    ]
+    assert {name for name, verdict in run.verdicts.items() if verdict != "pass"} == {
+        "test_markers_are_recalled_from_the_cache",
+        "test_embeddings_and_ranks_are_the_same_in_a_batch_and_on_the_baseline",
+    }
     assert run.test("reaches_the_model")["metrics"]["model_distance[other]"]["value"] == 0
     assert run.test("holds_its_share")["metrics"]["model_mib[w1]"]["value"]
     assert "spawning server instance with name=small one" in next(run.folder.rglob("server.log")).read_text()
