@@ -41,9 +41,18 @@ class _Outcome(Enum):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(RUNS), metavar="DIR", help=f"default: {RUNS}")
-    parser.add_argument("--keep", type=_number_of_runs, metavar="N", help="keep the newest N runs")
-    parser.add_argument("--older-than", type=duration, metavar="DURATION", help="keep the runs that are younger")
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path(RUNS),
+        metavar="DIR",
+        help=f"the folder that holds the runs (default: {RUNS})",
+    )
+    parser.add_argument("--keep", type=_number_of_runs, metavar="N", help="keep the newest N runs, whatever their age")
+    parser.add_argument(
+        "--older-than", type=duration, metavar="DURATION", help="remove only runs that started at least this long ago"
+    )
     parser.add_argument("--keep-records", action="store_true", help=f"leave each {RECORD}, for `pytest-rig history`")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 

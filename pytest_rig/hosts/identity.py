@@ -30,7 +30,7 @@ class Identity:
 
     @property
     def libraries(self) -> dict[str, str | None]:
-        """The digests of llama.cpp's libraries, by name without version, such as libggml-rpc."""
+        """The digests of llama.cpp's libraries, by file name up to any `.so`: libggml-rpc, or ggml-rpc.dll."""
         libraries = {}
         for path, digest in self.files.items():
             name = posixpath.basename(path)

@@ -86,9 +86,10 @@ class Lease:
         self.clear(self.hosts.devices.floors(passed.launches[0]) if passed.launches else {})
 
     def lock(self, wait: float = 0, *, forget: bool = False) -> None:
-        """Take every lock of the rig, trying for up to `wait` seconds.
+        """Take every lock of the rig, and finish any clean-up that an earlier run left, which may start production.
 
-        With `forget`, an earlier run's failed restore is given up instead of being tried again.
+        Raises RigFault if that fails, or if the rig is still busy after `wait` seconds. With `forget`, production
+        that an earlier run stopped is left down.
         """
 
         def announce(state: tenacity.RetryCallState) -> None:

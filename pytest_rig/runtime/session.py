@@ -122,8 +122,8 @@ class RigSession:
                 self._preflight = preflight(self.hosts, self._expected, compares_builds=self._compares_builds).passed()
             return self._preflight
 
-    def _inspect_too(self, launch: Launch) -> None:
-        """Runs the preflight for a launch that a test has made up as it went."""
+    def _preflight_launch(self, launch: Launch) -> None:
+        """Runs the preflight for this launch, unless it has passed. Its fault does not mark the rig as broken."""
         self.inspect()
         if launch.key not in self._checked:
             preflight(self.hosts, [launch]).passed()
@@ -133,7 +133,7 @@ class RigSession:
         """The flags that the launch's server takes. Nothing is known of an attached one."""
         if launch.server.attached:
             return Abilities("")
-        self._inspect_too(launch)
+        self._preflight_launch(launch)
         return self.hosts.programs.abilities(launch.server)
 
     def take(self) -> None:
@@ -191,7 +191,7 @@ class RigSession:
         if not beside:
             self.stop_live(test)
         test.say(f"booting {launch}")
-        self._inspect_too(launch)
+        self._preflight_launch(launch)
         if self.lease.has_restored:  # an earlier test has asked for production, which must now stop again
             self.lease.clear(self.hosts.devices.floors(launch))
         self.hooks.before_boot(launch)

@@ -67,7 +67,10 @@ def _exports_and_imports(path: str) -> tuple[list[str], list[str]]:
 
 
 def defined_symbols(path: str, wanted: list[str]) -> list[str]:
-    """Return those of the C or C++ names that a file exports. A release build keeps no other names."""
+    """Return those of `wanted` that a file exports, as a C name or as one part of a C++ name.
+
+    Only exports are read, since a release build has no symbol table. Empty if the file cannot be read.
+    """
     names, _ = _exports_and_imports(path)
     # MSVC spells a C++ name as ?name@scope@@types, and MinGW as _Z and then each part after its length.
     msvc_parts = set()

@@ -16,7 +16,7 @@ from pytest_rig.runtime.server import Server, Worker
 
 _MODE_NAMES = {"direct": "DIRECT", "f16": "F16 fallback", "unsupported": "unsupported", "unknown": "unknown"}
 _LOCAL_GPU = re.compile(r"[A-Za-z]+\d+")
-_GPU_LIBRARIES = ("libggml-cuda", "libggml-hip")
+_GPU_LIBRARIES = ("libggml-cuda", "libggml-hip", "ggml-cuda.dll", "ggml-hip.dll")
 
 
 class _Observed(NamedTuple):

@@ -103,7 +103,10 @@ def histories_on(server: Server, histories: Histories | None) -> Histories:
 
 
 def _grow_histories(server: Server, depth: int | None, conversations: int | None) -> Histories:
-    """Does the work of `plant`. None stands for the value in the cell's `sizes`."""
+    """Does the work of `plant` without recording a result, so that another scenario can use it.
+
+    None stands for the value in the cell's `sizes`.
+    """
     depth = depth or server.sizes.depth
     count = conversations or min(server.sizes.conversations, server.slots)
     require_slots(server, count)

@@ -117,7 +117,7 @@ def _kind_of_loop(
 
 
 def _repeating_stretches(tokens: list[str]) -> Iterator[_Stretch]:
-    """Yields the stretches that repeat at least three times.
+    """Yields the stretches that repeat at least three times, except those under about a dozen tokens.
 
     The period that is tried is the distance to where the latest four tokens were last seen. It is kept for as long as
     it holds. So a loop is noticed at its first four tokens that occur just once in a turn.
@@ -127,6 +127,7 @@ def _repeating_stretches(tokens: list[str]) -> Iterator[_Stretch]:
     noticed_at = 0
     for here in range(len(tokens) + 1):
         if period and (here == len(tokens) or tokens[here] != tokens[here - period]):
+            # It must have held for a whole turn, and for 8 tokens, since it was noticed.
             if here - noticed_at >= max(period, 8):
                 start = _start_of_stretch(tokens, noticed_at, period)
                 if here - start >= 3 * period:

@@ -81,12 +81,17 @@ class LoadedUnit:
         return [by_name[name] for name in sorted(by_name)]
 
     def _drop_in_folder_names(self, suffix: str) -> list[str]:
-        """For a-b@x.service, return service.d, a-.service.d, a-b@.service.d and a-b@x.service.d."""
+        """Return the names of the unit's drop-in folders, the most specific last. Empty if its name is not known.
+
+        For a-b@x.service they are service.d, a-.service.d, a-b@.service.d and a-b@x.service.d.
+        """
         if not self.name:
             return []
         prefix = self.name.partition("@")[0]
         stems = [prefix[: dash.end()] for dash in re.finditer("-", prefix)]
-        stems += [f"{prefix}@", self.name]
+        if "@" in self.name:  # only an instance has a template
+            stems.append(f"{prefix}@")
+        stems.append(self.name)
         return [f"{suffix[1:]}.d"] + [f"{stem}{suffix}.d" for stem in stems]
 
     def _looks_like_user_unit(self) -> bool:
