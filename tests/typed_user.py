@@ -6,6 +6,7 @@ from typing import assert_type
 from pytest_rig import (
     Bar,
     Cause,
+    Comparison,
     Finding,
     InputError,
     Judge,
@@ -39,6 +40,7 @@ from pytest_rig import (
     chat_endings,
     chat_logprobs,
     chat_streaming,
+    compare,
     composition,
     concurrent_answers,
     cost,
@@ -133,6 +135,11 @@ def test_api(llama_server: Server, rig: Rig, judge: Judge) -> None:
 
 def pytest_rig_before_boot(launch: Launch) -> None:
     print(launch.variant)
+
+
+def test_comparison(rig: Rig, judge: Judge) -> None:
+    slots = Comparison(lambda server, _: server.slots, lambda old, new: Result(f"{old} and {new} slots"))
+    judge(*compare(rig, slots))
 
 
 def pytest_rig_test_judged(test: TestRecord) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_rig.config.gates import Gate
 from pytest_rig.core.outcomes import Verdict, worst
+from pytest_rig.core.runs_folder import remove_lone_gitignore
 from pytest_rig.decision import account
 from pytest_rig.decision.account import Manifest
 from pytest_rig.record.contents import RECORD
@@ -137,4 +138,5 @@ class Ledger:
         self._cancel_deferred()
         with contextlib.suppress(OSError):
             (self.folder / RECORD).unlink(missing_ok=True)
+            remove_lone_gitignore(self.folder)
             self.folder.rmdir()

@@ -41,7 +41,8 @@ def test_its_run_opens_whole(project, runs):
 
     assert project.cli("report", run).code == 0
     results = [path.read_text() for path in run.glob("allure-results/*-result.json")]
-    assert len(results) == len(written["tests"])
+    names = {json.loads(result)["name"] for result in results} - {"the_run"}
+    assert len(names) == len(written["tests"])
     assert "(missing)" not in "".join(results)
     summary = (run / "summary.md").read_text()
     assert "planted" in summary

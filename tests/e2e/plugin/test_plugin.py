@@ -5,7 +5,7 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from support import REPOSITORY
+from support import REPOSITORY, wrapper_bin
 
 EVERY_VERDICT = """
 def result(cause="", **metrics):
@@ -238,6 +238,15 @@ def test_a_wrong_answer_or_a_weak_model_is_tried_on_the_baseline(project):
     }
     assert run.test("weak_model")["message"] == "neither build can show it: planted"
     assert run.test("weak_build")["cause"] == "kv-lost"
+
+
+def test_a_failure_stands_if_the_baseline_cannot_be_asked(project, llama_bin):
+    broken = wrapper_bin(project.folder / "old", llama_bin, server="exit 3")
+    project.rig(f'workers = []\nunset = "-ts"\nvariants.baseline.bin = "{broken}"')
+    project.tests(OLD_OR_NEW)
+    test = project.run("-k", "on_both").test("on_both")
+    assert (test["verdict"], test["cause"], test["pre_existing"]) == ("fail", "leak", False)
+    assert [finding["cause"] for finding in test["baseline_findings"]] == ["server-died"]
 
 
 def test_strict_fails_a_skipped_gate_beside_a_passed_one(project):

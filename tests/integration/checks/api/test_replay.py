@@ -4,6 +4,7 @@ import json
 import traceback
 
 import pytest
+from support import eventually
 
 from pytest_rig import Cause, RigFault, replay
 from pytest_rig.checks.api import replay as replay_module
@@ -81,8 +82,12 @@ def test_it_is_as_private_when_the_baseline_takes_the_candidates_place(bench, sa
     b.rig.as_candidate = "baseline"
     assert replay(b.rig).findings == []
     b.serve().complete("wombat", 1)  # a later test's server has its log again
-    logs = "".join(path.read_text() for path in (sandbox / "logs").rglob("*.log"))
-    assert ("quokka" in logs, "wombat" in logs) == (False, True)
+
+    def logs():
+        return "".join(path.read_text() for path in (sandbox / "logs").rglob("*.log"))
+
+    eventually(lambda: "wombat" in logs())
+    assert "quokka" not in logs()
 
 
 def test_it_is_as_private_through_a_router(bench, sandbox):
