@@ -149,6 +149,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once; they disturb measured speeds")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the runs' folders")
     parser.add_argument("--short", action="store_true", help="leave out the long gates, so that a miss is quick")
+    parser.add_argument("--first", action="store_true", help="end a run at its first failure, even one that is a trade")
     parser.add_argument("--area", nargs="+", choices=sorted({each.area for each in every}))
     parser.add_argument("--deadline", default="12min", metavar="DURATION", help="of each run")
     parser.add_argument("--args", metavar="FLAGS", help=f"of the server; with a fault, by default {WITH_A_FAULT!r}")
@@ -166,6 +167,8 @@ def main():
     edits = [edit_of(each.name, **edit) for each in every for edit in each.edits]
     binaries = (args.bin or planted_build(args.work, edits)).resolve()
     more = ["-m", "not (gate_release or gate_soak or gate_perf or gate_promote)"] * args.short
+    if args.first:
+        more.append("--exitfirst")
     more.append(f"--rig-deadline={args.deadline}")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         folder = Path(args.keep or scratch).resolve()

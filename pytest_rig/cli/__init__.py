@@ -29,6 +29,7 @@ _COMMANDS = {
     "sanity": "sanity",
     "explain": "explain",
     "report": "report",
+    "accept": "accept",
     "history": "history",
     "compare": "compare",
     "bisect": "bisect",

@@ -119,6 +119,8 @@ class Cost(Table):
     """The rise that every counter may have."""
     accept: dict[str, Annotated[Limit, Field(ge=0)]] = Field(default_factory=dict)
     """Rises that are meant, by counter (`kv_mib`) or by one of its metrics (`kv_mib[worker1]`)."""
+    significant_only: bool = False
+    """A rise fails only where it matters on this rig. A release sets it, unless `tolerance` is given."""
     link: Network | None = None
     """The link for which a change's cost is predicted. By default, each worker's own, as measured."""
 

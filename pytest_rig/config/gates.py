@@ -85,6 +85,10 @@ def _release_defaults(rig: RigConfig) -> RigConfig:
     changes: dict[str, object] = {}
     if "deep_decode" not in rig.perf.model_fields_set:
         changes["perf"] = rig.perf.model_copy(update={"deep_decode": True})
+    if "measure_rounding" not in rig.model_fields_set:
+        changes["measure_rounding"] = True
+    if not {"significant_only", "tolerance"} & rig.cost.model_fields_set:
+        changes["cost"] = rig.cost.model_copy(update={"significant_only": True})
     if not rig.quality.model_fields_set:
         changes["quality"] = rig.quality.model_copy(update={"optional": True})
     return rig.model_copy(update=changes)

@@ -227,6 +227,8 @@ class RigConfig(Layer):
     feature: Feature | None = None
     same_without_rpc: bool = False
     """Gate R also compares the output with that of the server alone, which must then fit."""
+    measure_rounding: bool = False
+    """Outputs may differ from the baseline's by as much as rounding is measured to move those. A release sets it."""
     state: State = Field(default_factory=State)
     perf: Perf = Field(default_factory=Perf)
     cost: Cost = Field(default_factory=Cost)

@@ -207,6 +207,18 @@ def settle_release(record: RunRecord) -> None:
             record.verdict = worst([record.verdict, Verdict.INCONCLUSIVE])
 
 
+def decide_again(record: RunRecord) -> None:
+    """Brings the verdicts of a finished release up to date, after some of its tests have got another verdict."""
+    for name, rig in record.rigs.items():
+        for marker in rig.gates:
+            rig.gates[marker] = roll_up(record.tests_of(name, marker))
+        rig.verdict = roll_up(record.tests_of(name))
+    # A run's notes are about what went wrong outside its tests, which no acceptance covers.
+    if not record.notes and record.verdict is not Verdict.INTERRUPTED:
+        record.verdict = worst(rig.verdict for rig in record.rigs.values())
+    settle_release(record)
+
+
 def _strict_gaps(record: RunRecord) -> list[str]:
     """What `--rig-strict` objects to: gates or rigs that are undecided or skipped, and files that failed to load."""
     undecided = (Verdict.INCONCLUSIVE, Verdict.SKIPPED)

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from pytest_rig.config.gates import Gate, with_needs
+from pytest_rig.config.gates import Gate, Stage, with_needs
 from pytest_rig.core.outcomes import Cause, Verdict
-from pytest_rig.decision.release import is_regression
+from pytest_rig.decision.acceptance import is_a_trade
+from pytest_rig.decision.release import is_regression, unexcused
 from pytest_rig.record.model import TestRecord
 
 _OF_THE_FLOOR = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE)
 _ENOUGH_REGRESSIONS = 3
+
+
+def may_be_accepted_later(test: TestRecord, gates: Mapping[str, Gate]) -> bool:
+    """Whether a failed test of a release must block nothing, so that accepting it leaves a whole run."""
+    if test.verdict is not Verdict.FAIL or any(gates[name].stage is Stage.LAUNCH for name in test.gates):
+        return False
+    faults = [finding for finding in unexcused(test) if finding.cause]
+    return not test.cut_short and all(map(is_a_trade, faults))
 
 
 class FailedGates:

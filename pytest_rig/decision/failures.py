@@ -9,6 +9,7 @@ from pytest_rig.config.gates import Baseline, Gate
 from pytest_rig.config.protocol import KnownFailure
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding, Verdict, worst
+from pytest_rig.decision.acceptance import Accepted
 from pytest_rig.decision.known_failures import why_not_covered
 from pytest_rig.decision.sharing import new_findings
 from pytest_rig.record.model import FindingRecord
@@ -43,6 +44,7 @@ class Rules:
     gates: Sequence[Gate]
     is_release: bool
     has_baseline: bool
+    accepted: Sequence[Accepted] = ()
 
     @property
     def repeats_passes(self) -> bool:

@@ -52,34 +52,34 @@ def decide(record: RunRecord, rig: str) -> Decision:
 
 def is_regression(test: TestRecord) -> bool:
     """Whether the test shows a fault of the candidate that the baseline lacks, and that nobody has accepted."""
-    if is_accepted(test):
+    if _is_listed(test):
         return False
-    if any(finding.verdict is Verdict.FAIL for finding in unshared(test)):
+    if any(finding.verdict is Verdict.FAIL for finding in unexcused(test)):
         return True
     # A refused launch reads as the rig's fault. It is the candidate's if the baseline takes the same launch.
     refusing = {finding.variant for finding in test.findings if finding.cause in _REFUSALS}
     return CANDIDATE in refusing and BASELINE not in refusing
 
 
-def is_accepted(test: TestRecord) -> bool:
-    """Whether the test fails as `known_failures` or an xfail marker says."""
-    return test.verdict is Verdict.KNOWN_FAILURE and not test.pre_existing
+def _is_listed(test: TestRecord) -> bool:
+    """Whether the test fails as `known_failures` or an xfail marker says. Those accept a fault of any size."""
+    return test.verdict is Verdict.KNOWN_FAILURE and not test.pre_existing and not test.accepted_findings
 
 
-def unshared(test: TestRecord) -> list[FindingRecord]:
-    """The test's findings that the baseline does not have too."""
-    return new_findings(test.findings, test.baseline_findings)
+def unexcused(test: TestRecord) -> list[FindingRecord]:
+    """The test's findings that the baseline does not have too, and that have not been accepted."""
+    return new_findings(test.findings, [*test.baseline_findings, *test.accepted_findings])
 
 
 def _is_decided(test: TestRecord) -> bool:
     """Whether a test that shows no regression has left nothing unknown."""
     if test.verdict is Verdict.SKIPPED:
         return test.skipped_by is not SkippedBy.MARKER
-    if test.verdict is Verdict.KNOWN_FAILURE and test.pre_existing:
-        # The fault is no regression, but one may lie behind it.
+    if test.verdict is Verdict.KNOWN_FAILURE and not _is_listed(test):
+        # The fault is shared or accepted, but one may lie behind it.
         has_doubts = any(finding.verdict is not Verdict.FAIL for finding in test.findings)
         return not (test.cut_short or has_doubts)
-    return test.verdict is Verdict.PASS or is_accepted(test)
+    return test.verdict is Verdict.PASS or _is_listed(test)
 
 
 def _gaps(record: RunRecord, rig: str) -> Iterator[str]:

@@ -52,6 +52,8 @@ def rule(result: Result, own: Mapping[str, Bar], configured: Mapping[str, Bar]) 
     checks = []
     for name, metric in result.metrics.items():
         if bar := _bar_for(name, configured, own, result.bars):
+            if name in result.informative:
+                bar = bar.model_copy(update={"gating": False})
             checks.append(BarCheck(name, metric, bar))
 
     findings = list(result.findings)

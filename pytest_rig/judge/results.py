@@ -55,9 +55,13 @@ class Result:
     """Preconditions that did not hold, and faults that need no bar."""
     bars: dict[str, Bar] = field(default_factory=dict)
     """The scenario's own; a test's or a cell's bar of the same name replaces one."""
+    informative: set[str] = field(default_factory=set)
+    """The metrics on which a missed bar does not fail, as it is known not to mean harm here."""
     on_miss: dict[str, Finding] = field(default_factory=dict, repr=False)
     """What a missed bar on a metric would mean, where the scenario knows better than the metric's kind."""
     notes: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    """How the candidate differs from the baseline without being worse. A release lists them."""
     texts: dict[str, str] = field(default_factory=dict, repr=False)
     """Transcripts, diffs and the like, by title."""
     tables: dict[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict, repr=False)

@@ -7,10 +7,17 @@ alone: as runs of them back to back, in which some size repeats because the laye
 
 from __future__ import annotations
 
+import re
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from numpy import float32
+    from numpy.typing import NDArray
+
+    Rows = NDArray[float32]
 
 _MAGIC = b"qsgg"
 _FLOAT_SIZES = {0: 4, 1: 2}
@@ -21,6 +28,14 @@ _TENSOR_HEADER = 12
 # What a file may hold besides tensors, in bytes: its headers, and each token's id and place in each cache.
 _MOST_FOR_HEADERS = 256
 _MOST_FOR_A_TOKEN = 64
+_CACHE_TYPE = rb"[\0-\3\6-\10\x14\x1e]\0\0\0"
+"""One of the ggml types that `-ctk` takes, as four bytes."""
+_FIRST_KEYS = re.compile(
+    rb"(?s)(?=[\0\1]\0\0\0[^\0]\0\0\0"  # whether the values are transposed, and the number of layers
+    rb"(?:....){0,4}?"  # fields that newer builds have added
+    rb"(" + _CACHE_TYPE + rb"(?![\0-\x1f]\0)..\0{6}))"  # the first tensor's type, and its row size of 32 or more
+)
+"""Finds the header of a cache's first tensor, as its group."""
 
 
 class _Span(NamedTuple):
@@ -45,6 +60,27 @@ class StateDifference:
 
     Infinite for a NaN. None where no tensor is of floats.
     """
+
+
+def first_keys(read: Callable[[int, int], bytes], tokens: int) -> Rows | None:
+    """The keys of the first attention layer as floats, one row for each token. None if there are no such rows.
+
+    `read` takes an offset and a size. Only the start of the file is read, as the whole may have gigabytes.
+    """
+    import gguf  # slow to load, and rarely needed
+    import numpy as np
+
+    headers = read(0, _MOST_FOR_HEADERS + tokens * _MOST_FOR_A_TOKEN)
+    for match in _FIRST_KEYS.finditer(headers):
+        start = match.end(1)
+        kind, row_size = struct.unpack("<IQ", match[1])
+        # Token ids can look like such a header, but then no second tensor starts where the first would end.
+        following = read(start + row_size * tokens, _TENSOR_HEADER)
+        if not re.match(_CACHE_TYPE, following):
+            continue
+        rows = np.frombuffer(read(start, row_size * tokens), np.uint8).reshape(tokens, row_size)
+        return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType(kind)), np.float32)
+    return None
 
 
 def version_of(head: bytes) -> int | None:

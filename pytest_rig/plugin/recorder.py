@@ -10,9 +10,10 @@ import pluggy
 import pytest
 
 from pytest_rig.agent.secrets import Secrets, encodable
-from pytest_rig.config.rig import BASELINE
-from pytest_rig.core.outcomes import Release, Verdict
-from pytest_rig.plan.launch import has_variant
+from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
+from pytest_rig.core.outcomes import InputError, Release, Verdict
+from pytest_rig.plan.differences import Differences
+from pytest_rig.plan.launch import Request, has_variant, resolve
 from pytest_rig.plugin.collection import Collection
 from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.plugin.settings import Run, Settings
@@ -23,6 +24,18 @@ from pytest_rig.report.digest import printable
 from pytest_rig.report.notify import notify
 
 _ENDED_EARLY = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+
+
+def _differences(rig: RigConfig) -> list[str]:
+    """How the candidate's launch differs from the baseline's, with keys masked."""
+    try:
+        old, new = (resolve(rig, Request(variant)) for variant in (BASELINE, CANDIDATE))
+    except InputError:  # there is no baseline, or the tests will say what is wrong
+        return []
+    secrets = Secrets()
+    for launch in (old, new):
+        secrets.masked_argv(launch.server.settings.argv)  # which learns the keys in it
+    return [encodable(secrets.hide(change)) for change in Differences.between(old, new).changes.values()]
 
 
 class Recorder:
@@ -38,7 +51,7 @@ class Recorder:
             strict=config.option.rig_strict,
         )
         for name, rig in settings.rigs.items():
-            record.rigs[name] = RigRecord(lacks_baseline=not has_variant(rig, BASELINE))
+            record.rigs[name] = RigRecord(lacks_baseline=not has_variant(rig, BASELINE), differences=_differences(rig))
             if settings.is_release:
                 record.rigs[name].release = Release.NOT_SHOWN  # until the run has ended
         self.ledger = Ledger(run.folder, record, settings.gates)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pytest_rig.config.gates import release_stages
 from pytest_rig.config.rig import BASELINE, RigConfig
 from pytest_rig.core.outcomes import Cause
-from pytest_rig.decision.blocking import EarlyEnd, FailedGates
+from pytest_rig.decision.blocking import EarlyEnd, FailedGates, may_be_accepted_later
 from pytest_rig.decision.failures import Rules
 from pytest_rig.plan.launch import has_variant
 from pytest_rig.plugin.collection import RigTest
@@ -51,7 +51,7 @@ class RigRun:
 
     def rules_for(self, case: RigTest) -> Rules:
         gates = [self._settings.gates[name] for name in case.gates]
-        return Rules(gates, self._settings.is_release, has_variant(case.rig, BASELINE))
+        return Rules(gates, self._settings.is_release, has_variant(case.rig, BASELINE), self._settings.accepted)
 
     def time_share(self, case: RigTest) -> float:
         """The share of the time until the deadline that a test may take: an equal one for each open-ended gate left."""
@@ -75,6 +75,8 @@ class RigRun:
 
     def note(self, test: TestRecord) -> None:
         """Takes in the verdict of a test that has ended."""
+        if self._settings.is_release and may_be_accepted_later(test, self._settings.gates):
+            return
         self._failed_gates.note(test)
         if self._settings.is_release:
             self._early_end.note(test)

@@ -14,12 +14,13 @@ from pytest_rig.checks.common.baseline import on_the_baseline
 from pytest_rig.config.protocol import KnownFailure
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, InputError, NotApplicable, RigFault, Verdict
+from pytest_rig.decision.acceptance import apply_accepted, pair_of_builds
 from pytest_rig.decision.failures import Rules, confirmed_doubts
 from pytest_rig.decision.known_failures import entry_for
 from pytest_rig.plugin.collection import RigTest
 from pytest_rig.plugin.repeating import repeatable
 from pytest_rig.plugin.verdicts import findings_in
-from pytest_rig.record.evidence import Evidence, masked
+from pytest_rig.record.evidence import Evidence, boot_record, masked
 from pytest_rig.record.model import FindingRecord, SkippedBy, TestRecord
 from pytest_rig.record.resume import set_basis
 from pytest_rig.record.sources import Sources
@@ -220,6 +221,7 @@ class RunningTest:
         record.pre_existing = conclusion.pre_existing
         record.findings = [FindingRecord.of(finding) for finding in conclusion.findings]
         record.baseline_findings = [FindingRecord.of(finding) for finding in self._baseline_findings or ()]
+        record.accepted_findings = []
         self._remarks = conclusion.notes
         if conclusion.findings:
             record.cause = conclusion.findings[0].cause
@@ -228,6 +230,8 @@ class RunningTest:
             record.cut_short = has_stopped_early or any(finding.cut_short for finding in conclusion.findings)
         else:
             record.skipped_by = SkippedBy.LAUNCH
+        if self._rules.accepted:
+            apply_accepted(record, self._rules.accepted, pair_of_builds(map(boot_record, self.session.boots)))
 
     def finish(self) -> TestRecord:
         """The test's entry in the record, with its evidence, and with secrets masked."""

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from pytest_rig.config.candidate import with_changed_candidate
 from pytest_rig.config.fields import suggest
 from pytest_rig.config.gates import Gate, with_needs
 from pytest_rig.config.load import load_config
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
 from pytest_rig.config.units import parse_duration
 from pytest_rig.core.outcomes import InputError
+from pytest_rig.decision.acceptance import Accepted
+from pytest_rig.decision.accepted_file import FILE_NAME, read_accepted
 from pytest_rig.plan.launch import with_variables
 from pytest_rig.plugin.spelling import names_in
 
@@ -75,6 +78,8 @@ class Settings:
     """With `--rig-gate`: those gates, and all that they need."""
     is_release: bool
     """The run ends with a verdict on deploying."""
+    accepted: list[Accepted]
+    """The findings that `pytest-rig accept` has accepted. Only a release reads them."""
     wait: float
     """Seconds to queue for a busy rig."""
     deadline: float | None
@@ -89,6 +94,8 @@ class Settings:
         option = config.option
         loaded = load_config(_config_path(config))
         rigs = loaded.select(option.rig, {BASELINE: option.rig_baseline, CANDIDATE: option.rig_candidate})
+        if option.rig_candidate_args is not None or option.rig_candidate_model is not None:
+            rigs = [with_changed_candidate(rig, option.rig_candidate_args, option.rig_candidate_model) for rig in rigs]
         wanted = [name for names in option.rig_gate or () for name in names.split(",")]
         for name in wanted:
             if name not in loaded.gates:
@@ -96,12 +103,14 @@ class Settings:
             rigs = [loaded.gates[name].defaults(rig) for rig in rigs]
         if option.rig_soak is not None:
             rigs = [_with_soak(rig, option.rig_soak) for rig in rigs]
+        is_release = any(loaded.gates[name].decides for name in wanted)
         return cls(
             rigs={rig.name: with_variables(rig) for rig in rigs},
             gates=loaded.gates,
             named=list(dict.fromkeys([*wanted, *names_in(option.markexpr)])),
             only_gates=frozenset(with_needs(loaded.gates, wanted)) if wanted else None,
-            is_release=any(loaded.gates[name].decides for name in wanted),
+            is_release=is_release,
+            accepted=read_accepted(loaded.path.with_name(FILE_NAME)) if is_release else [],
             wait=_duration("--rig-wait", option.rig_wait) or 0,
             deadline=_duration("--rig-deadline", option.rig_deadline),
             resume=path_option(config, option.rig_resume),

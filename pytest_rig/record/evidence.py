@@ -95,6 +95,7 @@ class Evidence:
         judgement = judge.judgements.get(id(result))
         step = Step(title=result.title, judged=bool(judgement), notes=list(result.notes))
         step.seconds = result.seconds
+        step.changes = list(result.changes)
         step.metrics = {name: _metric(metric) for name, metric in result.metrics.items()}
         step.findings = [FindingRecord.of(finding) for finding in (judgement or result).findings]
         if judgement:
@@ -185,7 +186,7 @@ def _program_files(deployment: Deployment) -> dict[str, dict[str, Any]]:
     return files
 
 
-def _boot_record(deployment: Deployment) -> BootRecord:
+def boot_record(deployment: Deployment) -> BootRecord:
     launch = deployment.launch
     return BootRecord(
         **{name: getattr(launch, name) for name in LaunchRecord.model_fields},
@@ -213,7 +214,7 @@ def rig_facts(session: RigSession, known_boots: int, *, at_the_end: bool = False
     facts = {
         "hosts": machines,
         "known_boots": known_boots,
-        "launches": [_boot_record(each).model_dump() for each in session.boots[known_boots:]],
+        "launches": [boot_record(each).model_dump() for each in session.boots[known_boots:]],
         "notes": lease.notes,
         "production": lease.production,
         "twins": session.provenance.twins,

@@ -84,6 +84,8 @@ class Step(_Record):
     bars: list[BarRecord] = []
     findings: list[FindingRecord] = []
     notes: list[str] = []
+    changes: list[str] = []
+    """How the candidate differs from the baseline without being worse."""
     attachments: list[Attachment] = []
 
 
@@ -151,6 +153,8 @@ class TestRecord(_Record):
     """The baseline has all of its findings too."""
     baseline_findings: list[FindingRecord] = []
     """Those of the same test on the baseline, if it was run there."""
+    accepted_findings: list[FindingRecord] = []
+    """Those that `pytest-rig accept` has accepted of this test, for this pair of builds."""
     cut_short: bool = False
     """A fault ended it early, so some of what it checks is unknown."""
     skipped_by: SkippedBy | None = None
@@ -219,6 +223,8 @@ class RigRecord(_Record):
     release: Release | None = None
     """The verdict on deploying, if the run was a release."""
     lacks_baseline: bool = False
+    differences: list[str] = []
+    """How the candidate's launch differs from the baseline's, apart from its binaries."""
     gates: dict[str, Verdict] = {}
     boots: int = 0
     gate_details: dict[str, GateRecord] = {}

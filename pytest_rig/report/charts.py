@@ -26,6 +26,7 @@ _DRAWINGS: dict[str, dict[str, Callable[[Sequence[Row]], Figure]]] = {
     "ratios": {"A/B ratios": drawings.ratios},
     "turns": {"speed against depth": drawings.depth, "conversations": drawings.lanes},
     "sweep": {"sweep": drawings.sweep},
+    "rounding": {"difference against depth": drawings.rounding},
     "soak": {"soak": drawings.soak},
     _BREACH: {"memory before the breach": drawings.memory},
     _MEMORY: {"free memory": drawings.memory},

@@ -130,6 +130,24 @@ def sweep(rows: Sequence[Row]) -> Figure:
     return figure
 
 
+def rounding(rows: Sequence[Row]) -> Figure:
+    """How far the candidate's logprobs lie from the baseline's in each case, by depth, over the band of rounding."""
+    figure = new_figure(3)
+    axes = figure.subplots()
+    # Several cases share a depth. The band is that of the one with the tightest limit.
+    tightest = {row["depth"]: row for row in sorted(rows, key=lambda row: -row["limit"])}
+    band = [tightest[depth] for depth in sorted(tightest)]
+    depths = _column(band, "depth")
+    axes.fill_between(depths, _column(band, "rounding"), color="0.85", label="the baseline against itself")
+    axes.plot(depths, _column(band, "limit"), linestyle="--", marker="_", color="0.4", label="limit")
+    for row in rows:
+        axes.plot([row["depth"]], [row["difference"]], marker="o", linestyle="", label=short_label(row["case"]))
+    axes.set(xscale="log", xlabel="depth in tokens", ylabel="mean difference in nats")
+    _start_at_zero(axes)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
 def soak(rows: Sequence[Row]) -> Figure:
     """Four panels against the number of requests: memory, the host cache, open files and threads, the probe's speed.
 

@@ -8,7 +8,14 @@ from pytest_rig.core.outcomes import Cause, Release, Verdict
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.report import digest
 
-_OPTIONS_TO_REPLAY = ("--rig-config", "--rig-baseline", "--rig-candidate", "--rootdir")
+_OPTIONS_TO_REPLAY = (
+    "--rig-config",
+    "--rig-baseline",
+    "--rig-candidate",
+    "--rig-candidate-args",
+    "--rig-candidate-model",
+    "--rootdir",
+)
 
 
 def first_problem(record: RunRecord) -> TestRecord | None:

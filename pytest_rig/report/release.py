@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import os
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Verdict
-from pytest_rig.decision.release import decide, is_accepted, unshared
+from pytest_rig.decision.acceptance import is_a_trade
+from pytest_rig.decision.release import Decision, decide, unexcused
 from pytest_rig.llama.programs import commit_in
 from pytest_rig.record.model import RunRecord, SkippedBy, TestRecord
 from pytest_rig.record.resume import NOT_CARRIED
@@ -49,19 +52,34 @@ def sections(record: RunRecord, rig: str, folder: Path) -> dict[str, list[str]]:
     decision = decide(record, rig)
     left_out = [test for test in decision.undecided if test.verdict is Verdict.BLOCKED and decision.worse]
     undecided = [test for test in decision.undecided if test not in left_out]
-    shared = [test for test in tests if test.verdict is Verdict.KNOWN_FAILURE and test.pre_existing]
+    known = [test for test in tests if test.verdict is Verdict.KNOWN_FAILURE and test not in undecided]
     required = {marker for marker, gate in record.rigs[rig].gate_details.items() if gate.required}
     found = {
+        "launch": record.rigs[rig].differences,
         "worse": _grouped((_new_fault(test), test) for test in decision.worse),
         "not shown": _grouped((_why_undecided(test), test) for test in undecided) + decision.gaps,
         "better": list(_better(folder, tests)),
-        "both builds": [_fault(test) for test in shared if test not in undecided],
-        "accepted": [_fault(test) for test in tests if is_accepted(test)],
-        "changes": digest.upgrade(record, rig)[1:] + digest.twins(record, rig),
+        "both builds": [_fault(test) for test in known if test.pre_existing],
+        "accepted": [_fault(test) for test in known if not test.pre_existing],
+        "changes": [*_changes(tests), *digest.upgrade(record, rig)[1:], *digest.twins(record, rig)],
         "run again": list(dict.fromkeys(note for test in tests for note in test.notes if note.startswith(NOT_CARRIED))),
         "not covered": list(_not_covered([test for test in tests if test not in undecided], left_out, required)),
+        "next": _how_to_accept(decision, folder),
     }
     return {title: lines for title, lines in found.items() if lines}
+
+
+def _changes(tests: Sequence[TestRecord]) -> list[str]:
+    """What the checks found to differ without being worse, each once."""
+    return list(dict.fromkeys(change for test in tests for step in test.steps for change in step.changes))
+
+
+def _how_to_accept(decision: Decision, folder: Path) -> list[str]:
+    """The command that accepts what blocks, if all of that is a trade which an owner may want to make."""
+    faults = [finding for test in decision.worse for finding in unexcused(test) if finding.cause]
+    if not faults or not all(map(is_a_trade, faults)):
+        return []
+    return [f"if you can live with that: {shlex.join(['pytest-rig', 'accept', os.path.relpath(folder)])}"]
 
 
 def _grouped(reasons: Iterable[tuple[str, TestRecord]]) -> list[str]:
@@ -82,10 +100,11 @@ def _fault(test: TestRecord) -> str:
 
 def _new_fault(test: TestRecord) -> str:
     """The test's worst finding that the baseline lacks. One that both have may come before it."""
-    new = unshared(test)
+    new = unexcused(test)
     for finding in test.findings:
         if finding in new:
-            return digest.first_line(str(finding))
+            key = f" [key: {finding.key}]" if finding.key else ""
+            return digest.first_line(str(finding)) + key
     return digest.reason(test)
 
 
@@ -94,6 +113,8 @@ def _why_undecided(test: TestRecord) -> str:
         return f"a `skip` marker switches it off: {digest.reason(test)}"
     if test.pre_existing and test.verdict is Verdict.KNOWN_FAILURE:
         return f"a fault that the baseline has too kept the rest from being measured: {_first_finding(test)}"
+    if test.accepted_findings and test.verdict is Verdict.KNOWN_FAILURE:
+        return f"an accepted fault kept the rest from being measured: {_first_finding(test)}"
     if test.pre_existing:
         return f"{digest.reason(test)}, as on the baseline"
     return "; ".join([digest.reason(test), *(note for note in test.notes if "known_failures" in note)])

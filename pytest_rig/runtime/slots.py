@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import posixpath
+import sys
 import time
 import uuid
 from dataclasses import dataclass
@@ -40,18 +41,23 @@ class SavedState:
     def digest(self) -> str:
         return str(self.link.agent.digests(paths=[self.path])[0])
 
-    def _piece(self, offset: int, size: int) -> bytes:
-        return base64.b64decode(self.link.agent.read_bytes(path=self.path, offset=offset, size=size))
-
-    def read(self) -> bytes:
+    def read_part(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes from `offset` on."""
         data = bytearray()
-        while piece := self._piece(len(data), _PIECE_BYTES):
+        while len(data) < size:
+            wanted = min(size - len(data), _PIECE_BYTES)
+            piece = base64.b64decode(self.link.agent.read_bytes(path=self.path, offset=offset + len(data), size=wanted))
+            if not piece:
+                break
             data += piece
         return bytes(data)
 
+    def read(self) -> bytes:
+        return self.read_part(0, sys.maxsize)
+
     def version(self) -> int | None:
         """The version of the file's format, from its header."""
-        return version_of(self._piece(0, 8))
+        return version_of(self.read_part(0, 8))
 
     def remove(self) -> None:
         self.link.agent.remove_claimed(prefix=self.path)

@@ -21,7 +21,7 @@ from pytest_rig.checks.api.recording import Recorded, check_recording, recorded_
 from pytest_rig.checks.api.replay_changes import NO_ANSWER, Outcome, compare_outcomes
 from pytest_rig.checks.api.structure import schema_error
 from pytest_rig.checks.common.comparison import Comparison, compare
-from pytest_rig.checks.parity.answers import how_to_accept, variant_of
+from pytest_rig.checks.parity.answers import Strictness, how_to_accept
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Cause, InputError, NotApplicable, RequestFailed, RigFault
 from pytest_rig.judge.results import Result
@@ -71,7 +71,7 @@ def _replay(rig: Rig, *, show: bool) -> Result:
     has_key = "--api-key" in candidate.server.settings or "--api-key-file" in candidate.server.settings
     judge = functools.partial(
         compare_outcomes,
-        exact=variant_of(candidate).exact,
+        exact=Strictness.of(baseline, candidate).exact,
         hint=how_to_accept(candidate),
         request_on=functools.partial(_curl_for, path, has_key) if show else None,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_rig.runtime.server import Server
 
@@ -21,6 +22,11 @@ _FORMS = (
     "It took the {who} all day to bring the {what} to the {where}.",
 )
 _ROOMS = "attic cellar kitchen garden stable tower cabin office library workshop chapel garage".split()  # noqa: SIM905
+
+
+def real_text() -> str:
+    """About a thousand words of ordinary English, in ASCII. A model finds them far less predictable than `filler`."""
+    return Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
 
 
 def sentence(rng: random.Random) -> str:

@@ -11,6 +11,7 @@ from pytest_rig.checks.cost.rises import compare_counts, disturbable_rises, drop
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import NotApplicable
 from pytest_rig.judge.results import Result
+from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch
 from pytest_rig.plan.requirements import NOT_OURS
 from pytest_rig.runtime.rig import Rig
@@ -20,7 +21,12 @@ def cost_comparison(old: Launch, new: Launch) -> Comparison[Counts]:
     """The comparison of two launches' costs. Both are counted at the sizes of `new`, so that they do the same work."""
     return Comparison(
         collect=functools.partial(count, sizes=new.sizes),
-        compare=functools.partial(compare_counts, settings=new.rig.cost, title=f"Costs of {new} against {old}"),
+        compare=functools.partial(
+            compare_counts,
+            settings=new.rig.cost,
+            title=f"Costs of {new} against {old}",
+            is_asked_for=Differences.between(old, new).change_costs,
+        ),
         fresh=True,  # a peak of memory and a cache remember earlier requests
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import random
 from dataclasses import dataclass
 
@@ -46,6 +47,7 @@ def count(server: Server, rng: random.Random, sizes: Sizes) -> Counts:
         counts.links[worker] = Link(connection["least_microseconds"] / 1e6, max(1, connection["bytes_a_second"]))
     _count_from_log(server, counts)
     _count_memory(server, counts)
+    _count_room(server, counts)
     return counts
 
 
@@ -183,3 +185,32 @@ def _count_memory(server: Server, counts: Counts) -> None:
         else:
             free_when_idle = max(deployment.free_at_start[device], hosts.telemetry.idle_free.get(device, 0))
             counts.values[Counter("peak_gpu_mib", device)] = (free_when_idle - reading["free"]) / MIB
+
+
+def _count_room(server: Server, counts: Counts) -> None:
+    """Adds the room that is left in each place that a counter of memory names."""
+    hosts = server.deployment.hosts
+    floors = hosts.devices.floors(server.launch)
+    room = {device: (hosts.telemetry.latest[device]["free"] - floor) / MIB for device, floor in floors.items()}
+
+    by_process = {}
+    for process in server.launch.owned:
+        config = process.config
+        devices = [device.name for device in hosts.devices.of(config)]
+        under_ceiling = math.inf
+        if config.ceiling and (config.gpu or config.memory):  # it limits all that is in use on the device
+            for device in devices:
+                reading = hosts.telemetry.latest[device]
+                room[device] = min(room[device], (config.ceiling - reading["total"] + reading["free"]) / MIB)
+        elif config.ceiling:  # on a CPU, it limits the process alone
+            under_ceiling = config.ceiling / MIB - counts.values.get(Counter("peak_rss_mib", process.name), 0.0)
+        by_process[process.name] = min(under_ceiling, *(room[device] for device in devices))
+
+    # A buffer in the log, or a process's resident memory, may lie on a card or on the host. The tighter one counts.
+    host_room = min((mib for device, mib in room.items() if device.startswith("host")), default=math.inf)
+    for counter in counts.values:
+        if counter.kind == "peak_gpu_mib":
+            counts.room_mib[counter.place] = room[counter.place]
+        elif counter.kind.endswith("_mib"):
+            process_room = by_process.get(counter.place, by_process[SERVER])
+            counts.room_mib[counter.place] = min(process_room, host_room)

@@ -54,5 +54,7 @@ class Counts:
     """The tokens that speculative decoding proposed."""
     shared_cards: set[str] = field(default_factory=set)
     """The cards that another process used too. Their memory was not counted."""
+    room_mib: dict[str, float] = field(default_factory=dict)
+    """For each counter's place: how much more memory it could take before it meets a floor or a ceiling."""
     links: dict[str, Link] = field(default_factory=dict)
     """By worker, as the kernel has measured them."""

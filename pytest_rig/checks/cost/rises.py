@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Collection
 
 from pytest_rig.checks.cost.counts import BUFFERS, PHASES, TRAFFIC, Counter, Counts, Link
+from pytest_rig.checks.cost.significance import why_it_matters
 from pytest_rig.config.checks import Cost, Network
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause
@@ -41,10 +42,13 @@ _DISTURBABLE = ("round_trips", "peak_rss_mib", "peak_gpu_mib")
 """The kinds of counter that the network or the machine can raise on one boot. The others are exact."""
 
 
-def compare_counts(old: Counts, new: Counts, settings: Cost, title: str = "Costs") -> Result:
+def compare_counts(
+    old: Counts, new: Counts, settings: Cost, title: str = "Costs", *, is_asked_for: bool = False
+) -> Result:
     """Measures the candidate's counters (`new`), and fails each that rose by more than `settings` allows.
 
     A finding's key is the counter's name, and its size is the rise in the counter's own unit.
+    `is_asked_for` says that the candidate's launch has been changed in a way that is meant to change its costs.
     """
     result = Result(title)
     old, new = _with_equal_round_trips(old, new)
@@ -67,15 +71,22 @@ def compare_counts(old: Counts, new: Counts, settings: Cost, title: str = "Costs
         if is_accepted:
             result.notes.append(f"accepted: {message}")
             continue
+        if settings.significant_only:
+            loss = result.metrics.get(f"predicted_loss[{counter.phase}]")
+            reason = None if is_asked_for else why_it_matters(counter, before, after, old, loss.value if loss else None)
+            if reason is None:
+                result.changes.append(message)
+                continue
+            message += f"; {reason}"
         process = counter.place if counter.place in new.workers else SERVER
         lines = []
         if counter.kind in TRAFFIC and counter.phase in predicted_losses:
             lines.append(predicted_losses[counter.phase])
         result.find(Cause.COSTLIER, message, process, lines, key=str(counter), size=(after - before) / tokens)
     result.tables["costs"] = rows
-    if result.findings:
+    if result.findings and not settings.significant_only:
         result.notes.append("to accept a rise that is intended, add its counter to the rig's `cost.accept`")
-    _report_what_was_not_compared(result, old, new)
+    _report_what_was_not_compared(result, old, new, may_draft_differently=settings.significant_only and is_asked_for)
     return result
 
 
@@ -138,7 +149,7 @@ def _describe_rise(counter: Counter, before: float, after: float, unit: str) -> 
     return message
 
 
-def _report_what_was_not_compared(result: Result, old: Counts, new: Counts) -> None:
+def _report_what_was_not_compared(result: Result, old: Counts, new: Counts, *, may_draft_differently: bool) -> None:
     """Traffic that could not be compared makes the result inconclusive. What a build does not log is only a note."""
     for worker in new.workers:
         has_weights = new.values.get(Counter("model_mib", worker)) != 0
@@ -147,7 +158,10 @@ def _report_what_was_not_compared(result: Result, old: Counts, new: Counts) -> N
             result.find(None, message, key=f"traffic-not-counted[{worker}]")
     if old.drafted != new.drafted:
         message = f"decode cannot be compared: the sides drafted {old.drafted} and {new.drafted} tokens"
-        result.find(None, message, key="drafts-differ")
+        if may_draft_differently:
+            result.notes.append(message)
+        else:
+            result.find(None, message, key="drafts-differ")
 
     logged_by_both = {counter.kind for counter in old.values} & {counter.kind for counter in new.values}
     not_logged = [kind for kind in ("graph_splits", "graphs_built", *BUFFERS) if kind not in logged_by_both]

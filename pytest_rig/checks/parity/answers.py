@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import math
 import random
 from collections.abc import Sequence
@@ -25,11 +26,14 @@ from pytest_rig.checks.common.greedy import (
     lacks_logprobs,
     logprob_drift,
 )
+from pytest_rig.checks.parity.predictions import DEEPEST, Predictions, add_other_way, collect_predictions, nudging_flags
+from pytest_rig.checks.parity.rounding import compare_predictions, may_be_rounding
 from pytest_rig.config.bars import at_most
-from pytest_rig.config.layers import Tolerances, Variant
+from pytest_rig.config.layers import Overrides, Tolerances, Variant
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Measure, Result, measures
+from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
@@ -45,8 +49,6 @@ measures(
 
 _NEAR_TIE = 0.31
 """Nats. No difference that was known to be harmless had a larger gap."""
-_DEEP_PROMPT = 5000
-"""Tokens. That is past 4,096, where many attention windows and position tables end."""
 _LEAST_FITTED_SHARE = 0.9
 """What `--fit` chooses varies a little with free memory, so the candidate may get a tenth less."""
 
@@ -60,10 +62,17 @@ class Strictness:
     tolerances: Tolerances = field(default_factory=Tolerances)
     how_to_accept: str = ""
     """The advice that a finding gives when a difference lies within the tolerances."""
+    measures_rounding: bool = False
+    """Neither of the above: the candidate may differ by as much as the baseline's own rounding is measured to be."""
 
     @classmethod
-    def of(cls, launch: Launch) -> Strictness:
+    def of(cls, reference: Launch, launch: Launch) -> Strictness:
+        """What is asked of `launch` against `reference`. What the user has set for its variant always holds."""
         variant = variant_of(launch)
+        is_set = "tolerances" in variant.model_fields_set or ("exact" in variant.model_fields_set and variant.exact)
+        # Any other reference runs the candidate's own binaries, so no rounding may differ.
+        if launch.rig.measure_rounding and reference.variant == BASELINE and not is_set:
+            return cls(exact=False, measures_rounding=True)
         return cls(variant.exact, variant.tolerances, how_to_accept(launch))
 
 
@@ -135,11 +144,22 @@ def parity(
 
     `cold_lengths` are those of further prompts, which are never asked warm and whose speed is not recorded. `deep` adds
     one such prompt of 5,000 tokens, or of as many as a slot holds, unless the rig sets its own `lengths`.
+
+    Where the rig measures rounding, as in a release, the answers may differ. Both sides are then also made to write the
+    same tokens, and their probabilities decide.
     """
     launches = {"reference": launch_of(rig, reference), "candidate": launch_of(rig, candidate)}
     launch = launches["candidate"]
     sizes = launch.sizes
     rng = rig.test.random("parity")
+    strictness = Strictness.of(launches["reference"], launch)
+    asked = Differences.between(launches["reference"], launch)
+    if strictness.measures_rounding:
+        room = min(rig.session.any_boot(side, rig.test).slot_context for side in launches.values())
+        collect = functools.partial(
+            collect_predictions, room=room, lengths=[*(lengths or ()), *cold_lengths], deep=deep
+        )
+        seed = rig.test.random("predictions").random()
 
     order = ["reference", "candidate"]
     if rig.session.live and rig.session.live.launch.key == launch.key:
@@ -150,11 +170,14 @@ def parity(
     prompts = None
     servers: dict[str, Server] = {}
     collected: dict[str, Answers] = {}
+    predictions: dict[str, Predictions] = {}
     for side in order:
         server = rig.serve(launches[side], fresh=are_equal and side == order[1])
-        if prompts is None:
+        if strictness.measures_rounding:
+            predictions[side] = collect(server, random.Random(seed), is_reference=side == "reference")
+        if prompts is None or (strictness.measures_rounding and asked.change_model):  # its tokens may be others
             main_lengths = lengths or [sizes.prompt] * sizes.prompts
-            adds_deep = deep and "lengths" not in sizes.model_fields_set
+            adds_deep = deep and "lengths" not in sizes.model_fields_set and not strictness.measures_rounding
             prompts = _make_prompts(server, rng, main_lengths, cold_lengths, sizes.generated, deep=adds_deep)
         servers[side] = server
         collected[side] = collect_answers(
@@ -162,13 +185,30 @@ def parity(
         )
         collected[side].greedy.label = side
 
-    first, second = order
-    for side, other in ((second, first), (first, second)):  # the second is still running
-        _score_drafted_steps(rig, servers[side], collected[side].greedy, collected[other].greedy)
+    if not strictness.measures_rounding:
+        first, second = order
+        for side, other in ((second, first), (first, second)):  # the second is still running
+            _score_drafted_steps(rig, servers[side], collected[side].greedy, collected[other].greedy)
 
-    result = compare_answers(collected["reference"], collected["candidate"], Strictness.of(launch))
+    result = compare_answers(collected["reference"], collected["candidate"], strictness)
+    if strictness.measures_rounding:
+        old, new = predictions["reference"], predictions["candidate"]
+        result.parts.append(_judge_predictions(rig, launches["reference"], launch, old, new))
     result.launch = launch
     rig.test.add(result)
+    return result
+
+
+def _judge_predictions(rig: Rig, reference: Launch, launch: Launch, old: Predictions, new: Predictions) -> Result:
+    """Compares the two sides' predictions. Before it blames the candidate, it measures rounding in a second way."""
+    asked = Differences.between(reference, launch)
+    result = compare_predictions(old, new, asked)
+    flags = nudging_flags(old)
+    if flags and may_be_rounding(result):
+        overrides = (*reference.request.overrides, Overrides(args=tuple(flags)))
+        add_other_way(rig.serve(rig.resolve(dataclasses.replace(reference.request, overrides=overrides))), old)
+        result = compare_predictions(old, new, asked)
+    result.launch = launch
     return result
 
 
@@ -186,7 +226,7 @@ def _make_prompts(
     lengths = that_fit(server, lengths, room_for_answers)
     cold_lengths = that_fit(server, cold_lengths, room_for_answers)
     if deep:
-        cold_lengths.append(min(_DEEP_PROMPT, server.slot_context - room_for_answers))
+        cold_lengths.append(min(DEEPEST, server.slot_context - room_for_answers))
     main = [prose.prompt(server, rng, length) for length in lengths]
     cold_only = [prose.prompt(server, rng, length) for length in cold_lengths]
     return Prompts(main, cold_only)
@@ -236,7 +276,12 @@ def compare_answers(reference: Answers, candidate: Answers, strictness: Strictne
         key = f"reference:{finding.key}" if finding.key else None
         result.findings.append(dataclasses.replace(finding, message=message, key=key, blameless=reference.is_baseline))
 
-    if reference.greedy.answers.keys() != candidate.greedy.answers.keys():
+    can_be_paired = reference.greedy.answers.keys() == candidate.greedy.answers.keys()
+    if strictness.measures_rounding:
+        if can_be_paired:
+            _measure(result, reference.greedy, candidate.greedy)
+        _require_repeatable(result, reference.greedy, candidate.greedy)
+    elif not can_be_paired:
         message = "the two launches differ in slots or checkpoints, so answers cannot be paired"
         result.find(Cause.NOT_MEASURED, message, key="answers-cannot-be-paired", cut_short=True)
     elif unrepeatable := reference.greedy.unrepeatable:
@@ -280,6 +325,14 @@ def _measure(result: Parity, reference: Greedy, candidate: Greedy) -> None:
     if result.differences:
         old, new = answer_lines(reference), answer_lines(candidate)
         result.texts["diff"] = "\n".join(difflib.unified_diff(old, new, "reference", "candidate", lineterm=""))
+
+
+def _require_repeatable(result: Parity, reference: Greedy, candidate: Greedy) -> None:
+    """Rounding is the same each time, so a candidate must repeat its own answers if the reference does."""
+    if candidate.unrepeatable and not reference.unrepeatable:
+        case, differs = next(iter(candidate.unrepeatable.items()))
+        message = f"the candidate does not repeat itself, while the baseline does: {case}, {differs}"
+        result.find(Cause.PARITY_BROKEN, message, key="does-not-repeat-itself", size=len(candidate.unrepeatable))
 
 
 def _width(differs: Difference) -> float:

@@ -16,6 +16,7 @@ from pytest_rig.checks.common.conversation import refuse_overflow, that_fit
 from pytest_rig.checks.common.greedy import difference, logprob_drift
 from pytest_rig.checks.common.prefill import require_cold
 from pytest_rig.checks.parity.answers import Strictness
+from pytest_rig.checks.parity.cached_tokens import cached_tokens
 from pytest_rig.config.bars import at_most
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding
@@ -64,10 +65,13 @@ class States:
 def state_parity(rig: Rig, reference: str = BASELINE, candidate: str = CANDIDATE) -> Result:
     """Compares the states that two variants save after a prompt of each of the cell's `lengths`.
 
-    Both sides boot afresh, because even the sign of a zero in a state depends on earlier requests.
+    Both sides boot afresh, because even the sign of a zero in a state depends on earlier requests. Where the rig
+    measures rounding, as in a release, the states need only hold the same tokens.
     """
     launch = rig.plan(candidate)
-    strictness = Strictness.of(launch)
+    strictness = Strictness.of(rig.plan(reference), launch)
+    if strictness.measures_rounding:
+        return cached_tokens(rig, rig.plan(reference), launch)
     server = rig.serve(rig.plan(reference), fresh=True)
     rng = rig.test.random("state")
     lengths = that_fit(server, launch.sizes.lengths, 1)

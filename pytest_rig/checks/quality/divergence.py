@@ -7,6 +7,7 @@ collects each side's `Scoring`. `compare_scores` judges those, and runs nothing.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from pytest_rig.checks.common.tools import untested_difference
@@ -19,6 +20,7 @@ from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama import perplexity
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.perplexity import Scores
+from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch
 from pytest_rig.plan.requirements import NOT_OURS
 from pytest_rig.runtime.deployment import Deployment
@@ -68,6 +70,9 @@ def quality(
     rig.session.take()
     if settings.optional and not (_has_the_tool(rig, old) and _has_the_tool(rig, new)):
         raise NotApplicable(f"a build has no {perplexity.PROGRAM[0]}")
+    asked = Differences.between(old, new) if rig.config.measure_rounding else None
+    if asked and asked.change_model and _vocabulary_size(rig, old) != _vocabulary_size(rig, new):
+        raise NotApplicable("the two models have different vocabularies, so their KL divergence is not defined")
 
     outputs = Result("Output of llama-perplexity", launch=new)
     try:
@@ -77,15 +82,19 @@ def quality(
         rig.test.add(outputs)  # there is no other result to show what the tool said
         raise
 
-    result = compare_scores(old_scoring, new_scoring)
+    result = compare_scores(old_scoring, new_scoring, asked)
     result.launch = new
     result.texts = outputs.texts
     rig.test.add(result)
     return result
 
 
-def compare_scores(reference: Scoring, candidate: Scoring) -> Result:
-    """The metrics of the candidate against the reference, with the default bars."""
+def compare_scores(reference: Scoring, candidate: Scoring, asked: Differences | None = None) -> Result:
+    """The metrics of the candidate against the reference, with the default bars.
+
+    `asked` is how the user has changed the candidate's launch, where its predictions are also compared through the
+    server. That covers the flags that the tool does not take.
+    """
     old, new = reference.scores, candidate.scores
     result = Result(f"Quality of {candidate.name} against {reference.name}")
     result.bars = {"kld": at_most(0.02), "same_top": at_least(0.9), "perplexity_ratio": at_most(1.05)}
@@ -98,9 +107,24 @@ def compare_scores(reference: Scoring, candidate: Scoring) -> Result:
     result.measure("scored_tokens", old.tokens)
     if reference.from_cache:
         result.notes.append(f"the base file of {reference.name} came from the cache")
-    if untested := untested_difference("llama-perplexity", reference.left_out, candidate.left_out):
+    untested = untested_difference("llama-perplexity", reference.left_out, candidate.left_out)
+    if untested and asked is None:
         result.findings.append(untested)
+    elif untested:
+        result.notes.append(untested.message)
+    if asked and asked.change_predictions:
+        result.changes.append(
+            f"llama-perplexity: KL divergence {new.kld:.3f} nats, perplexity {result['perplexity_ratio']:.2f}x"
+        )
+        if new.perplexity < old.perplexity:  # it differs from the reference because it is better
+            result.informative = {"kld", "same_top"}
     return result
+
+
+def _vocabulary_size(rig: Rig, launch: Launch) -> list[str]:
+    """The number of tokens of the launch's model, as its server has logged it."""
+    log = rig.session.any_boot(launch, rig.test).logs[SERVER]
+    return re.findall(r"\bn_vocab += (\d+)", log.text)[:1]
 
 
 def _has_the_tool(rig: Rig, launch: Launch) -> bool:

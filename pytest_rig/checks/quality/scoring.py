@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pytest_rig.checks.common.prose import real_text
 from pytest_rig.checks.common.tools import run_tool
 from pytest_rig.config.rig import SERVER, RigConfig
 from pytest_rig.config.variables import expand_path
@@ -33,7 +34,7 @@ def perplexity_of(rig: Rig, launch: Launch, result: Result) -> float:
 def text_to_score(rig: RigConfig) -> str:
     """The contents of the rig's `quality.text` file, or else the text that comes with this package."""
     if rig.quality.text is None:
-        return Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
+        return real_text()
     try:
         return read_text(Path(expand_path(rig, "quality.text", rig.quality.text)))
     except InputError as error:

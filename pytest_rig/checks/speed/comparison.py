@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import ValidationError
 
-from pytest_rig.checks.parity.answers import variant_of
+from pytest_rig.checks.parity.answers import Strictness
 from pytest_rig.checks.speed.one_core import wants_one_core
 from pytest_rig.checks.speed.pairs import Pairs, bench_once
 from pytest_rig.checks.speed.samples import Side, SpeedCase, cases_of
@@ -182,9 +182,9 @@ def _sides(launches: Sequence[Launch]) -> list[Side]:
     sides = []
     for number, launch in enumerate(launches, 1):
         side = Side(launch.variant if variants.count(launch.variant) == 1 else f"{launch.variant} {number}")
-        variant = variant_of(launch)
-        if variant.exact and launch.model == launches[0].model:
-            side.answer_tolerance = variant.tolerances.logprob
+        strictness = Strictness.of(launches[0], launch)
+        if strictness.exact and launch.model == launches[0].model:
+            side.answer_tolerance = strictness.tolerances.logprob
         sides.append(side)
     return sides
 

@@ -114,10 +114,9 @@ WORSE = {
     "a new fault behind one that both builds have": [
         "from pytest_rig import Cause, Finding",
         "judge(Result('old', findings=[Finding(Cause.API_BROKEN, 'old', key='old')]))",
-        "judge(Result('new', findings=[Finding(Cause.API_BROKEN, 'new', key='new')] if is_new else []))",
+        "judge(Result('new', findings=[Finding(Cause.LEAK, 'new', key='new')] if is_new else []))",
     ],
     "a crash": ["is_new and os.kill(llama_server.pid, signal.SIGSEGV)", "llama_server.complete('Hello', 1)"],
-    "an ability that it has lost": ["is_new and pytest.skip('the build has no /v1/messages')"],
 }
 
 
@@ -129,6 +128,11 @@ def test_a_regression_is_not_deployed_and_spares_the_rig_the_long_gates(release,
     assert (run.verdicts["test_cost"], run.verdicts["test_soak"]) == ("pass", "blocked")
     assert "worse" in run.screen
     assert "left out once the answer was no" in run.screen
+
+
+def test_an_ability_that_the_candidate_has_lost_is_a_regression(release):
+    run = release(api_test("is_new and pytest.skip('the build has no /v1/messages')"))
+    assert (run.word, run.test("can_do_all")["cause"]) == ("do-not-deploy", "unsupported")
 
 
 ABORT = """
@@ -240,6 +244,53 @@ def test_a_new_comparing_gate_takes_a_check_a_test_and_a_declaration(release, pr
     test = run.test("test_counts")
     assert [(finding["key"], finding["size"]) for finding in test["findings"]] == [("slots", 1)]
     assert len(test["boots"]) == 2, "one boot of each side serves both comparisons"
+
+
+def finds(cause, size='float(os.environ["SIZE"])'):
+    return api_test(
+        "from pytest_rig import Cause, Finding",
+        f"findings = [Finding(Cause.{cause}, 'planted', key='planted', size={size})] if is_new else []",
+        "judge(Result('Planted', findings=findings))",
+    )
+
+
+def test_a_trade_is_accepted_at_its_size_and_for_that_pair_of_builds(release, project):
+    project.env["SIZE"] = "10"
+    refused = release(finds("COSTLIER"))
+    assert (refused.word, refused.verdicts["test_soak"]) == ("do-not-deploy", "pass")
+    assert "pytest-rig accept run1" in refused.screen
+
+    accepted = project.cli("accept", refused.folder)
+    assert (accepted.code, "rig t: DEPLOY" in accepted.output) == (0, True)
+    assert (refused.record["verdict"], refused.record["rigs"]["t"]["release"]) == ("pass", "deploy")
+    assert "deploy" in (refused.folder / "summary.md").read_text().splitlines()[0]
+    assert project.cli("accept", refused.folder).code == 2
+
+    assert release(finds("COSTLIER")).word == "deploy"
+    assert release(finds("COSTLIER"), rig=RIG.replace("--seed 7", "--seed 8")).word == "do-not-deploy"
+    project.env["SIZE"] = "20"
+    assert release(finds("COSTLIER")).word == "do-not-deploy"
+
+
+def test_corrupt_output_ends_the_run_and_is_accepted_only_by_its_key(release, project):
+    refused = release(finds("KV_LOST", 1))
+    assert "pytest-rig accept" not in refused.screen
+    unnamed, misspelt = project.cli("accept", refused.folder), project.cli("accept", refused.folder, "plantd")
+    assert (unnamed.code, "name its key: planted" in unnamed.output) == (2, True)
+    assert (misspelt.code, "did you mean 'planted'" in misspelt.output) == (2, True)
+    assert not (project.folder / "rig-accepted.toml").exists()
+
+    assert project.cli("accept", refused.folder, "planted").code == 1
+    assert refused.record["rigs"]["t"]["release"] == "not-shown", "the later gates never ran"
+    assert release(finds("KV_LOST", 1)).word == "deploy"
+
+
+def test_a_changed_launch_is_named_and_its_cost_is_listed(release, project):
+    project.write("rigtests/test_gate_cost.py", (REPOSITORY / "rigtests/test_gate_cost.py").read_text())
+    run = release("", "--rig-candidate-args=-c 16384", rig=None)
+    assert run.word == "deploy"
+    assert "launch -c 8192 -> -c 16384" in run.screen
+    assert "kv_mib[host] rose from" in run.screen
 
 
 def test_a_candidate_that_refuses_the_launch_is_not_deployed(release):

@@ -22,12 +22,19 @@ def shared(**more):
     return {"verdict": "known-failure", "pre_existing": True, **fields}
 
 
+def accepted(size):
+    return {"verdict": "known-failure", "findings": [fault()], "accepted_findings": [fault(size=size)]}
+
+
 KINDS = {
     "passed": ({"verdict": "pass"}, "deploy"),
     "does not apply": ({"verdict": "skipped", "skipped_by": "launch"}, "deploy"),
     "skips itself": ({"verdict": "skipped", "skipped_by": "test"}, "deploy"),
     "shared": (shared(), "deploy"),
     "accepted": ({"verdict": "known-failure", "findings": [fault()]}, "deploy"),
+    "accepted at its size": (accepted(4), "deploy"),
+    "accepted at a smaller size": (accepted(2), "do-not-deploy"),
+    "accepted, and cut short": (accepted(4) | {"cut_short": True}, "not-shown"),
     "switched off": ({"verdict": "skipped", "skipped_by": "marker"}, "not-shown"),
     "shared, and cut short": (shared(cut_short=True), "not-shown"),
     "shared, in the launch itself": (shared(verdict="fail"), "not-shown"),

@@ -1,0 +1,97 @@
+"""gate_release with no settings, on pairs of builds that really differ, or on a changed launch.
+
+    python benchmarks/upgrades.py OLD_BIN NEW_BIN [NEWER_BIN...] [--model MODEL] [--args FLAGS] [--workers N] [--gpu N]
+                                  [--short] [--keep DIR] [-- PYTEST_OPTION...]
+
+Each build is tested against the one before it. It prints the verdict, every finding that blocks, and what stayed
+undecided. A finding that blocks must be a real change for the worse, which is for the reader to check.
+"""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tomlkit
+
+from pytest_rig import read_record
+from pytest_rig.decision.release import decide, unexcused
+
+ROOT = Path(__file__).parent.parent
+LONG_GATES = "gate_soak or gate_perf or gate_promote"
+
+
+def rig_of(args, old, new):
+    rig = {"model": args.model, "args": args.args, "variants": {"baseline": {"bin": old}, "candidate": {"bin": new}}}
+    card = {"gpu": args.gpu} if args.gpu else {}
+    rig["server"] = card
+    rig["workers"] = [{"name": f"worker{number + 1}", **card} for number in range(args.workers)]
+    if args.workers:
+        rig["args"] += " -ngl 99"
+        rig["worker_args"] = "-t 1"
+    return rig
+
+
+def run(folder, rig, options):
+    folder.mkdir(parents=True)
+    (folder / "rigs.toml").write_text(tomlkit.dumps({"rigs": {"r": rig}}))
+    argv = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "rig", "-p", "no:cacheprovider"]
+    argv += ["rigtests", "--rig-gate=gate_release", "--rig=r", f"--rig-config={folder}/rigs.toml"]
+    env = os.environ | {"PYTEST_RIG_STATE_DIR": f"{folder}/state"}
+    with (folder / "pytest.log").open("w") as log:
+        subprocess.run([*argv, f"--rig-out={folder}/run", *options], cwd=ROOT, env=env, stdout=log, stderr=log)
+    if not (folder / "run/run.json").exists():
+        sys.exit((folder / "pytest.log").read_text())
+    return read_record(folder / "run")
+
+
+def show(record):
+    decision = decide(record, "r")
+    for test in decision.worse:
+        for finding in unexcused(test):
+            print(f"  blocks: {test.name}: {finding.cause} {finding.key}: {finding.message[:400]}")
+    for test in decision.undecided:
+        if test.verdict != "blocked":
+            print(f"  undecided: {test.name}: {test.message[:400]}")
+    changes = [change for test in record.tests for step in test.steps for change in step.changes]
+    for change in dict.fromkeys(changes):
+        print(f"  changes: {change}")
+    for test in record.tests:
+        for name, metric in test.metrics.items():
+            if name in ("logprob_difference[deep]", "rounding[deep]", "key_distance", "kld"):
+                print(f"  {name}: {metric.value:.4f}")
+    return not decision.worse
+
+
+def main():
+    ours = list(itertools.takewhile(lambda word: word != "--", sys.argv[1:]))
+    options = sys.argv[len(ours) + 2 :]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("builds", nargs="+", type=os.path.abspath, metavar="BIN")
+    parser.add_argument("--model", default="builtin:smollm2")
+    parser.add_argument("--args", default="-c 8192", metavar="FLAGS", help="of both sides")
+    parser.add_argument("--workers", type=int, default=0, metavar="N")
+    parser.add_argument("--gpu", metavar="N")
+    parser.add_argument("--short", action="store_true", help="leave out the soak and the speeds")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="for the runs' folders")
+    args = parser.parse_args(ours)
+    if args.short:
+        options += ["-m", f"not ({LONG_GATES})"]
+
+    nothing_blocks = True
+    with tempfile.TemporaryDirectory() as scratch:
+        for number, (old, new) in enumerate(itertools.pairwise(args.builds), 1):
+            start = time.monotonic()
+            record = run(Path(args.keep or scratch).resolve() / f"pair-{number}", rig_of(args, old, new), options)
+            print(f"{old} to {new}: {record.rigs['r'].release}, {time.monotonic() - start:.0f} s")
+            nothing_blocks &= show(record)
+            sys.stdout.flush()
+    return not nothing_blocks
+
+
+if __name__ == "__main__":
+    sys.exit(main())

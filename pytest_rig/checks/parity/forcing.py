@@ -1,0 +1,87 @@
+"""Makes a server write tokens of our choice, and reads how likely it found each.
+
+Two builds that round differently soon choose different words, and then cannot be compared. Forced to write the same
+tokens, they can be compared at every step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_rig.core.outcomes import RequestFailed
+from pytest_rig.llama.client import GREEDY, TOP_TOKENS
+from pytest_rig.runtime.server import Server
+
+LEAST_LOGPROB = -40.0
+"""Anything less likely counts as this. The server reports a probability that has underflowed as the lowest float."""
+_CERTAIN = 1000
+"""A logit bias that no other token can outweigh."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forced token."""
+
+    logprob: float
+    """What the model gave it before any sampler or grammar. NaN if the server sent no number."""
+    likeliest: Mapping[int, float]
+    """The logprobs of the tokens that the model would have preferred, by id."""
+
+
+class CannotForce(Exception):
+    """The build does not report the probability of a token that it was made to write."""
+
+
+def force(server: Server, prompt: Sequence[int], tokens: Sequence[int], **options: Any) -> list[Step]:
+    """Has the server write `tokens` after `prompt`, and returns a step for each. `options` go into the request.
+
+    One request with a grammar does it, except on builds from before December 2025, and under speculation, whose
+    accepted drafts come with no probabilities. There it takes a request for each token.
+    """
+    grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
+    try:
+        steps = _request(server, prompt, tokens, grammar=grammar, **options)
+    except RequestFailed as error:
+        if error.status is None:
+            raise
+        steps = None
+    return steps or _one_at_a_time(server, prompt, tokens, options)
+
+
+def _one_at_a_time(server: Server, prompt: Sequence[int], tokens: Sequence[int], options: dict[str, Any]) -> list[Step]:
+    steps = []
+    for place, token in enumerate(tokens):
+        step = _request(server, [*prompt, *tokens[:place]], [token], logit_bias=[[token, _CERTAIN]], **options)
+        if step is None:
+            raise CannotForce
+        steps += step
+        options = options | {"cache_prompt": True}  # only the first request may be cold
+    return steps
+
+
+def _request(server: Server, prompt: Sequence[int], tokens: Sequence[int], **options: Any) -> list[Step] | None:
+    """The steps of one request, or None unless the server wrote exactly `tokens`, each with its probabilities."""
+    body = {"prompt": list(prompt), "n_predict": len(tokens), "n_probs": TOP_TOKENS, "return_progress": True}
+    events = server.call("/completion", body | GREEDY | options, stream=True)
+    written = []
+    for event in events:
+        if not event.get("stop") and "prompt_progress" not in event:
+            written += event.get("completion_probabilities", ())
+    server.test.tokens += len(written)
+    if [step.get("id") for step in written] != list(tokens) or not all(step.get("top_logprobs") for step in written):
+        return None
+    return [_step(step) for step in written]
+
+
+def _step(written: Mapping[str, Any]) -> Step:
+    likeliest = {token["id"]: _logprob(token) for token in written["top_logprobs"]}
+    return Step(_logprob(written), likeliest)
+
+
+def _logprob(token: Mapping[str, Any]) -> float:
+    """JSON has no NaN, so the server sends null for one."""
+    value = token.get("logprob")
+    return math.nan if value is None else max(float(value), LEAST_LOGPROB)

@@ -1,0 +1,40 @@
+"""In a release, a cost blocks only where it matters."""
+
+import pytest
+
+from pytest_rig.checks.cost.counts import Counter, Counts, Link
+from pytest_rig.checks.cost.rises import compare_counts
+from pytest_rig.config.checks import Cost
+
+BUFFER = Counter("compute_mib", "host")
+SENT = Counter("bytes_sent", "w1", "prefill")
+
+
+def counts(buffer=10.0, sent=1e6, room=100_000.0, bandwidth=1e9):
+    values = {BUFFER: buffer, SENT: sent}
+    links = {"w1": Link(1e-5, bandwidth)}
+    seconds = {"prefill": 1.0, "decode": 1.0}
+    return Counts({"prefill": 100, "decode": 10}, ("w1",), values, seconds, links=links, room_mib={"host": room})
+
+
+@pytest.mark.parametrize(
+    ("rig", "rise", "blocks"),
+    [
+        ({}, {"buffer": 12.3}, False),
+        ({"room": 500}, {"buffer": 200}, True),
+        ({}, {"sent": 1.42e6}, False),
+        ({"bandwidth": 2e6}, {"sent": 1.42e6}, True),
+        ({}, {"sent": 3e6}, True),
+    ],
+    ids=["much room", "little room", "a fast link", "a slow link", "multiplied"],
+)
+def test_a_rise_blocks_or_is_listed(rig, rise, blocks):
+    old, new = counts(**rig), counts(**rig, **rise)
+    result = compare_counts(old, new, Cost(significant_only=True))
+    assert (len(result.findings), len(result.changes)) == ((1, 0) if blocks else (0, 1))
+    assert len(compare_counts(old, new, Cost()).findings) == 1, "asked for by name, the gate keeps its tolerance"
+
+
+def test_what_the_changed_launch_asks_for_is_only_listed():
+    result = compare_counts(counts(room=500), counts(200, room=300), Cost(significant_only=True), is_asked_for=True)
+    assert (result.findings, result.changes) == ([], ["compute_mib[host] rose from 10 to 200 MiB (+1900%)"])
