@@ -51,4 +51,5 @@ def _write_gitignore(folder: Path) -> None:
         path.write_bytes(_IGNORE_EVERYTHING)
     except OSError as error:
         path.unlink(missing_ok=True)
+        # An error from writing, such as a full disk, does not name the file.
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -63,7 +63,7 @@ class RunningTest:
         self.is_a_rerun = False
         self._rules = rules
         self._sources = sources
-        self._listed = entry_for(case.rig.known_failures, self.record.id)
+        self._known_failure = entry_for(case.rig.known_failures, self.record.id)
         self._baseline_findings: list[Finding] | None = None
         self._remarks: list[str] = []
         self._window = session.hosts.telemetry.open()
@@ -137,7 +137,7 @@ class RunningTest:
         Raises RigFault if the baseline's pass turns a doubt into a fault.
         """
         is_a_failure = isinstance(error, RigFault | AssertionError | pytest.fail.Exception)
-        if not is_a_failure or not self.has_begun or self._listed:
+        if not is_a_failure or not self.has_begun or self._known_failure:
             return
         findings = findings_in(error)
         test = repeatable(self.case.item, self.case.needs)
@@ -196,8 +196,8 @@ class RunningTest:
             self._add_findings([Finding(Cause.ASSERTION, str(report.longrepr))])
         elif report.when == "call" and not self.findings:  # else a subtest has failed
             self._end_without_findings(Verdict.PASS, "")
-            if self._listed:
-                self.record.notes.append(f"passes now, but is listed as a known failure: {self._listed.reason}")
+            if self._known_failure:
+                self.record.notes.append(f"passes now, but is listed as a known failure: {self._known_failure.reason}")
 
     def _skipped_by(self, error: BaseException) -> SkippedBy:
         if isinstance(error, NotApplicable):
@@ -209,9 +209,10 @@ class RunningTest:
         self.record.message = message
 
     def _add_findings(self, findings: list[Finding], xfail_reason: str | None = None) -> None:
+        """Adds findings to the earlier ones, and decides the verdict again from all. An xfail is a known failure."""
         record = self.record
         self.findings = list(RigFault(*dict.fromkeys([*self.findings, *findings])).findings)  # which sorts them
-        listed = self._listed
+        listed = self._known_failure
         if listed is None and xfail_reason is not None:
             listed = KnownFailure(test=record.id, reason=xfail_reason or "marked xfail")
 
@@ -221,14 +222,14 @@ class RunningTest:
         record.pre_existing = conclusion.pre_existing
         record.findings = [FindingRecord.of(finding) for finding in conclusion.findings]
         record.baseline_findings = [FindingRecord.of(finding) for finding in self._baseline_findings or ()]
-        record.accepted_findings = []
+        record.accepted_findings = []  # `apply_accepted` adds them again
         self._remarks = conclusion.notes
         if conclusion.findings:
             record.cause = conclusion.findings[0].cause
             record.process = conclusion.findings[0].process
             has_stopped_early = not self.has_finished or bool(self.test.faults)
             record.cut_short = has_stopped_early or any(finding.cut_short for finding in conclusion.findings)
-        else:
+        else:  # each finding only said that the test does not apply
             record.skipped_by = SkippedBy.LAUNCH
         if self._rules.accepted:
             apply_accepted(record, self._rules.accepted, pair_of_builds(map(boot_record, self.session.boots)))

@@ -264,9 +264,9 @@ class Child:
         return []
 
     def catch_up(self) -> None:
-        """Send its output until now, and if it is dying, wait until its exit has been sent too."""
+        """Send its output until now. If the port's owner is dying, kill the rest, and wait until the exit is sent."""
         if self._port_owner.status() != _STILL_ACTIVE:
-            self.gone.wait(1)
+            self.gone.wait(1)  # so that a launcher can exit by itself, with its own code
             self.look()
             self.stop(0)
         self.flush()

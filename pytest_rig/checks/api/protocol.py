@@ -215,9 +215,10 @@ def bad_requests(server: Server, check: Checker) -> None:
 
 @api_check
 def api_key_enforced(server: Server, check: Checker) -> None:
-    """No endpoint that computes answers without the launch's key."""
+    """Each endpoint that uses the model refuses a request whose API key is missing or wrong."""
     flags = server.launch.server.settings
     api_key = server.deployment.client.api_key
+    # An attached server's flags are unknown, so the rig's `api_key` is taken to mean that it asks for one.
     asks_for_key = server.attached or "--api-key" in flags or "--api-key-file" in flags
     if not api_key or not asks_for_key:
         raise NotApplicable("the launch has no API key")
@@ -229,4 +230,5 @@ def api_key_enforced(server: Server, check: Checker) -> None:
         for path, body in _PROTECTED_ENDPOINTS.items():
             with check.part(what):
                 status = post(server, path, body, api_key=wrong_key).status
+                # A 404 means that this build lacks the endpoint.
                 check.expect(status in (401, 403, 404), f"status[{path}]={status}", f"{path} answered {status}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -68,20 +69,31 @@ def _settings_of(flags: Flags) -> dict[str, object]:
     return settings
 
 
-def _compare_arguments(result: Result, name: str, expected: Mapping[str, object], found: Mapping[str, object]) -> None:
+def _compare_arguments(result: Result, model: str, expected: Mapping[str, object], found: Mapping[str, object]) -> None:
     """Adds a finding for each flag that the child of this model has, or lacks, against what is expected."""
     for flag in sorted(expected.keys() | found.keys()):
         if expected.get(flag) == found.get(flag):
             continue
-        # We replace `builtin:NAME` and `{WORKER}` in the preset ourselves, so any value will do for those.
-        expected_text = str(expected.get(flag))
-        if flag in found and (f"{BUILTIN}:" in expected_text or "{" in expected_text):
+        if flag in found and _is_filled_in(str(expected.get(flag)), str(found[flag])):
             continue
         has = repr(found[flag]) if flag in found else "not given"
         should_have = repr(expected[flag]) if flag in expected else "not given"
-        message = f"model {name}: {flag} is {has}, and should be {should_have}"
+        message = f"model {model}: {flag} is {has}, and should be {should_have}"
         fault = "wrong-argument" if flag in found else "missing-argument"
-        result.find(Cause.CONFIG_DRIFT, message, key=f"{fault}[{name}: {flag}]")
+        result.find(Cause.CONFIG_DRIFT, message, key=f"{fault}[{model}: {flag}]")
+
+
+def _is_filled_in(in_preset: str, given: str) -> bool:
+    """Whether a child's value is the preset's, with each `builtin:NAME` and `{WORKER}` in that filled in."""
+    pattern = ""
+    for number, part in enumerate(re.split(rf"({BUILTIN}:[^\s;#]+|\{{[\w.+-]+\}})", in_preset)):
+        if number % 2 == 0:
+            pattern += re.escape(part)
+        elif part.startswith(BUILTIN):
+            pattern += ".+"
+        else:
+            pattern += rf"(\S+:\d+|{re.escape(part)})"  # the braces may also be a regular expression's
+    return re.fullmatch(pattern, given) is not None
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,8 @@ def confirm(
 ) -> Ratio | None:
     """Times both in fresh pairs, and returns the challenger's speed over today's. None if a boot fails.
 
-    It gives up early on a challenger that cannot gain the margin. That can only make a false gain rarer.
+    It gives up early on a challenger that cannot gain the margin, or is still not ahead after a few pairs.
+    That can only make a false gain rarer.
     """
     logs: list[float] = []
     while True:
@@ -118,6 +119,7 @@ def confirm(
         if ratio.settled:
             return ratio
         if len(logs) >= _PAIRS_TO_GIVE_UP and (ratio.ratio or 0) <= 1:
+            # `last` narrows the interval. As the results chose this stop, only "no gain" is sure, and not "slower".
             return judge_ratio(logs, terms, last=True)
         if len(logs) >= terms.max_pairs or cannot_gain(ratio, terms.margin):
             return ratio

@@ -67,14 +67,14 @@ class Forecast:
     def _limits(self, shape: Change, room: Mapping[str, float], measured: Sequence[Trial]) -> dict[str, float]:
         limits = {}
         for device, mib in room.items():
-            line = self._corrected(shape, device, measured)
+            line = self._corrected_line(shape, device, measured)
             limits[device] = (mib - line.fixed) / max(line.per_token, _LEAST_SLOPE)
         return limits
 
-    def _corrected(self, shape: Change, device: str, measured: Sequence[Trial]) -> Line:
+    def _corrected_line(self, shape: Change, device: str, measured: Sequence[Trial]) -> Line:
         """The predicted line, moved by the prediction's error at the latest boot, and tilted by how that error grows.
 
-        A boot of the same shape is preferred.
+        The latest boot of the same shape is taken, if there is one. The tilt comes from boots of any shape.
         """
         fixed, per_token = self._prediction(shape).get(device, Line())
         if not measured:
@@ -90,6 +90,7 @@ class Forecast:
         # With none, the safe guess is that all of the error grows with the context.
         error_per_token = max(slopes, default=max(0.0, error) / context)
         # It takes a third boot to believe that a token needs less than was predicted.
+        # Even then, a token never needs less than nothing.
         error_per_token = max(error_per_token, -per_token if len(measured) > 2 else 0.0)
         return Line(fixed + error - error_per_token * context, per_token + error_per_token)
 
