@@ -19,9 +19,12 @@ _CHANGE_THE_PROMPT = """
     --chat-template --chat-template-file --chat-template-kwargs --jinja --reasoning --reasoning-effort
     --reasoning-budget --reasoning-preserve --override-kv
 """.split()  # noqa: SIM905
-_CHANGE_COSTS = """
+_CHANGE_MEMORY = """
     -c -np -b -ub -ctk -ctv -fa -ngl -ts -sm -dev -ot -cmoe -ncmoe -ncffn -kvu -kvo --kv-unified-per-slot --swa-full
     --ctx-checkpoints --cache-ram --repack --mmap --mmproj --lora --lora-scaled -md --spec-type -ngld -ctkd -ctvd
+""".split()  # noqa: SIM905
+_CHANGE_TRAFFIC = """
+    -b -ub -fa -ngl -ts -sm -dev -ot -cmoe -ncmoe -ncffn -kvo -md --spec-type -ngld
 """.split()  # noqa: SIM905
 
 
@@ -61,9 +64,14 @@ class Differences:
         return self._include(_CHANGE_THE_PROMPT)
 
     @property
-    def change_costs(self) -> bool:
-        """Whether the launch is meant to take other amounts of memory and traffic."""
-        return self._include(_CHANGE_COSTS)
+    def change_memory(self) -> bool:
+        """Whether the launch is meant to take other amounts of memory."""
+        return self._include(_CHANGE_MEMORY)
+
+    @property
+    def change_traffic(self) -> bool:
+        """Whether the server is meant to exchange other amounts of data with its workers."""
+        return self._include(_CHANGE_TRAFFIC)
 
     def _include(self, spellings: list[str]) -> bool:
         return self.change_model or any(Flags().name_of(spelling) in self.changes for spelling in spellings)

@@ -25,7 +25,7 @@ def cost_comparison(old: Launch, new: Launch) -> Comparison[Counts]:
             compare_counts,
             settings=new.rig.cost,
             title=f"Costs of {new} against {old}",
-            is_asked_for=Differences.between(old, new).change_costs,
+            asked=Differences.between(old, new),
         ),
         fresh=True,  # a peak of memory and a cache remember earlier requests
     )

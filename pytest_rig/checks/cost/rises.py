@@ -11,6 +11,7 @@ from pytest_rig.config.checks import Cost, Network
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Measure, Result, measures
+from pytest_rig.plan.differences import Differences
 
 measures(
     round_trips=Measure("a token", Cause.COSTLIER),
@@ -43,14 +44,15 @@ _DISTURBABLE = ("round_trips", "peak_rss_mib", "peak_gpu_mib")
 
 
 def compare_counts(
-    old: Counts, new: Counts, settings: Cost, title: str = "Costs", *, is_asked_for: bool = False
+    old: Counts, new: Counts, settings: Cost, title: str = "Costs", *, asked: Differences | None = None
 ) -> Result:
     """Measures the candidate's counters (`new`), and fails each that rose by more than `settings` allows.
 
     A finding's key is the counter's name, and its size is the rise in the counter's own unit.
-    `is_asked_for` says that the candidate's launch has been changed in a way that is meant to change its costs.
+    `asked` is how the user has changed the candidate's launch.
     """
     result = Result(title)
+    asked = asked or Differences({})
     old, new = _with_equal_round_trips(old, new)
     predicted_losses = _predict_losses(result, old, new, settings.link)
     rows = []
@@ -73,6 +75,7 @@ def compare_counts(
             continue
         if settings.significant_only:
             loss = result.metrics.get(f"predicted_loss[{counter.phase}]")
+            is_asked_for = asked.change_traffic if counter.kind in TRAFFIC else asked.change_memory
             reason = None if is_asked_for else why_it_matters(counter, before, after, old, loss.value if loss else None)
             if reason is None:
                 result.changes.append(message)
@@ -86,7 +89,9 @@ def compare_counts(
     result.tables["costs"] = rows
     if result.findings and not settings.significant_only:
         result.notes.append("to accept a rise that is intended, add its counter to the rig's `cost.accept`")
-    _report_what_was_not_compared(result, old, new, may_draft_differently=settings.significant_only and is_asked_for)
+    # Of the counters of decode, only traffic can block a release.
+    may_draft_differently = settings.significant_only and (asked.change_traffic or not new.workers)
+    _report_what_was_not_compared(result, old, new, may_draft_differently=may_draft_differently)
     return result
 
 

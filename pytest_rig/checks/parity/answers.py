@@ -109,6 +109,8 @@ class Fit:
     offloaded_layers: int
     lines: tuple[str, ...] = ()
     """The log lines in which `--fit` says what it changed. Empty if it changed nothing."""
+    chosen: tuple[str, ...] = ("-c", "-ngl")
+    """The flags that the launch leaves to `--fit`."""
 
 
 @dataclass(frozen=True)
@@ -246,7 +248,12 @@ def collect_answers(
     if server.attached:
         return Answers(name, answers)
     reading = server.log.reading
-    fit = Fit(server.context, int(reading.settings.get("offloaded", 0)), tuple(reading.fitted))
+    fit = Fit(
+        server.context,
+        int(reading.settings.get("offloaded", 0)),
+        tuple(reading.fitted),
+        tuple(server.launch.server.left_to_fit),
+    )
     code = server.deployment.identity(SERVER).code
     return Answers(name, answers, server.launch.variant == BASELINE, code, fit)
 
@@ -272,6 +279,9 @@ def compare_answers(reference: Answers, candidate: Answers, strictness: Strictne
     result = Parity(f"Parity of {candidate.name} with {reference.name}", parts=[candidate.greedy])
     for finding in reference.greedy.findings:
         message = f"{reference.name}: {finding.message}"
+        if strictness.measures_rounding:  # if the candidate has it too, its test is run again on the baseline
+            result.notes.append(message)
+            continue
         # The prefix keeps a fault of the reference apart from the same fault of the candidate.
         key = f"reference:{finding.key}" if finding.key else None
         result.findings.append(dataclasses.replace(finding, message=message, key=key, blameless=reference.is_baseline))
@@ -294,7 +304,7 @@ def compare_answers(reference: Answers, candidate: Answers, strictness: Strictne
             _require_equal(result, reference, candidate, strictness)
         else:
             _require_close(result, strictness.tolerances.logprob)
-    _check_fit(result, reference, candidate)
+    _check_fit(result, reference, candidate, Cause.COSTLIER if strictness.measures_rounding else Cause.CONFIG_DRIFT)
     return result
 
 
@@ -381,7 +391,7 @@ def _finding_of(result: Parity, case: str, explanation: str = "") -> Finding:
     return Finding(Cause.PARITY_BROKEN, f"{explanation}{case}: {differs}", SERVER, evidence)
 
 
-def _check_fit(result: Parity, reference: Answers, candidate: Answers) -> None:
+def _check_fit(result: Parity, reference: Answers, candidate: Answers, cause: Cause) -> None:
     """Adds a finding if `--fit` gave the candidate clearly less context or fewer layers than the reference.
 
     Otherwise `--fit` would hide that the candidate needs more memory.
@@ -389,8 +399,10 @@ def _check_fit(result: Parity, reference: Answers, candidate: Answers) -> None:
     old, new = reference.fit, candidate.fit
     if old is None or new is None or not new.lines:
         return
-    share = new.context / old.context
-    if old.offloaded_layers:
+    share = 1.0
+    if "-c" in new.chosen:
+        share = new.context / old.context
+    if "-ngl" in new.chosen and old.offloaded_layers:
         share = min(share, new.offloaded_layers / old.offloaded_layers)
     if share >= _LEAST_FITTED_SHARE:
         return
@@ -398,4 +410,4 @@ def _check_fit(result: Parity, reference: Answers, candidate: Answers) -> None:
         f"--fit left {candidate.name} with {new.context} tokens and {new.offloaded_layers} offloaded layers, "
         f"against {old.context} and {old.offloaded_layers}"
     )
-    result.find(Cause.CONFIG_DRIFT, message, lines=new.lines, key="fit-gave-less", size=1 - share)
+    result.find(cause, message, lines=new.lines, key="fit-gave-less", size=1 - share)

@@ -17,7 +17,7 @@ from pytest_rig.runtime.server import Server
 SHALLOW = "shallow"
 WARM = "from a warm cache"
 CONCURRENT = "beside other requests"
-SHORT = "after short prompts"
+LENGTHS = "after prompts of other lengths"
 CHAT = "through the chat template"
 DEEP = "deep"
 
@@ -29,7 +29,7 @@ _PROMPT_CHARACTERS = 1500
 _PASSAGE_CHARACTERS = 560
 _MOST_FORCED = 192
 _COPIED_SPAN = 24
-_AFTER_A_SHORT_PROMPT = 8
+_AFTER_EACH_LENGTH = 8
 _PIECE = 32
 _SINGLE_TOKENS = 16
 _MOST_AT_ONCE = 4
@@ -78,12 +78,14 @@ def collect_predictions(
 ) -> Predictions:
     """Forces each case's passage on the server. Two sides with the same `rng` and arguments get the same texts.
 
-    `room` is the number of tokens that a slot holds on both sides, and `lengths` are those of the short prompts.
+    `room` is the number of tokens that a slot holds on both sides, and `lengths` are those of further prompts.
     The reference also computes its deep prompt a second time, so that the size of rounding there is known.
     """
+    server.require_text()
     predictions = Predictions(str(server.launch))
-    if bases := re.findall(r"\bfreq_base += ([\d.]+)", server.log.text):
-        predictions.rope_base = float(bases[-1])
+    bases = set(re.findall(r"\bfreq_base += ([\d.]+)", server.log.text))
+    if len(bases) == 1:  # with a draft model's beside it, the log does not say which is which
+        predictions.rope_base = float(bases.pop())
     text = prose.real_text()
     start = text.index(" ", rng.randrange(len(text) - _PROMPT_CHARACTERS - 2 * _PASSAGE_CHARACTERS))
     middle = text.index(" ", start + _PROMPT_CHARACTERS)
@@ -92,7 +94,7 @@ def collect_predictions(
     try:
         server.test.say(f"predictions of {server.launch}")
         _add_shallow_cases(server, predictions, prompt, tokens)
-        _add_short_prompts(server, predictions, [*prompt, *tokens], lengths)
+        _add_lengths(server, predictions, [length for length in lengths if length + _AFTER_EACH_LENGTH < room])
         _add_chat(server, predictions, room)
         depth = min(DEEPEST, room - _MOST_FORCED - 2)
         if deep and depth >= 2 * _SHALLOW_PROMPT:
@@ -172,14 +174,15 @@ def _joined(passages: Sequence[Passage]) -> Passage:
     )
 
 
-def _add_short_prompts(server: Server, predictions: Predictions, text: list[int], lengths: Sequence[int]) -> None:
-    """Adds a few tokens after each of these beginnings of a text. Kernels have edges at such lengths."""
-    passages = []
-    for length in lengths:
-        if length + _AFTER_A_SHORT_PROMPT <= len(text):
-            passages.append(_cold(server, text[:length], text[length : length + _AFTER_A_SHORT_PROMPT]))
-    if passages:
-        predictions.passages[SHORT] = _joined(passages)
+def _add_lengths(server: Server, predictions: Predictions, lengths: Sequence[int]) -> None:
+    """Adds a few tokens after a prompt of each of these lengths. Kernels and batches have their edges there."""
+    if not lengths:
+        return
+    text = server.tokenize(prose.real_text(), first=True)
+    while len(text) < max(lengths) + _AFTER_EACH_LENGTH:
+        text += server.tokenize(prose.real_text())
+    passages = [_cold(server, text[:length], text[length : length + _AFTER_EACH_LENGTH]) for length in lengths]
+    predictions.passages[LENGTHS] = _joined(passages)
 
 
 def _add_chat(server: Server, predictions: Predictions, room: int) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pytest_rig.checks.parity.forcing import LEAST_LOGPROB, Step
-from pytest_rig.checks.parity.predictions import CHAT, CONCURRENT, DEEP, SHALLOW, SHORT, Passage, Predictions
+from pytest_rig.checks.parity.predictions import CHAT, CONCURRENT, DEEP, LENGTHS, SHALLOW, WARM, Passage, Predictions
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.plan.differences import Differences
@@ -88,14 +88,14 @@ def compare_predictions(old: Predictions, new: Predictions, asked: Differences) 
             result.find(cause, message, key="logprobs-are-nan", size=count, cut_short=True)
             return result
 
-    cases = [case for case in old.passages if case in new.passages]
+    # A baseline with one slot has no CONCURRENT passage, but that has the tokens of SHALLOW.
+    cases = [case for case in new.passages if case in old.passages or case == CONCURRENT]
     if CHAT in cases and old.passages[CHAT].prompt != new.passages[CHAT].prompt:
         cases.remove(CHAT)
-        if not asked.change_model:
-            _judge_template(result, old, new, asked)
+        _judge_template(result, old, new, asked)
 
     before, after = old.passages[SHALLOW], new.passages[SHALLOW]
-    if any(_tokens(old.passages[case]) != _tokens(new.passages[case]) for case in cases):
+    if any(_tokens(_reference(old, case)) != _tokens(new.passages[case]) for case in cases):
         _judge_other_tokenizer(result, before, after, asked)
     elif asked.change_predictions:
         _judge_trade(result, old, new, cases)
@@ -116,16 +116,15 @@ def _tokens(passage: Passage) -> tuple[list[int], list[int]]:
 
 
 def _reference(old: Predictions, case: str) -> Passage:
-    """What a case is compared with. Where the baseline has run the same tokens alone and cold, it is those."""
-    passage = old.passages[case]
-    return old.passages[SHALLOW] if _tokens(passage) == _tokens(old.passages[SHALLOW]) else passage
+    """What a case is compared with. WARM and CONCURRENT repeat SHALLOW, which the baseline ran alone and cold."""
+    return old.passages[SHALLOW if case in (WARM, CONCURRENT) else case]
 
 
 def _rounding(old: Predictions, case: str) -> Distance:
     """How far the baseline lies from itself in this case, in the way that moves it most."""
     measured_in = DEEP if case == DEEP else SHALLOW
     ways = list(old.other_ways[measured_in])
-    if case == CONCURRENT:
+    if case == CONCURRENT and case in old.passages:
         ways.append(old.passages[CONCURRENT].steps)
     distances = [Distance.between(old.passages[measured_in].steps, way) for way in ways]
     return Distance(max(each.mean for each in distances), max(each.jumps for each in distances))
@@ -135,7 +134,7 @@ def _measure(result: Result, old: Predictions, new: Predictions, case: str) -> t
     """Records one case, and returns the candidate's distance, the baseline's rounding and the limit in nats."""
     distance = Distance.between(_reference(old, case).steps, new.passages[case].steps)
     rounding = _rounding(old, case)
-    factor = _TIMES_BORROWED_ROUNDING if case in (SHORT, CHAT) else _TIMES_ROUNDING
+    factor = _TIMES_BORROWED_ROUNDING if case in (LENGTHS, CHAT) else _TIMES_ROUNDING
     limit = max(_HARMLESS, factor * rounding.mean)
     result.measure("logprob_difference", distance.mean, of=case)
     result.measure("rounding", rounding.mean, of=case)
@@ -191,12 +190,15 @@ def _judge_trade(result: Result, old: Predictions, new: Predictions, cases: Sequ
     klds = []
     for case in cases:
         _measure(result, old, new, case)
-        if case in (SHALLOW, DEEP, CHAT):
-            steps = list(zip(old.passages[case].steps, new.passages[case].steps, strict=True))
-            pairs += steps
-            other_way = old.other_ways[case][0] if case in old.other_ways else old.passages[case].steps
-            own = zip(old.passages[case].steps, other_way, strict=True)
-            klds.append(fmean(_kld(*pair) for pair in steps) - fmean(_kld(*pair) for pair in own))
+        if case in (WARM, CONCURRENT):
+            _require_consistent(result, old, new, case)
+            continue
+        reference = old.passages[case].steps
+        steps = list(zip(reference, new.passages[case].steps, strict=True))
+        pairs += steps
+        other_way = old.other_ways[case][0] if case in old.other_ways else reference
+        own = zip(reference, other_way, strict=True)
+        klds.append(fmean(_kld(*pair) for pair in steps) - fmean(_kld(*pair) for pair in own))
     kld = max(0.0, *klds)
     loss = fmean(before.logprob - after.logprob for before, after in pairs)
     result.measure("served_kld", kld)
@@ -210,6 +212,18 @@ def _judge_trade(result: Result, old: Predictions, new: Predictions, cases: Sequ
         result.find(Cause.BAR_MISSED, message, key="quality", size=kld)
     else:
         result.changes.append(f"quality: {figures}")
+
+
+def _require_consistent(result: Result, old: Predictions, new: Predictions, case: str) -> None:
+    """A changed launch must still agree with itself, warm or beside others, as well as it agrees with the baseline."""
+    alone = new.passages[SHALLOW].steps
+    from_itself = Distance.between(alone, new.passages[case].steps).mean
+    from_baseline = Distance.between(old.passages[SHALLOW].steps, alone).mean
+    # Another model is far from the baseline whatever its rounding, so that distance can allow only so much.
+    allowed = max(_USUAL_ROUNDING, _rounding(old, case).mean, min(from_baseline, _MOST_ROUNDING / 2))
+    if from_itself > _TIMES_ROUNDING * allowed:
+        message = f"{case}, the candidate's logprobs differ from its own, alone and cold, by {from_itself:.3f} nats"
+        result.find(Cause.PARITY_BROKEN, message, key=f"differs-from-itself[{case}]", size=from_itself)
 
 
 def _judge_other_tokenizer(result: Result, before: Passage, after: Passage, asked: Differences) -> None:
@@ -232,6 +246,9 @@ def _judge_template(result: Result, old: Predictions, new: Predictions, asked: D
     before, after = old.passages[CHAT], new.passages[CHAT]
     result.texts["a chat as each side renders it"] = f"{old.rendered_chat}\n\n-----\n\n{new.rendered_chat}"
     subject = "the new chat template" if asked.change_the_prompt else "the candidate renders a chat differently, which"
+    if before.tokens != after.tokens:
+        result.changes.append(f"{subject} cannot be judged, as the tokenizers differ")
+        return
     if not _knows_language(old.passages[SHALLOW]):
         result.changes.append(f"{subject} cannot be judged, as the model knows no language")
         return

@@ -36,15 +36,15 @@ def test_the_unchanged_launch_becomes_the_baseline_and_keeps_its_own_flags():
     [
         ("--ctx-size 512", None, set()),
         ("--a-forks-flag 1", None, set()),
-        ("-c 1024", None, {"costs"}),
-        ("--cache-type-k q8_0", None, {"costs", "predictions"}),
+        ("-c 1024", None, {"memory"}),
+        ("--cache-type-k q8_0", None, {"memory", "predictions"}),
         ("--chat-template llama3", None, {"the_prompt"}),
-        (None, "other.gguf", {"costs", "predictions", "the_prompt"}),
+        (None, "other.gguf", {"memory", "traffic", "predictions", "the_prompt"}),
     ],
 )
 def test_a_change_excuses_only_what_it_is_meant_to_change(args, model, expected):
     differences = Differences.between(*sides(with_changed_candidate(load(), args, model)))
-    kinds = ("costs", "predictions", "the_prompt")
+    kinds = ("memory", "traffic", "predictions", "the_prompt")
     assert {kind for kind in kinds if getattr(differences, f"change_{kind}")} == expected
 
 

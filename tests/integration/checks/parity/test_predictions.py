@@ -5,9 +5,9 @@ import random
 import pytest
 from support import wrapper_bin
 
-from pytest_rig import parity, state_parity
+from pytest_rig import NotApplicable, parity, state_parity
 from pytest_rig.checks.parity import cached_tokens, forcing
-from pytest_rig.checks.parity.predictions import DEEP, SHALLOW
+from pytest_rig.checks.parity.predictions import DEEP, SHALLOW, collect_predictions
 from pytest_rig.runtime.server import Server
 
 RIG = """
@@ -37,7 +37,7 @@ def keys_found(b, result):
 @pytest.mark.sampled(2)
 def test_another_order_of_arithmetic_passes(secretly, model):
     b = secretly("-fa off", model)
-    result = parity(b.rig, lengths=[1, 33], deep=True)
+    result = parity(b.rig, lengths=[1, 512], deep=True)
     predictions = result.parts[-1]
     assert keys_found(b, result) == []
     assert all(
@@ -52,6 +52,13 @@ def test_where_the_baseline_computes_alike_in_any_order_a_nudged_boot_measures_i
     assert keys_found(b, result) == []
     assert result.parts[-1][f"rounding[{SHALLOW}]"] > 0.01
     assert b.session.boots[-1].launch.server.flags.value("--rope-freq-base") == "10001.00"
+
+
+def test_a_model_that_writes_no_text_is_skipped(secretly):
+    b = secretly("")
+    b.serve().deployment.generates = False
+    with pytest.raises(NotApplicable, match="only embeds"):
+        collect_predictions(b.serve(), random.Random(1), room=512, deep=False, is_reference=False)
 
 
 def test_a_small_error_in_the_positions_is_damage(secretly):

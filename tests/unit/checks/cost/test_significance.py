@@ -1,10 +1,14 @@
 """In a release, a cost blocks only where it matters."""
 
+import dataclasses
+
 import pytest
 
 from pytest_rig.checks.cost.counts import Counter, Counts, Link
 from pytest_rig.checks.cost.rises import compare_counts
 from pytest_rig.config.checks import Cost
+from pytest_rig.llama.flags import Flags
+from pytest_rig.plan.differences import Differences
 
 BUFFER = Counter("compute_mib", "host")
 SENT = Counter("bytes_sent", "w1", "prefill")
@@ -35,6 +39,15 @@ def test_a_rise_blocks_or_is_listed(rig, rise, blocks):
     assert len(compare_counts(old, new, Cost()).findings) == 1, "asked for by name, the gate keeps its tolerance"
 
 
-def test_what_the_changed_launch_asks_for_is_only_listed():
-    result = compare_counts(counts(room=500), counts(200, room=300), Cost(significant_only=True), is_asked_for=True)
-    assert (result.findings, result.changes) == ([], ["compute_mib[host] rose from 10 to 200 MiB (+1900%)"])
+def test_only_what_the_changed_launch_asks_for_is_excused():
+    larger_context = Differences({Flags().name_of("-c"): ""})
+    new = counts(200, sent=1e7, room=300)
+    result = compare_counts(counts(room=500), new, Cost(significant_only=True), asked=larger_context)
+    assert result.changes == ["compute_mib[host] rose from 10 to 200 MiB (+1900%)"]
+    assert [finding.key for finding in result.findings] == [str(SENT)]
+
+
+@pytest.mark.parametrize(("workers", "keys"), [((), []), (("w1",), ["drafts-differ"])])
+def test_other_drafts_leave_a_release_undecided_only_where_there_is_traffic(workers, keys):
+    new = dataclasses.replace(counts(), drafted=3, workers=workers)
+    assert [finding.key for finding in compare_counts(counts(), new, Cost(significant_only=True)).findings] == keys

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pytest_rig.checks.parity.forcing import LEAST_LOGPROB, Step
-from pytest_rig.checks.parity.predictions import CHAT, DEEP, SHALLOW, Passage, Predictions
+from pytest_rig.checks.parity.predictions import CHAT, CONCURRENT, DEEP, SHALLOW, Passage, Predictions
 from pytest_rig.checks.parity.rounding import compare_predictions
 from pytest_rig.llama.flags import Flags
 from pytest_rig.plan.differences import MODEL, Differences
@@ -101,6 +101,20 @@ def test_a_change_that_was_asked_for_fails_only_if_it_is_far_and_no_better(noise
 @pytest.mark.parametrize(("shift", "expected"), [(-0.05, []), (-0.8, [("api-broken", "chat-template")])])
 def test_another_rendering_of_a_chat_is_judged_by_how_likely_plain_answers_are(shift, expected):
     assert found(baseline(), candidate(chat=passage(steps(0.3, 2, shift), prompt=[9]))) == expected
+
+
+@pytest.mark.parametrize(("asked", "key"), [(UNASKED, "beyond-rounding"), (OTHER_CACHE, "differs-from-itself")])
+def test_concurrent_requests_are_judged_even_if_the_baseline_has_one_slot_or_another_cache(asked, key):
+    new = candidate()
+    new.passages[CONCURRENT] = passage(steps(0.04, 3), [1])
+    assert found(baseline(), new, asked) == []
+    new.passages[CONCURRENT] = passage(steps(0.04, 3, shift=-20), [1])
+    assert found(baseline(), new, asked) == [("parity-broken", f"{key}[{CONCURRENT}]")]
+
+
+def test_another_models_template_is_judged_too():
+    new = candidate(chat=passage(steps(0.04, 2, shift=-5), prompt=[9]))
+    assert found(baseline(), new, Differences({MODEL: ""})) == [("api-broken", "chat-template")]
 
 
 def test_other_tokens_are_a_fault_unless_the_model_was_changed():
