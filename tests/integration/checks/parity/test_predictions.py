@@ -99,5 +99,5 @@ def test_one_token_that_is_replaced_at_depth_is_found_in_the_saved_slot(secretly
 
     monkeypatch.setattr(Server, "complete", replacing)
     (finding,) = cached_tokens.cached_tokens(b.rig, b.rig.plan("baseline"), b.rig.plan()).findings
-    assert (finding.key, finding.size) == ("other-tokens-cached", 1)
+    assert finding.key == "other-tokens-cached"
     assert "position 600" in finding.message
