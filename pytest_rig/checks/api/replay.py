@@ -69,9 +69,11 @@ def _replay(rig: Rig, *, show: bool) -> Result:
         return _send_all(server, path, count, show=show)
 
     has_key = "--api-key" in candidate.server.settings or "--api-key-file" in candidate.server.settings
+    strictness = Strictness.of(baseline, candidate)
     judge = functools.partial(
         compare_outcomes,
-        exact=Strictness.of(baseline, candidate).exact,
+        exact=strictness.exact,
+        same_prompts=strictness.measures_rounding and baseline.model == candidate.model,
         hint=how_to_accept(candidate),
         request_on=functools.partial(_curl_for, path, has_key) if show else None,
     )

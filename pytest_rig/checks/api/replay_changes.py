@@ -64,9 +64,13 @@ def _gravest_change(old: Outcome, new: Outcome) -> str | None:
         return _FINISH
     if new.text != old.text:
         return _TEXT
-    if old.prompt_tokens and new.prompt_tokens and new.prompt_tokens != old.prompt_tokens:
+    if _has_another_prompt(old, new):
         return _PROMPT
     return None
+
+
+def _has_another_prompt(old: Outcome, new: Outcome) -> bool:
+    return bool(old.prompt_tokens and new.prompt_tokens) and new.prompt_tokens != old.prompt_tokens
 
 
 def compare_outcomes(
@@ -75,12 +79,14 @@ def compare_outcomes(
     *,
     exact: bool,
     hint: str,
+    same_prompts: bool = False,
     request_on: Callable[[int], str] | None = None,
 ) -> Result:
     """A finding for each kind of change, with the lines of the requests that have it.
 
     `hint` tells the user how to accept a change of text. `request_on` gives the request on a line, for a person to
-    read. Without it the requests are private.
+    read. Without it the requests are private. With `same_prompts`, the text may differ by rounding, but a request must
+    still become a prompt of the same length.
     """
     result = Result("Replay")
     pairs = list(zip(baseline, candidate, strict=True))
@@ -108,6 +114,13 @@ def compare_outcomes(
             message += f"; {hint}"
         key = f"replay/{aspect.replace(' ', '-')}"
         result.find(cause, message, lines=_evidence(*changed[0], request_on), key=key, size=len(changed))
+
+    other_prompts = [(old, new) for old, new in pairs if _has_another_prompt(old, new)]
+    if same_prompts and other_prompts:
+        which = _which([new for _, new in other_prompts], len(pairs))
+        message = f"the {_PROMPT} changed for {which}, which rounding cannot do"
+        lines = _evidence(*other_prompts[0], request_on)
+        result.find(Cause.API_BROKEN, message, lines=lines, key="replay/other-prompt", size=len(other_prompts))
 
     _account_for_refusals(result, pairs)
     return result

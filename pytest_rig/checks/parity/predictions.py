@@ -42,6 +42,12 @@ _QUESTIONS = (
     ("How many days are there in a week?", "There are seven days in a week."),
     ("Thank you, that was helpful.", "You're welcome! Let me know if you have any other questions."),
 )
+_SYSTEM_PROMPT = "You are Wilhelmina Quarrington, who keeps the lighthouse at Skerry Dunmarrow."
+_ABOUT_THE_SYSTEM_PROMPT = (
+    "Who are you?",
+    "I am Wilhelmina Quarrington, and I keep the lighthouse at Skerry Dunmarrow.",
+)
+"""Its names can only be copied, so it shows whether a system prompt reaches the model."""
 
 
 @dataclass
@@ -188,13 +194,16 @@ def _add_lengths(server: Server, predictions: Predictions, lengths: Sequence[int
 def _add_chat(server: Server, predictions: Predictions, room: int) -> None:
     """Adds the answers to a few plain questions, as the chat template renders those. Without a template, nothing."""
     passages = []
-    for question, answer in _QUESTIONS:
+    for question, answer in (*_QUESTIONS, _ABOUT_THE_SYSTEM_PROMPT):
+        messages = [{"role": "user", "content": question}]
+        if (question, answer) == _ABOUT_THE_SYSTEM_PROMPT:
+            messages.insert(0, {"role": "system", "content": _SYSTEM_PROMPT})
         try:
-            rendered = server.apply_template([{"role": "user", "content": question}])
+            rendered = server.apply_template(messages)
         except RequestFailed as error:
             if error.status is None:
                 raise
-            return
+            continue  # there is no template, or it takes no system prompt
         predictions.rendered_chat = rendered
         prompt = server.tokenize(rendered, first=True)
         tokens = server.tokenize(answer)

@@ -8,13 +8,13 @@ from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Result
 
 
-def compared(old, new, exact=True):
+def compared(old, new, exact=True, **options):
     """Each side is a list of how its outcomes differ from a plain answer."""
 
     def outcomes(side):
         return [Outcome(line, **{"status": 200, "prompt_tokens": 9} | each) for line, each in enumerate(side, 1)]
 
-    return compare_outcomes(outcomes(old), outcomes(new), exact=exact, hint="accept it")
+    return compare_outcomes(outcomes(old), outcomes(new), exact=exact, hint="accept it", **options)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,12 @@ def test_only_a_change_for_the_worse_is_a_finding(old, new, key):
 
 def test_a_request_that_only_the_candidate_answers_is_noted():
     assert compared([{}, {"status": 400}], [{}, {}]).notes == ["only the candidate answers 1 of 2 requests, on line 2"]
+
+
+def test_rounding_may_change_the_text_but_not_the_prompt():
+    assert compared([{}], [{"text": b"x"}], exact=False, same_prompts=True).findings == []
+    (finding,) = compared([{}], [{"text": b"x", "prompt_tokens": 4}], exact=False, same_prompts=True).findings
+    assert (finding.cause, finding.key) == ("api-broken", "replay/other-prompt")
 
 
 def test_a_candidate_that_need_not_be_exact_may_change_text_and_nothing_else():
