@@ -41,7 +41,8 @@ def test_its_run_opens_whole(project, runs):
 
     assert project.cli("report", run).code == 0
     results = [path.read_text() for path in run.glob("allure-results/*-result.json")]
-    names = {json.loads(result)["name"] for result in results} - {"the_run"}
+    names = [json.loads(result)["name"] for result in results]
+    names = [name for name in names if not name.startswith("the_run")]  # which a run that is no pass gets besides
     assert len(names) == len(written["tests"])
     assert "(missing)" not in "".join(results)
     summary = (run / "summary.md").read_text()
