@@ -140,6 +140,18 @@ STANDARD_GATES = {
     ),
 }
 
+REQUIRED_IN_OLD_RECORDS = (
+    "gate_b",
+    "gate_r",
+    "gate_scenarios",
+    "gate_api",
+    "gate_g",
+    "gate_cost",
+    "gate_perf",
+    "gate_soak",
+)
+"""What a release needed in the runs of version 0.1.0, whose records do not say so themselves."""
+
 
 def declared_by_user(gate: Gate, title: str | None, needs: tuple[str, ...] | None, required: bool | None) -> Gate:
     """The gate with the keys of its table in rigs.toml. None stands for a key that the table lacks."""

@@ -35,6 +35,7 @@ class Ledger:
         self._places: dict[str, int] = {}
         """Each test's index in the record, by its id."""
         self._changing = threading.RLock()
+        self._is_closed = False
         self._next_write = 0.0
         self._deferred: threading.Timer | None = None
 
@@ -103,7 +104,8 @@ class Ledger:
     def _write(self) -> None:
         with self._changing:
             self._cancel_deferred()
-            account.settle_gates(self.record, self._manifest, self._gates)
+            if not self._is_closed:  # else this would turn a rig whose release is not shown back into a pass
+                account.settle_gates(self.record, self._manifest, self._gates)
             self.record.seconds = round(time.time() - self.record.started, 3)
             text = self.record.model_dump_json(indent=1) + "\n"
             self._next_write = time.monotonic() + (len(text) / _LARGE if len(text) > _LARGE else 0)
@@ -124,6 +126,7 @@ class Ledger:
             account.settle_bars(self.record, self._manifest)
             account.settle_gates(self.record, self._manifest, self._gates)
             account.conclude(self.record, self._manifest, cut_short=cut_short, other_failures=other_failures)
+            self._is_closed = True
             self._write()
 
     def spoil(self, why: str) -> None:

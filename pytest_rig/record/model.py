@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from pytest_rig.config.gates import REQUIRED_IN_OLD_RECORDS
 from pytest_rig.core.outcomes import Cause, Finding, Release, Verdict
 
 FORMAT = 1
@@ -242,6 +243,14 @@ class RigRecord(_Record):
     hosts: dict[str, dict[str, Any]] = {}
     launches: list[BootRecord] = []
     production: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _fill_in_required_gates(self) -> Self:
+        """Without this, an old release that lacked a gate would no longer say why it was not shown."""
+        for marker, gate in self.gate_details.items():
+            if "required" not in gate.model_fields_set:
+                gate.required = marker in REQUIRED_IN_OLD_RECORDS
+        return self
 
 
 class RunRecord(_Record):

@@ -47,6 +47,7 @@ def release(project):
         outcome.word = outcome.record["rigs"]["t"]["release"]
         outcome.screen = " ".join(outcome.output.partition("rig verdict")[2].split())
         assert (outcome.code == 0) == (outcome.word == "deploy")
+        assert (outcome.record["rigs"]["t"]["verdict"] == "pass") == (outcome.word == "deploy")
         assert f"rig t: {outcome.word.replace('-', ' ').upper()}" in outcome.screen
         assert outcome.word.replace("-", " ") in (outcome.folder / "summary.md").read_text().splitlines()[0]
         return outcome
