@@ -142,7 +142,7 @@ def rounding(rows: Sequence[Row]) -> Figure:
     axes.plot(depths, _column(band, "limit"), linestyle="--", marker="_", color="0.4", label="limit")
     for row in rows:
         axes.plot([row["depth"]], [row["difference"]], marker="o", linestyle="", label=short_label(row["case"]))
-    axes.set(xscale="log", xlabel="depth in tokens", ylabel="mean difference in nats")
+    axes.set(xlabel="depth in tokens", ylabel="mean difference in nats")
     _start_at_zero(axes)
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
