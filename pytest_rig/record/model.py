@@ -150,6 +150,8 @@ class TestRecord(_Record):
     tokens: int = 0
     """How many it had generated."""
     used_production: bool = False
+    stand_in: bool = False
+    """It ran in the rehearsal: on a generated model and the CPU, and not on the rig's own launch."""
     pre_existing: bool = False
     """The baseline has all of its findings too."""
     baseline_findings: list[FindingRecord] = []
@@ -243,6 +245,10 @@ class RigRecord(_Record):
     hosts: dict[str, dict[str, Any]] = {}
     launches: list[BootRecord] = []
     production: dict[str, Any] = {}
+    downtime: float | None = None
+    """Seconds for which production was stopped or, on a rig without one, for which the rig's own launch was in use."""
+    depth: int | None = None
+    """The most tokens that a slot of the candidate's own launch held during the run."""
 
     @model_validator(mode="after")
     def _fill_in_required_gates(self) -> Self:

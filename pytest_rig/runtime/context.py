@@ -14,6 +14,7 @@ from pytest_rig.hosts.log import Appender
 from pytest_rig.judge.results import Result
 from pytest_rig.llama.exchange import Exchange
 from pytest_rig.plan.launch import Launch
+from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.deployment import Deployment
 
 
@@ -34,6 +35,8 @@ class TestContext:
         self.gates: frozenset[str] = frozenset()
         self.time_share = 1.0
         """The share of the time until the deadline that this test may take. Later tests need the rest."""
+        self.allowance = Allowance()
+        """The work that the test may ask of each boot."""
         self.results: list[Result] = []
         self.notes: list[str] = []
         self.deployments: dict[Deployment, dict[str, int]] = {}

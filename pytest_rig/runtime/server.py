@@ -19,6 +19,7 @@ from pytest_rig.llama.reply import Reply
 from pytest_rig.plan.commands import model_flags
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime import watch
+from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.slots import SavedState, erase_slot, save_state
@@ -93,6 +94,11 @@ class Server(_ProcessView):
     @property
     def url(self) -> str:
         return self.deployment.client.url
+
+    @property
+    def allowance(self) -> Allowance:
+        """The work that the running check may ask of this boot. A check that has a choice sizes its requests by it."""
+        return self.test.allowance
 
     @functools.cached_property
     def openai(self) -> OpenAI:

@@ -1,0 +1,65 @@
+"""Boots the two sides of some comparisons, and gathers what each collects."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_rig.plan.launch import Launch
+from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.visits import Position, RepeatedComparison, Visit
+
+
+@dataclass
+class Collected:
+    """A comparison, and what it has collected so far."""
+
+    comparison: RepeatedComparison[Any]
+    seed: float
+    reference: list[Any] = field(default_factory=list)
+    candidate: list[Any] = field(default_factory=list)
+
+    def lacks(self, is_reference: bool) -> bool:
+        """Whether it has had fewer boots of that side than it asks for."""
+        if is_reference:
+            return len(self.reference) < self.comparison.reference_boots
+        return len(self.candidate) < self.comparison.candidate_boots
+
+    def visit(self, server: Server, is_reference: bool) -> None:
+        """Collects from one boot."""
+        visit = Visit(server, random.Random(self.seed), is_reference, tuple(self.reference), tuple(self.candidate))
+        side = self.reference if is_reference else self.candidate
+        side.append(self.comparison.collect(visit))
+
+
+def collect_alone(
+    rig: Rig, comparisons: Sequence[RepeatedComparison[Any]], old: Launch, new: Launch
+) -> list[Collected]:
+    """Boots the sides for these comparisons alone, in the order A, B, B, A."""
+    all_collected = [Collected(each, rig.test.random("comparison").random()) for each in comparisons]
+    in_order = sorted(all_collected, key=lambda collected: collected.comparison.position)
+    used: set[str] = set()
+
+    def boot(launch: Launch, is_reference: bool, waiting: Sequence[Collected]) -> None:
+        # A boot that has served once is not used again, or it would be compared with itself.
+        is_new_boot = launch.key in used
+        for collected in waiting:
+            fresh = is_new_boot or collected.comparison.position is Position.FRESH
+            collected.visit(rig.serve(launch, fresh=fresh), is_reference)
+            used.add(launch.key)
+            is_new_boot = False
+
+    order = [True, False]
+    while any(collected.lacks(side) for collected in in_order for side in order):
+        for is_reference in order:
+            waiting = [collected for collected in in_order if collected.lacks(is_reference)]
+            boot(old if is_reference else new, is_reference, waiting)
+        order.reverse()
+    for collected in in_order:
+        while rig.time_allowed > 0 and (more := collected.comparison.more(collected.reference, collected.candidate)):
+            for extra in more:
+                boot(extra.launch or (old if extra.is_reference else new), extra.is_reference, [collected])
+    return all_collected
