@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+
+from pytest_rig.core.reproduction import Reproduction
 
 
 class Verdict(StrEnum):
@@ -141,6 +143,8 @@ class Finding:
     """How bad it is. Larger is worse, and only findings with the same key are compared."""
     cut_short: bool = False
     """It ended its check, so something that the check would have measured is unknown."""
+    reproduction: Reproduction | None = field(default=None, repr=False)
+    """The requests that show it. Without them, a report looks for them among all that the test sent."""
 
     @property
     def verdict(self) -> Verdict:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pytest_rig.config.bars import Bar
 from pytest_rig.core.outcomes import Cause, Finding, Metric
+from pytest_rig.core.reproduction import Reproduction
 from pytest_rig.plan.launch import Launch
 
 
@@ -93,11 +94,15 @@ class Result:
         key: str | None = None,
         size: float = 1.0,
         cut_short: bool = False,
+        reproduction: Reproduction | None = None,
     ) -> None:
         """Adds a finding. With no cause, the result is inconclusive. `Finding` explains the keywords."""
         if cause is None:
             process = None
-        self.findings.append(Finding(cause, message, process, tuple(lines), key=key, size=size, cut_short=cut_short))
+        finding = Finding(
+            cause, message, process, tuple(lines), key=key, size=size, cut_short=cut_short, reproduction=reproduction
+        )
+        self.findings.append(finding)
 
     def __getitem__(self, name: str) -> float:
         return self.metrics[name].value
