@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from pytest_rig.config.gates import REQUIRED_IN_OLD_RECORDS
 from pytest_rig.core.outcomes import Cause, Finding, Release, Verdict
+from pytest_rig.core.reproduction import Reproduction
 
 FORMAT = 1
 
@@ -43,6 +44,8 @@ class FindingRecord(_Record):
     """Which fault it is, within its cause and process. Empty in the records of release 0.1.0."""
     size: float | None = None
     """How bad it is. None where nobody has said: for a plain `assert`, or a finding that was given no key."""
+    reproduction: Reproduction | None = None
+    """The requests that show it, if its check has named them."""
 
     @classmethod
     def of(cls, finding: Finding) -> FindingRecord:
@@ -56,6 +59,7 @@ class FindingRecord(_Record):
             variant=finding.variant,
             key=finding.key or finding.cause or finding.verdict,
             size=finding.size if has_size else None,
+            reproduction=finding.reproduction,
         )
 
     def __str__(self) -> str:
