@@ -16,6 +16,7 @@ from pytest_rig.config.fields import Arguments, Duration, Environment, Limit, Na
 from pytest_rig.config.layers import IMAGE, Cell, Layer, Sizes, Switch, Variant
 from pytest_rig.config.protocol import BuildExpectation, Feature, KnownFailure, KvPair, Logs, State
 from pytest_rig.config.units import GIB
+from pytest_rig.config.upgrade import Upgrade
 
 SERVER = "server"
 CANDIDATE = "candidate"
@@ -219,6 +220,7 @@ class RigConfig(Layer):
     python: str | dict[str, str] = "python3"
     """On remote hosts: one for all, or a table by host."""
     production: Production | None = None
+    upgrade: Upgrade = Field(default_factory=Upgrade)
     notify: str | None = None
     known_failures: tuple[KnownFailure, ...] = ()
     logs: Logs = Field(default_factory=Logs)
@@ -331,6 +333,8 @@ class RigConfig(Layer):
         yield from self.quality.candidates
 
     def _mentioned_processes(self) -> Iterator[str]:
+        if isinstance(self.upgrade.platform, dict):
+            yield from self.upgrade.platform
         if self.feature and self.feature.processes:
             yield from self.feature.processes
         for command in self.build.commands.values():
