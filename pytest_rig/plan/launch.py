@@ -20,11 +20,11 @@ from pytest_rig.config.variables import expand, expand_path
 from pytest_rig.core.outcomes import Finding, InputError, RigFault
 from pytest_rig.llama.flags import Flags
 from pytest_rig.plan import layering, models
+from pytest_rig.plan.cards import CARD_VARIABLES
 from pytest_rig.plan.layering import KeyedLayer
 from pytest_rig.plan.router import OF_THE_ROUTER, RouterPlan, plan_router
 
 BUILTIN = "builtin"
-_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _ONLY_FOR_A_ROUTER = ("--models-max", "--models-autoload")
 
 
@@ -354,7 +354,7 @@ def _plan_process(
     if process.attached:
         return ProcessPlan(process)
     settings = layering.merge_settings(rig, process, layers, preset_flags)
-    for name in _CARD_VARIABLES:
+    for name in CARD_VARIABLES:
         if process.gpu and name in settings.env:
             raise InputError(f"{rig.where(rig.key_of(process))}.gpu decides which card is guarded; remove {name}")
 
