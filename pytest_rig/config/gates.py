@@ -71,10 +71,8 @@ class Gate:
     """How long it runs, where the rig says so."""
     reads_replay: bool = False
     """Its tests read the rig's `replay` file, which is checked before production is stopped."""
-    rehearsed: bool = False
-    """In a release its tests first run on a stand-in, while production is up. The real launch repeats a sample."""
-    shares_boots: bool = False
-    """In a release its comparisons collect from the boots that all such gates share, within a budget of time."""
+    fits_budget: bool = False
+    """In a release, its tests on the rig's own launch are sized to the downtime that is allowed."""
     decides: bool = False
     """Asking for it starts a release: every other gate runs, and the run ends with a verdict on deploying."""
     defaults: Callable[[RigConfig], RigConfig] = lambda rig: rig

@@ -198,6 +198,8 @@ class Router(Table):
 class RigConfig(Layer):
     name: SkipJsonSchema[str] = Field(default="", exclude=True)
     file: SkipJsonSchema[Path] = Field(default=Path("rigs.toml"), exclude=True)
+    is_stand_in: SkipJsonSchema[bool] = Field(default=False, exclude=True)
+    """It was made from a user's rig for a release's rehearsal: see `plan/stand_in.py`."""
     extends: Name | None = None
     description: str = ""
     server: ServerProcess = Field(default_factory=ServerProcess)
@@ -276,7 +278,10 @@ class RigConfig(Layer):
 
     def key_of(self, process: ServerProcess | WorkerProcess) -> str:
         """The key of a process's table: `server` or `workers[N]`."""
-        return "server" if isinstance(process, ServerProcess) else f"workers[{self.workers.index(process)}]"
+        if isinstance(process, ServerProcess):
+            return "server"
+        names = [worker.name for worker in self.workers]
+        return f"workers[{names.index(process.name)}]"
 
     def owned_on(self, host: str | None) -> list[ServerProcess | WorkerProcess]:
         """The processes that we start on this host."""

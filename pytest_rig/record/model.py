@@ -103,6 +103,8 @@ class LaunchRecord(_Record):
 
 
 class BootRecord(LaunchRecord):
+    rehearsal: bool = False
+    """It ran a generated model on the CPU, and not the rig's own launch."""
     fresh: bool = False
     """Its test needed a boot of its own, so no running launch would have done."""
     seconds: float = 0.0
@@ -124,6 +126,8 @@ class SkippedBy(StrEnum):
     """The test's own condition: `pytest.skip` or `skipif`."""
     MARKER = "marker"
     """A `skip` marker, which switches a test off whether it applies or not."""
+    REHEARSAL = "rehearsal"
+    """The same test decides elsewhere: for one on the stand-in, on the real launch; and the other way round."""
 
 
 class TestRecord(_Record):

@@ -51,6 +51,8 @@ class Deployment:
     """False for a model that only embeds or reranks."""
     slots: int = 0
     slot_context: int = 0
+    depth: int = 0
+    """The most tokens that a request has left in a slot."""
     first_reply: Reply = field(default_factory=Reply)
     """The reply to the request that proved the server ready. It went to the last slot."""
     notes: list[str] = field(default_factory=list)
