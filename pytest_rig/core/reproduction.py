@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,6 +14,12 @@ CONTENT_TYPE = "@content-type"
 BODY = "@body"
 SECONDS = "@seconds"
 """These four name what is no field of a reply's JSON. SECONDS is how long the whole reply took."""
+MEMORY = "@memory"
+DESCRIPTORS = "@descriptors"
+"""What the server's process gains with each request of the later rounds: KiB of resident memory, and open files."""
+API_KEY = "$LLAMA_API_KEY"
+"""Stands for the key in a header's value."""
+_LARGEST = 1e30
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class Rule(StrEnum):
     CONTAINS = "contains"
     """The joined values contain the string `value`."""
     LACKS = "lacks"
+    NOT_EMPTY = "not-empty"
+    """The joined values are not the empty string."""
     AT_LEAST = "at-least"
     """The last value is a number of at least `value`."""
     AT_MOST = "at-most"
@@ -81,6 +90,7 @@ class Rule(StrEnum):
     """The values differ from the numbers in `value` by at most `limit` on average."""
     SAME_AS = "same-as"
     """The joined values equal those in the reply to the request whose index is `value`."""
+    DIFFERS_FROM = "differs-from"
 
 
 @dataclass(frozen=True)
@@ -91,13 +101,26 @@ class Expectation:
     """A path into the reply's JSON with dots between its parts, such as `choices.0.message.content`.
 
     `*` matches any one index or key. A stream is an array of its events, in which `[DONE]` is a string and an
-    event's name is at `@event`: `*.choices.0.delta.content`, `*.@event`. Or one of STATUS, CONTENT_TYPE, BODY, SECONDS.
+    event's name is at `@event`: `*.choices.0.delta.content`, `*.@event`. Several paths may be joined by `|`.
+    Or it is one of the names at the top of this module.
     """
     rule: Rule
     value: bool | int | float | str | tuple[float, ...] | None = None
     limit: float = 0.0
     request: int = -1
     """The index of the request whose reply is meant."""
+
+    def __post_init__(self) -> None:
+        # A record is JSON, which has no infinity. A logprob may be one.
+        if isinstance(self.value, tuple | list):
+            object.__setattr__(self, "value", tuple(map(_finite, self.value)))
+        elif isinstance(self.value, float):
+            object.__setattr__(self, "value", _finite(self.value))
+        object.__setattr__(self, "limit", _finite(self.limit))
+
+
+def _finite(number: float) -> float:
+    return number if math.isfinite(number) else math.copysign(_LARGEST, number)
 
 
 @dataclass(frozen=True)
@@ -113,3 +136,11 @@ class Reproduction:
     """The candidate's."""
     launch: tuple[str, ...] = ()
     """The server's arguments, if they are not those of the test's last boot of the candidate."""
+    rounds: int = 1
+    """How often all the requests are sent."""
+    boot: int | None = None
+    """The number of the boot on which the fault showed. The record fills it in, as it does the next two."""
+    timeout: float | None = None
+    """Seconds after which a request that is still unanswered counts as a hang."""
+    obstacle: str = ""
+    """Why no reply can show the fault, if that is so. The requests are then only those that led to it."""
