@@ -257,6 +257,10 @@ class RigRecord(_Record):
     """Seconds for which production was stopped or, on a rig without one, for which the rig's own launch was in use."""
     depth: int | None = None
     """The most tokens that a slot of the candidate's own launch held during the run."""
+    first_bad: str | None = None
+    """The first release or commit that has the regression, if a bisection has found it."""
+    last_good: str | None = None
+    """The newest one before it."""
 
     @model_validator(mode="after")
     def _fill_in_required_gates(self) -> Self:
