@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -24,6 +25,7 @@ BASELINE = "baseline"
 CONTROL = "control"
 EVERY_INTERFACE = ("0.0.0.0", "::")
 
+_MODEL_DOWNLOAD = r"-(hfr?|mu|dr)|--(hf.repo|model.url|docker.repo)(=.*)?|LLAMA_ARG_(HF_REPO|MODEL_URL|DOCKER_REPO)"
 _SHIPPED_CELLS = ("a", "b", "c", "d", "e", "f")
 _ENGINE_OPTIONS_OF_OURS = (
     "--name",
@@ -90,6 +92,8 @@ class ProcessTable(Table):
     test_port: int | None = Field(default=None, ge=1, le=65535)
     """A fixed port for the process under test, as a firewall may need. By default each boot takes a free one."""
     gpu: Texts = ()
+    gpu_order: Literal["listed", "cuda"] = "listed"
+    """With "cuda", the cards of `gpu` come in CUDA's own order, as in a container that is given them."""
     memory: Literal["unified"] | None = None
     floor: Size | None = None
     ceiling: Size | None = None
@@ -107,6 +111,8 @@ class ProcessTable(Table):
 
 
 class ServerProcess(ProcessTable):
+    program: Literal["llama-server", "llama serve"] = "llama-server"
+    """Which of the two is run, in a build that has both."""
     url: Url | None = None
     api_key: str | None = Field(default=None, repr=False)
 
@@ -304,7 +310,7 @@ class RigConfig(Layer):
                 raise ValueError(f"two processes are called {name!r}; give each worker a name of its own")
         if self.server.attached and not all(worker.attached for worker in self.workers):
             raise ValueError("a server given by `url` cannot use workers of ours; give each its `endpoint`")
-        if not self.server.attached and not (self.model or self.router):
+        if not self.server.attached and not (self.model or self.router or self._names_a_download()):
             raise ValueError('`model` is missing; name a GGUF file, or "builtin:smollm2"')
         return self
 
@@ -317,6 +323,13 @@ class RigConfig(Layer):
         _require_known("modes", [mode.same_perplexity_as for mode in self.modes.values()], self.modes)
         _require_known("processes", self._mentioned_processes(), [process.name for process in self.processes])
         return self
+
+    def _names_a_download(self) -> bool:
+        """Whether the server is given its model with `-hf` or the like."""
+        words = [*self.server.args, *self.server.env, *self.env]
+        for edits in self.edits:
+            words += edits.args
+        return any(re.fullmatch(_MODEL_DOWNLOAD, word) for word in words)
 
     def _switches(self) -> Iterator[Switch]:
         """Every switch in the matrix of every cell."""
