@@ -19,16 +19,20 @@ from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.processes import Process, Processes
 from pytest_rig.hosts.vulkan import Vulkan
 from pytest_rig.llama.abilities import Abilities
-from pytest_rig.llama.programs import SERVER, WORKER
+from pytest_rig.llama.programs import SERVER, SUBCOMMANDS, UNIFIED, WORKER, subcommands_in
 from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Binding, Command, environment, remote_address
 from pytest_rig.plan.launch import ProcessPlan
+
+
+def _own_names(plan: ProcessPlan) -> Sequence[str]:
+    return WORKER if plan.flags.worker else SERVER
 
 
 class Programs:
     """Finds and runs the programs of each process's build.
 
     Where a method takes `names`, they are the spellings of a tool of that build, such as llama-bench. Without them,
-    the process's own program is meant.
+    the process's own program is meant. Where a build lacks a program, a subcommand of its `llama` takes that place.
     """
 
     def __init__(
@@ -39,7 +43,8 @@ class Programs:
         self._devices = devices
         self._processes = processes
         self._vulkan = Vulkan(rig, links, devices, processes)
-        self._abilities: dict[tuple[str | None, str, str], Abilities] = {}
+        self._abilities: dict[tuple[str | None, str, str, str | None], Abilities] = {}
+        self._subcommands: dict[tuple[str | None, str], list[str]] = {}
         self._images: dict[tuple[Link, str], Image] = {}
         self._images_lock = threading.Lock()
         self._symbols_by_digest: dict[str, list[str]] = {}
@@ -75,13 +80,41 @@ class Programs:
             defined.update(self._symbols_by_digest[digest])
         return defined
 
+    def has(self, plan: ProcessPlan, names: Sequence[str] | None = None) -> bool:
+        """Tell whether a build has a program, on its own or as a subcommand of `llama`."""
+        return self._find(plan, names or _own_names(plan)) is not None
+
     def locate(self, plan: ProcessPlan, names: Sequence[str] | None = None) -> str:
         """Return a program's path on its host. Raises RigFault if the build lacks it."""
-        if not names:
-            names = WORKER if plan.flags.worker else SERVER
-        program = self.launcher(plan).find(names)
-        if program:
-            return program
+        program, _ = self._require(plan, names or _own_names(plan))
+        return program
+
+    def _find(self, plan: ProcessPlan, names: Sequence[str]) -> tuple[str, str | None] | None:
+        """Return a program's path, with its subcommand if that is the path of `llama`. None if the build lacks it."""
+        launcher = self.launcher(plan)
+        separate = launcher.find(names)
+        subcommand = SUBCOMMANDS.get(names[0])
+        prefers_unified = self._rig.server.program == "llama serve"
+        if subcommand and (prefers_unified or not separate):
+            unified = launcher.find(UNIFIED)
+            if unified and self._has_subcommand(plan, unified, subcommand):
+                return unified, subcommand
+        return (separate, None) if separate else None
+
+    def _has_subcommand(self, plan: ProcessPlan, unified: str, subcommand: str) -> bool:
+        """Ask a build's `llama` for its subcommands, once. Other projects have a program of that name too."""
+        key = (plan.host, plan.bin)
+        if key not in self._subcommands:
+            asked = self.ask(plan, self._binding(plan, unified), ["help", "all"])
+            if asked.missing or "shared librar" in asked.output:
+                return subcommand == SUBCOMMANDS[SERVER[0]]  # `abilities` then reports the missing library
+            self._subcommands[key] = subcommands_in(asked.output)
+        return subcommand in self._subcommands[key]
+
+    def _require(self, plan: ProcessPlan, names: Sequence[str]) -> tuple[str, str | None]:
+        found = self._find(plan, names)
+        if found:
+            return found
         problem = f"no executable {names[0]} in {plan.bin}"
         if plan.host:
             problem += f" on {plan.host}"
@@ -93,7 +126,10 @@ class Programs:
 
         Raises RigFault if one of them cannot be had, or if the launch would see a card that no floor guards.
         """
-        program = self.locate(plan, names)
+        program, subcommand = self._require(plan, names or _own_names(plan))
+        return self._binding(plan, program, subcommand, port)
+
+    def _binding(self, plan: ProcessPlan, program: str, subcommand: str | None = None, port: int = 0) -> Binding:
         facts = self._links[plan.host].facts
         gpu_env = self._cuda_and_rocm_variables(plan)
         binding = Binding(
@@ -104,7 +140,8 @@ class Programs:
             gpu_env=gpu_env,
             base_env=facts["env"],
             home=facts["home"],
-            abilities=self._abilities.get((plan.host, plan.bin, program)),
+            abilities=self._abilities.get((plan.host, plan.bin, program, subcommand)),
+            subcommand=subcommand,
             config_home=facts["conventions"]["config_home"],
         )
         vulkan_env = self._vulkan.variables(plan, environment(plan, binding))
@@ -151,12 +188,12 @@ class Programs:
                 fix = f"if it needs {variable}, set that in `env`"
             raise unfit(Cause.WRONG_BUILD, problem, plan.name, asked.output.splitlines()[-3:], fix=fix)
         abilities = Abilities(asked.output)
-        self._abilities[plan.host, plan.bin, binding.program] = abilities
+        self._abilities[plan.host, plan.bin, binding.program, binding.subcommand] = abilities
         return abilities
 
     def ask(self, plan: ProcessPlan, binding: Binding, words: Sequence[str], **env: str) -> Process:
         """Run a program with --help or the like, to its end. It is shown no GPU, since the rig may not be ours yet."""
-        command = Command(plan.name, plan.host, [binding.program, *words], environment(plan, binding) | NO_GPU | env)
+        command = Command(plan.name, plan.host, binding.argv(words), environment(plan, binding) | NO_GPU | env)
         return self.run(plan, command, timeout=60)
 
     def start(self, plan: ProcessPlan, command: Command, log_path: Path | None = None) -> Process:

@@ -8,6 +8,15 @@ from dataclasses import dataclass
 SERVER = ("llama-server",)
 WORKER = ("ggml-rpc-server", "rpc-server")
 """The names that a worker's program has had, the newest first."""
+UNIFIED = ("llama",)
+"""The one program that holds the server and the tools, each as a subcommand."""
+SUBCOMMANDS = {
+    "llama-server": "serve",
+    "llama-bench": "bench",
+    "llama-fit-params": "fit-params",
+    "llama-perplexity": "perplexity",
+}
+"""The subcommand of `llama` that does the work of each separate program."""
 
 RPC_BANNER = r"Starting RPC server(?: v([\d.]+))?"
 """Matches a worker's first line. The group is its RPC version, which the oldest workers do not give."""
@@ -30,6 +39,12 @@ class Estimate:
 def is_own_library(file_name: str) -> bool:
     """Return whether a file's name is that of one of llama.cpp's own shared libraries."""
     return bool(_OWN_LIBRARY.match(file_name))
+
+
+def subcommands_in(help_text: str) -> list[str]:
+    """Return the subcommands that `llama help all` lists. There are none for another program of that name."""
+    _, _, table = help_text.partition("Available commands:")
+    return re.findall(r"^  ([a-z-]+) {2,}\S", table, re.M)
 
 
 def speak_together(server: str, worker: str) -> bool:

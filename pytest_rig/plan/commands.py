@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.agent.secrets import Secrets
@@ -16,6 +16,7 @@ from pytest_rig.core.outcomes import InputError
 from pytest_rig.llama import paths
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.llama.flags import Flags
+from pytest_rig.llama.programs import SUBCOMMANDS
 from pytest_rig.plan.launch import Launch, ProcessPlan
 from pytest_rig.plan.listening import LISTENING_FLAGS, LISTENING_VARIABLES
 from pytest_rig.plan.outputs import WRITING_FLAGS, redirected_flags, redirected_variables
@@ -42,6 +43,13 @@ class Binding:
     """None: assume the pinned build's flags."""
     config_home: str = "XDG_CONFIG_HOME"
     """The variable that tells llama.cpp where the user's config.ini is."""
+    subcommand: str | None = None
+    """Such as "serve", if the program is the unified `llama`."""
+
+    def argv(self, arguments: Iterable[str]) -> list[str]:
+        """The words that run the program with these arguments."""
+        start = [self.program, self.subcommand] if self.subcommand else [self.program]
+        return [expand_home(word, self.home) for word in (*start, *arguments)]
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,13 @@ class Command:
     host: str | None
     argv: list[str]
     env: dict[str, str]
+
+    @property
+    def arguments(self) -> list[str]:
+        """The words after the program, and after its subcommand if it has one."""
+        words = self.argv[1:]
+        has_subcommand = bool(words) and words[0] in SUBCOMMANDS.values()
+        return words[1:] if has_subcommand else words
 
     def masked(self, secrets: Secrets) -> Command:
         """A copy without keys and tokens. `secrets` learns those that it finds here."""
@@ -188,5 +203,4 @@ def _router_flags(launch: Launch, endpoints: Mapping[str, str], preset: str) -> 
 
 
 def _command(process: ProcessPlan, binding: Binding, words: Sequence[str]) -> Command:
-    argv = [expand_home(word, binding.home) for word in (binding.program, *words)]
-    return Command(process.name, process.host, argv, environment(process, binding))
+    return Command(process.name, process.host, binding.argv(words), environment(process, binding))

@@ -181,13 +181,22 @@ class Launch:
         return self.rig.variants.get(self.variant, Variant()).tolerances
 
     @property
+    def rehearsal(self) -> bool:
+        """Whether it belongs to a release's rehearsal, which runs a generated model on the CPU."""
+        return self.rig.is_stand_in
+
+    @property
     def writes_language(self) -> bool:
         """Whether the model writes real language. False for random weights, whose text means nothing."""
+        if self.rehearsal:
+            return False
         return not (self.builtin_model and provision.is_random(self.builtin_model))
 
     @property
     def can_recall(self) -> bool:
         """Whether the model can be expected to repeat what it was told earlier."""
+        if self.rehearsal:
+            return False
         return not self.builtin_model or provision.can_recall(self.builtin_model)
 
     def in_every_variant(self, holds: Callable[[Flags], object]) -> bool:

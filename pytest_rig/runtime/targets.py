@@ -38,10 +38,10 @@ def first_target(hosts: Hosts, process: ProcessPlan) -> Target | None:
     Returns None where there is nothing to find out: the program is missing, or it lies beside its own libraries, so
     that hashing the files of a boot again shows every change.
     """
-    launcher = hosts.programs.launcher(process)
-    program = launcher.find(programs.WORKER if process.flags.worker else programs.SERVER)
-    if program is None:
+    if not hosts.programs.has(process):
         return None
+    launcher = hosts.programs.launcher(process)
+    program = hosts.programs.locate(process)
     if isinstance(launcher, Image):
         return Target(frozenset([str(launcher.contents(program))]))
 
@@ -84,6 +84,7 @@ def _trace(hosts: Hosts, process: ProcessPlan) -> Target:
 
     found = {digest for digest in (own_digest, *digests) if digest}
     names = {posixpath.basename(path) for path, digest in zip(paths, digests, strict=True) if digest}
-    saw_the_build = any(programs.is_own_library(name) or name in programs.SERVER + programs.WORKER for name in names)
+    own_programs = (*programs.SERVER, *programs.WORKER, *programs.UNIFIED)
+    saw_the_build = any(programs.is_own_library(name) or name in own_programs for name in names)
     is_certain = saw_the_build or not _is_script(hosts, process, binding.program)
     return Target(frozenset(found), programs.commit_in(output), is_certain)
