@@ -22,7 +22,7 @@ import time
 from .health import health, is_up, port_of
 from .journal import Journal, state_dir
 from .secrets import Secrets
-from .system import is_this_boot, open_private, shell
+from .system import is_this_boot, open_private, running_programs, shell
 from .threads import wait_until
 from .wire import MARK, Json, Refusal
 
@@ -48,6 +48,59 @@ def stop(journal: Journal, spec: Json, guardian: int) -> None:
         return
     journal.note("refused" if has_failed else "returned")
     raise Refusal("rig-unfit", f"production is still up after `stop` (exit {command.returncode}){_output(journal)}")
+
+
+def start_on_trial(journal: Journal, patience: float) -> None:
+    """Run `start`, and raise Refusal unless production comes up. The restore stays owed either way.
+
+    A server listens while it loads. So if nothing answers for `patience` seconds after `start` has returned, the
+    server has died, and the rest of the time-out would only be downtime.
+    """
+    spec = spec_of(journal)
+    command = _run(journal, "start", spec, [])
+    deadline = time.monotonic() + spec["timeout"]
+    last_sign_of_life = time.monotonic()
+    while True:
+        state, seen = health(spec["health"])
+        if state == "up":
+            return
+        if command.poll():
+            raise Refusal("restore-failed", f"`start` exited with {command.returncode}{_output(journal)}")
+        now = time.monotonic()
+        if state != "down" or command.returncode is None:
+            last_sign_of_life = now
+        if now > deadline or now - last_sign_of_life > patience:
+            raise Refusal("restore-failed", f"production did not become healthy ({seen}){_output(journal)}")
+        time.sleep(0.1)
+
+
+def stop_again(journal: Journal) -> None:
+    """Take down whatever `start_on_trial` has brought up, healthy or not. It goes ahead on a full disk too."""
+    _wait_for_stop_to_end(journal)
+    spec = spec_of(journal)
+    starts = _since_stop(journal, "start")
+    for entry in starts:  # `stop` would miss what a `start` has yet to bring up
+        seconds = entry["at"] + spec["timeout"] - time.monotonic()
+        wait_until(functools.partial(_start_has_ended, entry, spec), seconds, step=0.1)
+
+    servers = running_programs(port_of(spec["health"]))
+    command = _run(journal, "stop", spec, is_forced=True)
+    if not wait_until(lambda: command.poll() is not None, spec["drain"]):
+        shell.end(journal.of("stop")[-1])
+    wait_until(lambda: health(spec["health"])[0] == "down" and have_ended(servers), spec["drain"], step=0.1)
+    for entry in starts:
+        shell.end(entry)
+    journal.note("stopped")
+
+
+def _start_has_ended(entry: Json, spec: Json) -> bool:
+    """Tell whether a `start` has done its work. One that runs the server in the foreground never returns."""
+    return not shell.is_running(entry) or is_up(spec)
+
+
+def have_ended(programs: list[Json]) -> bool:
+    """Tell whether these processes, from `running_programs`, are gone and have given their memory back."""
+    return not any(shell.is_running(program) for program in programs)
 
 
 def owes_restore(journal: Journal) -> bool:
@@ -145,16 +198,18 @@ def _since_stop(journal: Journal, *kinds: str) -> list[Json]:
     return [entry for entry in journal.entries[last_stop:] if entry["kind"] in kinds]
 
 
-def _run(journal: Journal, step: str, spec: Json, notes: list[str] | None = None) -> shell.Started:
+def _run(
+    journal: Journal, step: str, spec: Json, notes: list[str] | None = None, *, is_forced: bool = False
+) -> shell.Started:
     """Start the spec's "stop" or "start" command. It depends on neither us nor our terminal, and writes to a file.
 
-    A stop runs only if the journal is safely on disk. A start runs whatever happens, and adds its caveats to `notes`.
+    A stop runs only if the journal is safely on disk, unless it `is_forced`. A start runs whatever happens, and adds
+    its caveats to `notes`.
     """
     env = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
     cwd = spec["cwd"] if os.path.isdir(spec["cwd"]) else None
-    write_entry = functools.partial(
-        journal.commit if step == "stop" else journal.note, step, spec=spec, at=time.monotonic()
-    )
+    write = journal.commit if step == "stop" and not is_forced else journal.note
+    write_entry = functools.partial(write, step, spec=spec, at=time.monotonic())
 
     def before_it_runs(pid: int, **fields: object) -> None:
         write_entry(pid=pid, **fields)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import shutil
 
-from . import files, health, locks, production, system
+from . import files, health, locks, production, switching, system
 from .journal import Journal
 from .threads import side_by_side
 from .wire import Json, Refusal
 
 
 def clean_up(journal: Journal) -> None:
-    """End the journal's processes and containers, remove its files, and then restore production.
+    """End the journal's processes and containers, remove its files, undo its switch, and restore production.
 
     That order frees the memory that production needs. Production is restored even if something would not end.
     Raises Refusal if production is not back, or if a container or a process is left.
@@ -31,7 +31,12 @@ def clean_up(journal: Journal) -> None:
         files.remove_all(entry["prefix"])
     for entry in journal.of("scratch"):
         shutil.rmtree(entry["path"], ignore_errors=True)
-    production.restore(journal)
+    try:
+        switching.undo(journal)
+    except OSError as error:
+        raise Refusal("restore-failed", f"the link cannot be moved back: {error}") from None
+    finally:
+        production.restore(journal)
     if containers:
         names = ", ".join(entry["name"] for entry in containers)
         raise Refusal("restore-failed", f"{containers[0]['engine']} did not remove {names}; is it running?")
@@ -82,6 +87,7 @@ def recover(holder: Json, spec: Json | None, *, forget: bool) -> str:
     if journal is None:
         raise Refusal("rig-busy", f"the run of {who} was cut short; that user must run `pytest-rig recover`")
     owed_restore = production.owes_restore(journal)
+    journal.note("alone")  # the other hosts' agents of that run have ended too
     commands_used = ""
     if forget:
         journal.note("restored")

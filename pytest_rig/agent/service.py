@@ -15,13 +15,13 @@ import tempfile
 import threading
 import time
 
-from . import files, health, kept, locks, network, production, recovery, system
+from . import files, health, kept, links, locks, network, production, recovery, switching, system
 from .floor import Floor
 from .journal import Journal, state_dir
 from .processes import Processes
 from .sampler import Sampler
 from .sensors import find_gpus
-from .threads import in_background
+from .threads import in_background, wait_until
 from .wire import FileFacts, HostFacts, Json, Outbox, Refusal
 
 
@@ -312,6 +312,70 @@ class Service:
             if self._close_result is not None:
                 return []
             return production.restore(self._journal)
+
+    # Switching production to another build: see switching.py and links.py.
+
+    def running_programs(self, port: int | None = None) -> list[Json]:
+        """Describe the servers and workers that run here, ours or not. With a port, only those that listen on it."""
+        return system.running_programs(port)
+
+    def wait_for_exit(self, programs: list[Json], seconds: float) -> bool:
+        """Wait for these `running_programs` to end, and tell whether they did."""
+        return wait_until(lambda: production.have_ended(programs), seconds)
+
+    def real_path(self, path: str) -> str:
+        """Return a path with every symbolic link in it resolved."""
+        return system.forward_slashes(os.path.realpath(path))
+
+    def describe_link(self, link: str) -> Json:
+        """Return a link's `target`, whether it `can_be_moved`, the `trusted` build, and a switch that was `undone`."""
+        return links.describe(link)
+
+    def link_target_for(self, link: str, below: str, folder: str) -> str:
+        """Return what the link must lead to, so that LINK/`below` is this folder."""
+        return links.target_for(link, below, folder)
+
+    def finish_abandoned(self) -> None:
+        """Clean up after dead agents that owe no restore. Their links go back, before any host starts production."""
+        recovery.finish_abandoned_journals()
+
+    def prepare_switch(self, link: str | None, target: str, trusted: Json, others: float) -> None:
+        """Begin a switch. From now on, every way of ending undoes it, until `keep_switch`."""
+        with self._changing:
+            self._refuse_if_closed()
+            switching.prepare(self._journal, link, target, trusted, others)
+
+    def move_link(self) -> None:
+        """Make the link lead to the new build."""
+        with self._changing:
+            self._refuse_if_closed()
+            switching.move(self._journal)
+
+    def start_on_trial(self, patience: float) -> None:
+        """Start the production that `stop_production` has stopped, and wait until it is healthy."""
+        with self._changing:
+            self._refuse_if_closed()
+            production.start_on_trial(self._journal, patience)
+
+    def keep_switch(self) -> None:
+        """Make the switch final on this host."""
+        with self._changing:
+            self._refuse_if_closed()
+            switching.keep(self._journal)
+
+    def undo_switch(self, is_alone: bool) -> None:
+        """Undo a switch that was not kept. `is_alone`: the other hosts are known to have undone theirs."""
+        with self._changing:
+            self._refuse_if_closed()
+            if is_alone:
+                self._journal.note("alone")
+            switching.undo(self._journal)
+
+    def forget_undone_switch(self, link: str) -> None:
+        """Remove the trace of an undone switch."""
+        links.forget_undone(link)
+
+    # The end
 
     def set_deadline(self, seconds: float) -> None:
         """Give the host back in this many seconds, even if pytest is stuck."""

@@ -68,3 +68,8 @@ def bind_as_a_server(probe: socket.socket, target: Any) -> None:
 def unread_on(port: int) -> int:
     """Return 0: Windows does not tell how many bytes wait on a port, so a stall is never blamed on a worker here."""
     return 0
+
+
+def running_programs(port: int | None = None) -> list[dict[str, Any]]:
+    """Return no programs. Only a switch of production asks for them, and on Windows that is left to the user."""
+    return []
