@@ -26,6 +26,8 @@ class Stage(IntEnum):
     STATE = 20
     BASELINE = 30
     TOOLS = 40
+    COMPARISON = 45
+    """Not a gate's own: the tests that share their boots are judged here, whatever their gate."""
     OTHER = 50
     SOAK = 100
     SPEED = 110
@@ -99,9 +101,16 @@ def _release_defaults(rig: RigConfig) -> RigConfig:
 STANDARD_GATES = {
     "gate_b": Gate("Build", required=_always, stage=Stage.LAUNCH, baseline=Baseline.NEVER),
     "gate_t": Gate("KV types", ("gate_b",), required=lambda rig: bool(rig.kv_types), stage=Stage.LAUNCH),
-    "gate_r": Gate("RPC composition", ("gate_t",), required=_always, stage=Stage.LAUNCH, proves_launch=True),
+    "gate_r": Gate(
+        "RPC composition", ("gate_t",), required=_always, stage=Stage.LAUNCH, proves_launch=True, fits_budget=True
+    ),
     "gate_scenarios": Gate(
-        "Each scenario once", ("gate_r",), required=_always, stage=Stage.REQUESTS, baseline=Baseline.ALL
+        "Each scenario once",
+        ("gate_r",),
+        required=_always,
+        stage=Stage.REQUESTS,
+        baseline=Baseline.ALL,
+        fits_budget=True,
     ),
     "gate_api": Gate(
         "What clients send",
@@ -110,18 +119,23 @@ STANDARD_GATES = {
         stage=Stage.REQUESTS,
         baseline=Baseline.ALL,
         reads_replay=True,
+        fits_budget=True,
     ),
-    "gate_router": Gate("The router", ("gate_r",), required=lambda rig: bool(rig.router), stage=Stage.STATE),
-    "gate_g": Gate("Recurrent state", ("gate_r",), required=_always, stage=Stage.STATE, baseline=Baseline.ALL),
+    "gate_router": Gate(
+        "The router", ("gate_r",), required=lambda rig: bool(rig.router), stage=Stage.STATE, fits_budget=True
+    ),
+    "gate_g": Gate(
+        "Recurrent state", ("gate_r",), required=_always, stage=Stage.STATE, baseline=Baseline.ALL, fits_budget=True
+    ),
     "cell_a": Gate("Feature off against on", ("gate_g",)),
     "cell_b": Gate("Two slots at once", ("gate_g",)),
     "cell_c": Gate("Nothing is discarded", ("cell_a", "cell_b")),
     "cell_d": Gate("Multiturn", ("cell_a", "cell_b")),
     "cell_e": Gate("Matrix of switches", ("cell_c", "cell_d")),
     "cell_f": Gate("Sweep", ("gate_r",)),
-    "gate_cost": Gate("Costs, counted", ("gate_r",), required=_always, stage=Stage.REQUESTS),
-    "gate_perf": Gate("Speed", ("gate_r",), required=_always, stage=Stage.SPEED, open_ended=True),
-    "gate_quality": Gate("Quality", ("gate_r",), required=_always, stage=Stage.TOOLS),
+    "gate_cost": Gate("Costs, counted", ("gate_r",), required=_always, stage=Stage.REQUESTS, fits_budget=True),
+    "gate_perf": Gate("Speed", ("gate_r",), required=_always, stage=Stage.SPEED, open_ended=True, fits_budget=True),
+    "gate_quality": Gate("Quality", ("gate_r",), required=_always, stage=Stage.TOOLS, fits_budget=True),
     "gate_modes": Gate("Launch modes", ("gate_r",), required=lambda rig: bool(rig.modes)),
     "gate_soak": Gate(
         "Soak",
@@ -130,8 +144,9 @@ STANDARD_GATES = {
         stage=Stage.SOAK,
         open_ended=True,
         fixed_seconds=lambda rig: rig.soak.duration,
+        fits_budget=True,
     ),
-    "gate_promote": Gate("Promotion", ("gate_g",), stage=Stage.PROMOTION),
+    "gate_promote": Gate("Promotion", ("gate_g",), stage=Stage.PROMOTION, fits_budget=True),
     "gate_release": Gate(
         "Against the baseline",
         required=_always,
@@ -139,6 +154,7 @@ STANDARD_GATES = {
         baseline=Baseline.NEVER,
         decides=True,
         defaults=_release_defaults,
+        fits_budget=True,
     ),
 }
 

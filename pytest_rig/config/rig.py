@@ -204,8 +204,6 @@ class Router(Table):
 class RigConfig(Layer):
     name: SkipJsonSchema[str] = Field(default="", exclude=True)
     file: SkipJsonSchema[Path] = Field(default=Path("rigs.toml"), exclude=True)
-    is_stand_in: SkipJsonSchema[bool] = Field(default=False, exclude=True)
-    """It was made from a user's rig for a release's rehearsal: see `plan/stand_in.py`."""
     extends: Name | None = None
     description: str = ""
     server: ServerProcess = Field(default_factory=ServerProcess)
@@ -248,6 +246,18 @@ class RigConfig(Layer):
     replay: ReplayFile | None = None
 
     _in_file: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
+    _is_stand_in: bool = PrivateAttr(default=False)
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether it was made from a user's rig for a release's rehearsal: see `plan/stand_in.py`."""
+        return self._is_stand_in
+
+    def as_stand_in(self, changes: Mapping[str, object]) -> RigConfig:
+        """A copy with these changes, which knows that it is a stand-in."""
+        changed = self.model_copy(update=changes)
+        changed._is_stand_in = True
+        return changed
 
     def know_names(self, in_file: Mapping[str, Sequence[str]]) -> None:
         """Learn the cells and variants of every rig in the file, under the keys "cell" and "variant"."""

@@ -17,6 +17,8 @@ _MARKERS = (
     "launch(variant=, variants=, cell=, cell_if_defined=, fresh=, args=, ...): what a rig test runs on",
     "requires(*needs): skip a rig test unless the rig has these, such as 'workers', 'gpu' or 'baseline'",
     "each(name, cases): run a rig test once for each item of cases(rig_config), given as the argument `name`",
+    "rehearsed(repeat=False): a release runs it on a stand-in while production is up; with repeat, on the launch too",
+    "shares_boots: in a release, its one compare() collects from the boots that all such tests share",
 )
 
 

@@ -255,6 +255,8 @@ class RigRecord(_Record):
     production: dict[str, Any] = {}
     downtime: float | None = None
     """Seconds for which production was stopped or, on a rig without one, for which the rig's own launch was in use."""
+    least_downtime: float | None = None
+    """The fewest seconds in which a release can be decided on this launch, by its measured boot and rates."""
     depth: int | None = None
     """The most tokens that a slot of the candidate's own launch held during the run."""
     first_bad: str | None = None
