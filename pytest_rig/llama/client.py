@@ -17,6 +17,7 @@ from typing import Any
 from urllib.parse import parse_qs, quote, urlencode
 
 from pytest_rig.llama.reply import Reply
+from pytest_rig.llama.traffic import Response, Traffic
 from pytest_rig.llama.transport import CONNECTION_ERRORS, Pieces, send
 
 GREEDY = {"temperature": 0, "top_k": 1, "seed": 0}
@@ -101,6 +102,7 @@ class Client:
         """Set it, and open streams hang up when they next hear from the server."""
         self.is_private = False
         """Set it, and no exception's text quotes the server."""
+        self.traffic = Traffic()
 
     def addressed(self, path: str, data: bytes | None) -> tuple[str, bytes | None]:
         """The path and body with which a request reaches the model under test behind a router or a proxy.
@@ -137,13 +139,20 @@ class Client:
             if self.models().get(model, {}).get("value", "unloaded") == "unloaded":
                 raise
 
+    def _send(
+        self, path: str, headers: Mapping[str, str], data: bytes | None, timeout: float | None
+    ) -> contextlib.AbstractContextManager[Response]:
+        """Sends a request, and keeps it and its reply in `traffic`."""
+        sending = send(self.url + path, headers, data, timeout)
+        return self.traffic.watch(sending, path, headers, data, api_key=self.api_key, is_private=self.is_private)
+
     @contextlib.contextmanager
     def _request(self, path: str, body: object = None, timeout: float | None = None) -> Iterator[Pieces]:
         """Sends a request and yields the reply's body. An error in reading or parsing that becomes Disconnected."""
         data = None if body is None else json.dumps(body, allow_nan=False).encode()
         target, data = self.addressed(path, data)
         try:
-            with send(self.url + target, self._headers, data, timeout) as (status, _, pieces):
+            with self._send(target, self._headers, data, timeout) as (status, _, pieces):
                 if not 200 <= status < 300:
                     raise Refused(path, status, _text_of(pieces), is_private=self.is_private)
                 yield pieces
@@ -171,7 +180,7 @@ class Client:
         """Sends another client's request. Yields the status and the content type, and then each piece of the body."""
         ours = {name: value for name, value in self._headers.items() if name in ("Connection", "Host")}
         try:
-            with send(self.url + path, {**headers, **ours}, data, None) as (status, content_type, pieces):
+            with self._send(path, {**headers, **ours}, data, None) as (status, content_type, pieces):
                 yield status, content_type
                 wanted: Pieces = itertools.takewhile(lambda _: not self.abandoned, pieces)
                 if "event-stream" in content_type:

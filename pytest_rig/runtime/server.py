@@ -132,7 +132,7 @@ class Server(_ProcessView):
         """The flags as the process got them, with the workers' endpoints. Under a router, the model's too."""
         self.require_ownership()
         command = next(command for command in self.deployment.commands if command.process == SERVER)
-        own = Flags.parse(command.argv[1:])
+        own = Flags.parse(command.arguments)
         if self.launch.router:
             return model_flags(self.launch, self.deployment.endpoints).then(own)
         return own
@@ -186,6 +186,7 @@ class Server(_ProcessView):
         reply = watch.supervise(self.deployment, lambda: self.deployment.client.stream(body | options))
         reply.forced = bool(options.get("ignore_eos")) and not options.get("temperature")
         self.test.tokens += reply.generated
+        self.deployment.depth = max(self.deployment.depth, reply.prompt_length + reply.generated)
         for listener in self.listeners:
             listener.append(reply)
         return reply
