@@ -74,9 +74,7 @@ def _with_bin(rig: RigConfig, name: str, folder: str) -> RigConfig:
     """The rig, with every process of one variant running a build from the command line: a folder or `image:NAME`."""
     if folder.startswith(IMAGE_PREFIX) and not re.match(IMAGE, folder.removeprefix(IMAGE_PREFIX)):
         raise InputError(f"{folder!r} names no image; write it like image:localhost/llama:b1234")
-    if folder != "builtin" and not folder.startswith(("~", IMAGE_PREFIX)) and not has_drive(folder):
-        folder = os.path.abspath(folder)
-    folder = folder.replace("${", "$${")  # the shell has filled in its variables already
+    folder = whole_path(folder).replace("${", "$${")  # the shell has filled in its variables already
     variant = rig.variants.get(name, Variant()).model_copy(update={"bin": folder, "image": None})
     changes = {
         "variants": rig.variants | {name: variant},
@@ -84,6 +82,13 @@ def _with_bin(rig: RigConfig, name: str, folder: str) -> RigConfig:
         "workers": tuple(_without_own_build(worker, name) for worker in rig.workers),
     }
     return rig.model_copy(update=changes)
+
+
+def whole_path(build: str) -> str:
+    """A build from the command line, where a relative folder starts in the current one."""
+    if build == "builtin" or build.startswith(("~", IMAGE_PREFIX)) or has_drive(build):
+        return build
+    return os.path.abspath(build)
 
 
 def _without_own_build(process: _Process, variant: str) -> _Process:

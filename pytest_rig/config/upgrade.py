@@ -26,7 +26,7 @@ def valid_releases(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", url):
         raise ValueError(f"this is not an http or https URL; {example}")
     if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("this URL may hold no password, token or query; a token goes in the variable GH_TOKEN")
+        raise ValueError("this URL may hold no password, token or query; a token goes in a variable, such as GH_TOKEN")
     return url.rstrip("/")
 
 

@@ -60,10 +60,16 @@ class BuildError(InputError):
 
 
 def build(
-    source: Path, build_dir: Path, cmake_options: Sequence[str] = (), *, extra_targets: Sequence[str] = ()
+    source: Path,
+    build_dir: Path,
+    cmake_options: Sequence[str] = (),
+    *,
+    extra_targets: Sequence[str] = (),
+    optional_targets: Sequence[str] = (),
 ) -> Path:
     """Make a Release build of the server, the RPC worker and the tools, and return their folder.
 
+    The tree must have the `extra_targets`; of the `optional_targets`, those that it has are built.
     Calling it again compiles only what changed. The folder then holds nothing from an earlier state of the tree.
     """
     source = source.resolve()
@@ -88,7 +94,7 @@ def build(
         remove(log)
         if not _run(configure, log, report):
             raise BuildError(f"CMake cannot configure {source}", log)
-        targets = [*_available_targets(ninja, build_dir), *extra_targets]
+        targets = [*_available_targets(ninja, build_dir, optional_targets), *extra_targets]
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
         if not _run([ninja, "-C", str(build_dir), "-j", jobs, "--", *targets], log, report):
             raise BuildError(f"{source} does not build", log)
@@ -144,7 +150,7 @@ def _prepare_build_dir(build_dir: Path, settings: list[str]) -> None:
     stamp.write_text(wanted)
 
 
-def _available_targets(ninja: str, build_dir: Path) -> list[str]:
+def _available_targets(ninja: str, build_dir: Path, more: Sequence[str]) -> list[str]:
     """The targets to build in a configured folder: the server, and each of the optional tools that the tree has."""
     listing = subprocess.run([ninja, "-C", build_dir, "-t", "targets", "all"], capture_output=True, text=True).stdout
     known = {line.partition(":")[0] for line in listing.splitlines()}
@@ -153,7 +159,7 @@ def _available_targets(ninja: str, build_dir: Path) -> list[str]:
         present = [name for name in names if name in known]
         if present:
             targets.append(present[0])
-    return targets
+    return targets + [name for name in more if name in known and name not in targets]
 
 
 def _run(argv: list[str], log: Path, report: Report) -> bool:

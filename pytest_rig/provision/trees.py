@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.provision.cache import cache_dir, locked, staged
 from pytest_rig.provision.compiler import QUICK, BuildError, build, toolchain
+from pytest_rig.provision.git import Clone
 from pytest_rig.provision.pinned import IDENTITY, pinned_source
 from pytest_rig.provision.progress import say
 
@@ -48,8 +48,10 @@ class Recipe:
         if os.path.exists(url):
             url = os.path.abspath(url)
         work_dir = self._work_dir(url, "git")
+        clone = Clone(url)
+        commit = clone.fetch(ref)
         with locked(work_dir):
-            commit = _check_out(url, ref, work_dir / "source")
+            clone.check_out(commit, work_dir / "source")
             binaries = self._compile(work_dir / "source", work_dir / "build", ())
             return publish(binaries, self.out or work_dir / f"bin-{commit[:12]}")
 
@@ -113,40 +115,3 @@ def check_replaceable(out: Path) -> None:
     foreign = sorted(set(os.listdir(out)) - set(ours))
     if foreign:
         raise InputError(f"{out} holds {foreign[0]}, which setup did not put there; choose a new or empty folder")
-
-
-def _check_out(url: str, ref: str, tree: Path) -> str:
-    """Fetch a ref and check it out in the folder `tree`. Returns its commit.
-
-    The history is fetched too, since llama.cpp counts its build number from it.
-    """
-    if not shutil.which("git"):
-        raise InputError("building from a git URL needs git; install it")
-    if not re.fullmatch(r"\w[^\s:*?^~\[\\]*", ref):  # git would take anything else for an option or a pattern
-        raise InputError(f"{ref!r} is not a ref; give a branch, a tag, a commit or e.g. pull/123/head")
-    public_url = re.sub(r"//[^/]*@", "//", url)  # without a password or token
-
-    def git(*arguments: str) -> str:
-        argv = ["git", f"--git-dir={tree / '.git'}", f"--work-tree={tree}", *arguments]
-        done = subprocess.run(argv, cwd=tree, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-        if done.returncode != 0:
-            lines = done.stderr.replace(url, public_url).splitlines()
-            last_lines = "".join(f"\n    {line}" for line in lines[-6:] if line)
-            raise InputError(f"cannot get {ref} from {public_url}; check the URL and the ref{last_lines}")
-        return done.stdout.strip()
-
-    say(f"Fetching {ref} from {public_url}")
-    tree.mkdir(parents=True, exist_ok=True)
-    git("init", "--quiet")
-    try:
-        git("fetch", "--quiet", "--no-tags", "--", url, f"+{ref}:refs/wanted")
-        revision = "refs/wanted"
-    except InputError:
-        if not re.fullmatch(r"[0-9a-f]{4,64}", ref):
-            raise
-        # A short hash cannot be fetched by name, so it is looked for in all the branches.
-        git("fetch", "--quiet", "--prune", "--", url, "+refs/heads/*:refs/remotes/origin/*")
-        revision = ref
-    commit = git("rev-parse", "--verify", f"{revision}^{{commit}}")
-    git("checkout", "--quiet", "--force", "--detach", commit)
-    return commit
