@@ -16,6 +16,7 @@ import threading
 import time
 
 from . import files, health, kept, links, locks, network, production, recovery, switching, system
+from .builds import BuildRequests
 from .floor import Floor
 from .journal import Journal, state_dir
 from .processes import Processes
@@ -25,7 +26,7 @@ from .threads import in_background, wait_until
 from .wire import FileFacts, HostFacts, Json, Outbox, Refusal
 
 
-class Service:
+class Service(BuildRequests):
     def __init__(self, journal: Journal, guardian: system.Guardian, outbox: Outbox, sensor_timeout: float) -> None:
         self._journal = journal
         self._guardian = guardian
