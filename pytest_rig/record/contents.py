@@ -5,18 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
+
+from pytest_rig.core.outcomes import Cause
 
 RECORD = "run.json"
-FOLDERS = ("allure-results", "allure-report", "logs", "charts")
+BUG_REPORT = "bug-report.md"
+REPRODUCE = "reproduce"
+FOLDERS = ("allure-results", "allure-report", "logs", "charts", REPRODUCE)
 EARLIER = "earlier"
 """How the names start of the subfolders to which earlier runs in the same folder are moved."""
 
 _UUID5 = r"[0-9a-f]{8}-[0-9a-f]{4}-5[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}"
 """Our Allure results have UUIDs of version 5. Allure's own adapters draw theirs at random, which is version 4."""
 _OUR_PATHS = r"""
-    summary\.md | junit\.xml | allure-report/index\.html
+    summary\.md | junit\.xml | bug-report\.md | allure-report/index\.html
+    | reproduce/(?:(?:{causes})(?:-[^/]+)?\.sh|generated-[^/]+\.gguf)
     | allure-results/{uuid}-(?:result\.json|attachment[^/]*)
     | allure-results/(?:run-globals\.json|categories\.json|environment\.properties)
     | charts/(?:\d{{3,}}-[^/]+-[^/]+|(?:{rig_file_names})-(?:memory|trend))\.png
@@ -30,6 +36,11 @@ _OUR_PATHS = r"""
 def file_name(title: str) -> str:
     """A short name for a file with this title, which is safe on any file system."""
     return re.sub(r"[^\w.=+-]+", "-", title, flags=re.ASCII).strip("-.")[:80] or "untitled"
+
+
+def model_name(facts: Mapping[str, Any]) -> str:
+    """The name under which a run keeps a generated model, given the model's entry in a boot's record."""
+    return f"generated-{file_name(str(facts.get('sampled_sha256')))[:10]}.gguf"
 
 
 def files_of_run(folder: Path, rigs: Iterable[str], within: str | None = None) -> list[Path]:
@@ -51,7 +62,8 @@ def _pattern_for(rigs: list[str]) -> re.Pattern[str]:
     """Matches the paths, relative to its folder, that a run on these rigs writes."""
     names = "|".join(re.escape(rig) for rig in rigs)
     file_names = "|".join(re.escape(file_name(rig)) for rig in rigs)
-    return re.compile(_OUR_PATHS.format(uuid=_UUID5, rigs=names, rig_file_names=file_names), re.VERBOSE)
+    pattern = _OUR_PATHS.format(uuid=_UUID5, rigs=names, rig_file_names=file_names, causes="|".join(Cause))
+    return re.compile(pattern, re.VERBOSE)
 
 
 def _files_below(top: Path) -> list[Path]:

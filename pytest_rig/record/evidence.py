@@ -25,6 +25,7 @@ from pytest_rig.record.model import (
     Step,
     TestRecord,
 )
+from pytest_rig.record.showing import add_reproductions
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.session import RigSession
@@ -59,6 +60,9 @@ def _with_safe_keys(data: Any, secrets: Secrets) -> Any:
     if not isinstance(data, Mapping):
         return data
     copied = {name: _with_safe_keys(value, secrets) for name, value in data.items()}
+    is_request = {"method", "path", "body"} <= data.keys()
+    if is_request:  # its `path` is a URL's, and no file of the record
+        copied["path"] = secrets.hide(data["path"])
     is_finding = {"key", "message", "lines"} <= data.keys()
     if is_finding and data["key"] != data.get("cause"):
         quoted = "\n".join([data["message"], *data["lines"]])
@@ -98,6 +102,8 @@ class Evidence:
         step.changes = list(result.changes)
         step.metrics = {name: _metric(metric) for name, metric in result.metrics.items()}
         step.findings = [FindingRecord.of(finding) for finding in (judgement or result).findings]
+        for finding in step.findings:
+            finding.reproduction = None  # it may be large, and the test's own findings have it
         if judgement:
             for each in judgement.bar_checks:
                 measured = dict(_metric(each.metric))
@@ -137,6 +143,7 @@ class Evidence:
         test.tokens = context.tokens
         test.used_production = context.used_production
         test.notes = self._notes(test)
+        add_reproductions(test, context, self._run_folder)
 
     def _notes(self, test: TestRecord) -> list[str]:
         """The notes of the test, of its deployments and of its steps, each once."""
@@ -190,6 +197,7 @@ def boot_record(deployment: Deployment) -> BootRecord:
     launch = deployment.launch
     return BootRecord(
         **{name: getattr(launch, name) for name in LaunchRecord.model_fields},
+        rehearsal=launch.rig.is_stand_in,
         fresh=deployment.fresh,
         seconds=round(deployment.seconds, 3),
         commands=[dataclasses.asdict(command) for command in deployment.commands],

@@ -19,7 +19,7 @@ Facts = list[tuple[str, str]]
 """Each is a name and a plain text. Several may have the same name."""
 
 _DIGEST_LENGTH = 12
-_COMMON_VARIABLES = ("PATH", "HOME", "LANG", "TMPDIR", "USER", "XDG_CONFIG_HOME", "GGML_NO_BACKTRACE")
+COMMON_VARIABLES = ("PATH", "HOME", "LANG", "TMPDIR", "USER", "XDG_CONFIG_HOME", "GGML_NO_BACKTRACE")
 """Every process gets these, so they say nothing about a launch."""
 
 
@@ -40,7 +40,9 @@ def of_rig(record: RunRecord, name: str) -> Facts:
     for test in record.tests_of(name):
         boots += test.rested_on
     facts = _builds(boots)
-    facts += [("model", _model_text(boot.model)) for boot in boots if boot.model]
+    for boot in boots:
+        if boot.model:
+            facts.append(("stand-in model" if boot.rehearsal else "model", model_text(boot.model)))
     for host, about in rig.hosts.items():
         facts.append((f"host {host}", _host_text(about, is_remote=host != "local")))
         for gpu in about.get("gpus", ()):
@@ -85,7 +87,7 @@ def _program_text(digests: Mapping[str, str | None]) -> str:
     return text
 
 
-def _model_text(model: Mapping[str, Any]) -> str:
+def model_text(model: Mapping[str, Any]) -> str:
     name = posixpath.basename(str(model.get("path")))
     digest = str(model.get("sampled_sha256"))
     return f"{name}, {show_size(model.get('size', 0))}, sampled sha256 {digest[:_DIGEST_LENGTH]}"
@@ -102,6 +104,12 @@ def _host_text(about: Mapping[str, Any], is_remote: bool) -> str:
     if is_remote:
         parts.append(f"round trip {about.get('round_trip_ms')} ms")
     return ", ".join(str(part) for part in parts if part)
+
+
+def hardware(about: Mapping[str, Any]) -> str:
+    """A host's CPU and cards, without its name."""
+    cpu = f"{about.get('cpu')}, {plural(about.get('cores') or 1, 'core')}"
+    return "; ".join([cpu, *map(_gpu_text, about.get("gpus", ()))])
 
 
 def _gpu_text(gpu: Mapping[str, Any]) -> str:
@@ -133,8 +141,9 @@ def titled_boots(record: RunRecord, test: TestRecord) -> list[tuple[str, BootRec
 
 
 def launch_name(boot: BootRecord) -> str:
-    """The boot's variant, and its cell if it has one."""
-    return f"{boot.variant}, cell {boot.cell}" if boot.cell else boot.variant
+    """The boot's variant, its cell if it has one, and whether it ran on a stand-in."""
+    name = f"{boot.variant}, cell {boot.cell}" if boot.cell else boot.variant
+    return f"{name}, stand-in" if boot.rehearsal else name
 
 
 def commands(boot: BootRecord, *, exact: bool = True) -> str:
@@ -147,7 +156,7 @@ def commands(boot: BootRecord, *, exact: bool = True) -> str:
         env = command.get("env", {})
         argv = command.get("argv", [])
         if not exact:
-            env = {name: value for name, value in env.items() if name not in _COMMON_VARIABLES}
+            env = {name: value for name, value in env.items() if name not in COMMON_VARIABLES}
             argv = [_without_folder(word) for word in argv]
         where = f" on {command['host']}" if command.get("host") else ""
         variables = [f"{name}={shlex.quote(value)}" for name, value in env.items()]

@@ -33,6 +33,7 @@ class BuildFacts:
     """The format of its saved slots. None if a slot could not be saved."""
     variables: frozenset[str] = frozenset()
     """The names in the server's environment."""
+    of_stand_in: bool = False
 
     @classmethod
     def of(cls, boot: Deployment) -> BuildFacts:
@@ -57,6 +58,7 @@ class BuildFacts:
             rpc_version=rpc_versions[0] if rpc_versions else None,
             state_version=state_version,
             variables=frozenset(identity.env),  # a wrapper or an image may have added some
+            of_stand_in=boot.launch.rig.is_stand_in,
         )
 
     def sets(self, option: Option) -> bool:

@@ -110,7 +110,10 @@ class Provenance:
         if launch.variant in (BASELINE, CANDIDATE) and not launch.request.overrides:
             self._compared_bins.add(launch.server.bin)
             # The facts cost a saved slot, so they are collected only once, and only where there are two builds.
-            if len(self._compared_bins) > 1 and launch.variant not in self._build_facts:
+            # Those of a stand-in serve only until the rig's own launch has booted.
+            known = self._build_facts.get(launch.variant)
+            is_wanted = known is None or (known.of_stand_in and not launch.rig.is_stand_in)
+            if len(self._compared_bins) > 1 and is_wanted:
                 self._build_facts[launch.variant] = BuildFacts.of(deployment)
 
     def adopt(self, launch: Launch, files: Mapping[str, Mapping[str, str | None]]) -> None:

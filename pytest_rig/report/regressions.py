@@ -1,0 +1,175 @@
+"""A run's regressions as they are told to someone else: each once, with its launch, and with nothing of the user's."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+from pytest_rig.agent.secrets import MASK
+from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
+from pytest_rig.core.outcomes import Verdict
+from pytest_rig.core.reproduction import API_KEY, Reproduction
+from pytest_rig.decision.release import is_regression, unexcused
+from pytest_rig.llama.programs import commit_in
+from pytest_rig.record.contents import REPRODUCE, file_name, model_name
+from pytest_rig.record.model import BootRecord, FindingRecord, RunRecord, TestRecord
+from pytest_rig.report.files import file_inside
+from pytest_rig.report.provenance import COMMON_VARIABLES
+
+_ANY_HOME = r"(?:/var)?/home/[^/\s\"'\\]+|/Users/[^/\s\"'\\]+|/root(?![\w.-])|[A-Za-z]:\\+Users\\+[^\\\s\"']+"
+_ABSOLUTE = re.compile(r"(?<![^=,])(?:~?/|[A-Za-z]:\\)[^,]*")
+"""A path in a flag's value: the whole value, what follows `=`, or an item of a list."""
+_NO_PATHS = ("--api-prefix", "--chat-template", "--grammar", "--json-schema", "--chat-template-kwargs")
+_FIRST_WORKER_PORT = 50052
+
+
+@dataclass(frozen=True)
+class Regression:
+    """One fault that the baseline lacks."""
+
+    name: str
+    """That of its script, without the suffix."""
+    test: TestRecord
+    finding: FindingRecord
+    boot: BootRecord | None
+    """The boot on which it showed."""
+
+    @property
+    def reproduction(self) -> Reproduction:
+        return self.finding.reproduction or Reproduction((), obstacle="the run has kept no requests for it")
+
+    @property
+    def script(self) -> str:
+        """The script's path in the run's folder."""
+        return f"{REPRODUCE}/{self.name}.sh"
+
+
+def new_faults(test: TestRecord) -> list[FindingRecord]:
+    """The findings that make a test a regression, the worst first."""
+    new = unexcused(test)
+    faults = [finding for finding in test.findings if finding in new and finding.verdict is Verdict.FAIL]
+    return faults or [finding for finding in test.findings if finding.variant == CANDIDATE][:1]
+
+
+def regressions_of(record: RunRecord) -> list[Regression]:
+    """Each fault once, although several tests may have met it, on the stand-in and on the real launch."""
+    found: dict[tuple[object, ...], Regression] = {}
+    names: set[str] = set()
+    for test in filter(is_regression, record.tests):
+        for finding in new_faults(test):
+            identity = (test.rig, *fault_identity(finding))
+            if identity not in found:
+                name = _free_name(finding, names)
+                names.add(name)
+                found[identity] = Regression(name, test, finding, _boot_of(record, test, finding))
+    return list(found.values())
+
+
+def fault_identity(finding: FindingRecord) -> tuple[object, ...]:
+    """Equal for two findings of the same fault. Without a size, a key is only a place or a cause."""
+    return finding.cause, finding.process, finding.key, finding.message if finding.size is None else None
+
+
+def _free_name(finding: FindingRecord, taken: set[str]) -> str:
+    key = finding.key if finding.key != finding.cause else ""
+    stem = file_name(f"{finding.cause}-{key}".lower())[:60].rstrip("-.")
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
+
+
+def _boot_of(record: RunRecord, test: TestRecord, finding: FindingRecord) -> BootRecord | None:
+    launches = record.rigs[test.rig].launches if test.rig in record.rigs else []
+    numbers = [number for number in test.boots if 0 < number <= len(launches)]
+    if finding.reproduction and finding.reproduction.boot in numbers:
+        return launches[(finding.reproduction.boot or 0) - 1]
+    own = [launches[number - 1] for number in numbers if launches[number - 1].variant != BASELINE]
+    return own[-1] if own else None
+
+
+def build_name(record: RunRecord, rig: str, variant: str) -> str | None:
+    """The variant's release and commit, as in "b7800 (f5e6915c2)". None if it never became ready."""
+    boots = list(record.rigs[rig].launches)
+    for test in record.tests_of(rig):
+        boots += test.rested_on
+    builds = [boot.build for boot in boots if boot.variant == variant and boot.build]
+    if not builds:
+        return None
+    commit = commit_in(builds[-1])
+    release = re.match(r"b[1-9]\d+", builds[-1])  # a build from an archive of the source calls itself b0 or b1
+    if commit and release:
+        return f"{release[0]} ({commit})"
+    return commit or builds[-1]
+
+
+def without_homes(text: str, record: RunRecord) -> str:
+    """The text with `~` in place of every home folder."""
+    homes = {str(Path.home())}
+    for rig in record.rigs.values():
+        for boot in rig.launches:
+            for command in boot.commands:
+                homes.update(command.get("env", {}).get(name, "") for name in ("HOME", "USERPROFILE"))
+    spellings = [re.escape(home.rstrip("/")) + r"(?![\w.-])" for home in homes if len(home) > 1]
+    return re.sub("|".join([*sorted(spellings, key=len, reverse=True), _ANY_HOME]), "~", text)
+
+
+def kept_models(regression: Regression, folder: Path) -> dict[str, str]:
+    """The names of the generated models that the run's folder has kept for it, by the path that the boot read."""
+    boot = regression.boot
+    kept = {}
+    for facts in (boot.model, *boot.inputs) if boot else ():
+        if facts and file_inside(folder, f"{REPRODUCE}/{model_name(facts)}"):
+            kept[str(facts.get("path"))] = model_name(facts)
+    return kept
+
+
+def launch_lines(regression: Regression, folder: Path) -> list[str]:
+    """Shell commands that start the workers and the server on one machine, in a folder that holds their files."""
+    commands = regression.boot.commands if regression.boot else []
+    replacements = kept_models(regression, folder)
+    workers = [command for command in commands if command.get("process") != SERVER]
+    ports = {}
+    for number, worker in enumerate(workers):
+        argv = worker.get("argv", [])
+        if "-p" in argv[:-1]:
+            ports[argv[argv.index("-p") + 1]] = str(_FIRST_WORKER_PORT + number)
+
+    lines = []
+    for command in commands:
+        env = command.get("env", {})
+        argv = list(command.get("argv", []))
+        if command.get("process") == SERVER and regression.reproduction.launch:
+            argv[1:] = regression.reproduction.launch
+        scratch = {env["XDG_CONFIG_HOME"]: "."} if "XDG_CONFIG_HOME" in env else {}
+        words = []
+        for name, value in env.items():
+            if name not in COMMON_VARIABLES and not (name.endswith(("_DEVICES", "_ORDINAL")) and value):
+                words.append(f"{name}={_word('', value, replacements, ports)}")
+        for flag, word in zip(["", *argv], argv, strict=False):
+            words.append(_word(flag, word, replacements | scratch, ports))
+        lines.append(" ".join(words) + ("" if command.get("process") == SERVER else " &"))
+    return lines
+
+
+def _word(flag: str, word: str, replacements: dict[str, str], ports: dict[str, str]) -> str:
+    """One word of a command, quoted, and with no folder, address or key of the user's. `flag` is the word before."""
+    if word == MASK and flag == "--api-key":
+        return f'"{API_KEY}"'
+    if word in replacements:
+        return shlex.quote(replacements[word])
+    if flag in ("--host", "-H"):
+        return "127.0.0.1"
+    if flag == "--port":
+        return "8080"
+    if flag == "-p" and word in ports:
+        return ports[word]
+    for old, new in ports.items():
+        word = re.sub(rf"[\w.-]+:{re.escape(old)}\b", f"127.0.0.1:{new}", word)
+    if flag not in _NO_PATHS:
+        word = _ABSOLUTE.sub(lambda match: PureWindowsPath(match[0]).name or ".", word)
+    return shlex.quote(word)
