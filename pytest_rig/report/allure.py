@@ -214,7 +214,7 @@ class _Writer:
             gate_title = f"{marker}: {gate.title}" if test.gates else gate.title
             labels.append(("suite", f"{gate_title} · {gate.verdict_text}"))
 
-        tags = dict.fromkeys([test.verdict, test.cause, *test.gates])
+        tags = dict.fromkeys([test.verdict, test.cause, *test.gates, "stand-in" if test.stand_in else None])
         return labels + [("tag", tag) for tag in tags if tag]
 
     def _boot_steps(self, test: TestRecord, start: int) -> list[allure.TestStepResult]:

@@ -135,7 +135,10 @@ def _problem(number: int, regression: Regression, folder: Path) -> Iterator[str]
     if regression.test.stand_in:
         yield "It was found on a generated model and the CPU, so it needs neither the real model nor a card."
     yield "Command line:"
-    steps = [*launch_lines(regression, folder), f"sh {regression.name}.sh http://127.0.0.1:8080  # in a second terminal"]
+    steps = [
+        *launch_lines(regression, folder),
+        f"sh {regression.name}.sh http://127.0.0.1:8080  # in a second terminal",
+    ]
     yield fenced("\n".join(steps), "sh")
     if reproduction.obstacle:
         yield escaped(f"The script cannot judge this fault: {reproduction.obstacle}.")

@@ -18,6 +18,10 @@ def caveats(record: RunRecord, rig: str) -> list[str]:
     lines = list(record.rigs[rig].notes)
     for file in record.unread:
         lines.append(f"{file.path} was not collected, so no gate is known to be whole: {file.why}")
+    rehearsed = sum(test.stand_in and test.verdict not in digest.NOT_STARTED for test in record.tests_of(rig))
+    if rehearsed:
+        where = "the same builds, flags and chat template, with a generated model on the CPU"
+        lines.append(f"{digest.plural(rehearsed, 'test')} ran on a stand-in: {where}")
     lines += _unmeasured_bars(record, rig)
     lines += _unproven_patterns(record, rig)
 
@@ -77,6 +81,8 @@ def scope(record: RunRecord, rig: str) -> list[tuple[str, str]]:
     texts = {
         "verdict": f"{rig_record.verdict}: {counts}",
         "release": rig_record.release or "",
+        "downtime": "" if rig_record.downtime is None else f"{rig_record.downtime:.0f} s",
+        "depth": f"{rig_record.depth} tokens" if rig_record.depth else "",
         "twins": "; ".join(digest.twins(record, rig)),
         "upgrade": "; ".join(digest.upgrade(record, rig)),
         "gates passed": ", ".join(passed),

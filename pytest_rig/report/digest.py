@@ -31,8 +31,11 @@ def printable(text: str) -> str:
 
 
 def clipped(text: str, limit: int) -> str:
-    """The text, cut to `limit` characters. It ends in "..." if it was cut."""
-    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+    """The text, cut to `limit` characters, and between two words if there is a gap nearby. It then ends in "..."."""
+    if len(text) <= limit:
+        return text
+    gap = text.rfind(" ", max(limit - 40, 1), limit - 3)
+    return f"{text[:gap]} ..." if gap > 0 else f"{text[: limit - 3]}..."
 
 
 def first_line(text: str, limit: int = 400) -> str:
@@ -94,6 +97,8 @@ def verdict_text(test: TestRecord) -> str:
     remarks = []
     if test.carried_from:
         remarks.append("carried over")
+    if test.stand_in:
+        remarks.append("on a stand-in")
     if test.pre_existing:
         remarks.append("pre-existing")
     return f"{test.verdict} ({', '.join(remarks)})" if remarks else test.verdict

@@ -110,13 +110,13 @@ def columns_of(rows: Iterable[Row]) -> list[str]:
     return list(columns)
 
 
-def interval(row: Row) -> str:
+def interval(row: Row, digits: int = 3) -> str:
     """The ratio in a row of a `ratios` table, with its interval: "0.900x (0.850 to 0.950)"."""
     if not is_number(row.get("ratio")):
         return "no ratio"
     if is_number(row.get("low")) and is_number(row.get("high")):
-        return f"{row['ratio']:.3f}x ({row['low']:.3f} to {row['high']:.3f})"
-    return f"{row['ratio']:.3f}x (no interval)"
+        return f"{row['ratio']:.{digits}f}x ({row['low']:.{digits}f} to {row['high']:.{digits}f})"
+    return f"{row['ratio']:.{digits}f}x (no interval)"
 
 
 def ratios_of(folder: Path, tests: Iterable[TestRecord]) -> list[Row]:

@@ -83,6 +83,7 @@ def _properties_of(test: TestRecord) -> list[tuple[str, object]]:
         ("process", test.process),
         ("keys", "; ".join(problems.finding_keys(test)) or None),
         ("carried_from", test.carried_from),
+        ("stand_in", "true" if test.stand_in else None),
         ("pre_existing", "true" if test.pre_existing else None),
     ]
     return properties + [(name, metric.value) for name, metric in test.metrics.items()]

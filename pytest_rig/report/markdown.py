@@ -17,6 +17,7 @@ from pytest_rig.report.digest import name_of
 from pytest_rig.report.figures import cell_text
 from pytest_rig.report.files import Row, tables_of
 from pytest_rig.report.markdown_text import code, escaped, fenced, table
+from pytest_rig.report.next_step import next_step
 
 LONGEST = 60_000
 """Characters. GitHub takes 65,536 in a comment."""
@@ -107,6 +108,10 @@ def _release_or_upgrade(record: RunRecord, rig: str, folder: Path) -> Iterator[s
         for title, lines in release.sections(record, rig, folder).items():
             yield f"**{title.capitalize()}**"
             yield _bullets(lines)
+        yield "**Next**"
+        advice, *commands = next_step(record, rig, folder)
+        yield escaped(advice)
+        yield from (fenced(command, "sh") for command in commands)
     elif record.rigs[rig].upgrade:
         commits, *changes = digest.upgrade(record, rig)
         yield f"**Upgrade{where} from {escaped(commits)}**"
@@ -144,7 +149,7 @@ def _rig_section(record: RunRecord, name: str, folder: Path, detail: _Detail) ->
     for line in digest.twins(record, name):
         yield f"> {escaped(line)}."
     yield _gates_table(record, name, folder)
-    least_free = figures.least_free(tests)
+    least_free = figures.least_free(test for test in tests if not test.stand_in)
     if least_free:
         yield f"Least free memory: {escaped(least_free)}."
 

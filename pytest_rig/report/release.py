@@ -1,26 +1,41 @@
-"""The one screen of a release, in plain text."""
+"""What a release found, in plain text and in full. summary.md has all of it, and the screen as much as fits."""
 
 from __future__ import annotations
 
-import collections
-import os
-import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Verdict
-from pytest_rig.decision.acceptance import is_a_trade
-from pytest_rig.decision.release import Decision, decide, unexcused
-from pytest_rig.llama.programs import commit_in
-from pytest_rig.record.model import RunRecord, SkippedBy, TestRecord
+from pytest_rig.decision.release import Decision, decide
+from pytest_rig.record.model import FindingRecord, RunRecord, SkippedBy, TestRecord
 from pytest_rig.record.resume import NOT_CARRIED
-from pytest_rig.report import digest, figures
+from pytest_rig.report import digest, figures, measured
 from pytest_rig.report.files import tables_of
+from pytest_rig.report.regressions import build_name, fault_identity, new_faults
 
 _WORTH_TELLING = 0.9
 """A cost is listed as better if it has fallen to this share of the baseline's."""
+_LONGEST_LINE = 2000
+
+
+@dataclass
+class Item:
+    """One thing to tell, and the tests that show it."""
+
+    text: str
+    finding: FindingRecord | None = None
+    tests: list[TestRecord] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        text = digest.first_line(self.text)
+        if self.finding and self.finding.key:
+            text += f" [key: {self.finding.key}]"
+        if self.tests:
+            text += f" ({digest.some_of([digest.name_of(test) for test in self.tests], 1)})"
+        return text
 
 
 def word(record: RunRecord, rig: str) -> str:
@@ -28,18 +43,22 @@ def word(record: RunRecord, rig: str) -> str:
     return str(record.rigs[rig].release).replace("-", " ")
 
 
-def commits(record: RunRecord, rig: str) -> str:
-    """Which builds were compared, such as "baseline 0c1e57098 to candidate f5e6915c2"."""
-    boots = list(record.rigs[rig].launches)
-    for test in record.tests_of(rig):
-        boots += test.rested_on
-    builds = {boot.variant: commit_in(boot.build) or boot.build for boot in boots if boot.build}
-    tried = {boot.variant for boot in boots}
+def commits(record: RunRecord, rig: str, names: Mapping[str, str] | None = None) -> str:
+    """Which builds were compared: "baseline b7700 (0c1e57098) to candidate b9222 (f5e6915c2)".
+
+    `names` has the user's names for the variants' builds, where the caller knows them.
+    """
+    tried = {boot.variant for boot in record.rigs[rig].launches}
 
     def describe(variant: str) -> str:
-        if variant in builds:
-            return f"{variant} {builds[variant]}"
-        return f"{variant} (never ready)" if variant in tried else f"{variant} (not started)"
+        given = (names or {}).get(variant)
+        own = build_name(record, rig, variant)
+        if own is None:
+            state = "(never ready)" if variant in tried else "(not started)"
+            return " ".join(filter(None, [variant, given, state]))
+        if not given or given in own:
+            return f"{variant} {own}"
+        return f"{variant} {given} ({own.replace(' (', ', ').removesuffix(')')})"
 
     if record.rigs[rig].lacks_baseline:
         return f"{describe(CANDIDATE)}, with no baseline"
@@ -47,65 +66,110 @@ def commits(record: RunRecord, rig: str) -> str:
 
 
 def sections(record: RunRecord, rig: str, folder: Path) -> dict[str, list[str]]:
-    """The screen's lines by their titles. A title with no lines is left out."""
+    """All that the release found, by title. A title with no lines is left out."""
+    facts = record.rigs[rig]
     tests = record.tests_of(rig)
     decision = decide(record, rig)
-    left_out = [test for test in decision.undecided if test.verdict is Verdict.BLOCKED and decision.worse]
-    undecided = [test for test in decision.undecided if test not in left_out]
-    known = [test for test in tests if test.verdict is Verdict.KNOWN_FAILURE and test not in undecided]
-    required = {marker for marker, gate in record.rigs[rig].gate_details.items() if gate.required}
-    found = {
-        "launch": record.rigs[rig].differences,
-        "worse": _grouped((_new_fault(test), test) for test in decision.worse),
-        "not shown": _grouped((_why_undecided(test), test) for test in undecided) + decision.gaps,
-        "better": list(_better(folder, tests)),
-        "both builds": [_fault(test) for test in known if test.pre_existing],
-        "accepted": [_fault(test) for test in known if not test.pre_existing],
-        "changes": [*_changes(tests), *digest.upgrade(record, rig)[1:], *digest.twins(record, rig)],
+    found: dict[str, Sequence[object]] = {
+        "launch": facts.differences,
+        "worse": worse(decision),
+        "first bad": first_bad(record, rig),
+        "not shown": not_shown(decision),
+        "better": better(folder, tests),
+        "both builds": known(decision, tests, is_shared=True),
+        "accepted": known(decision, tests, is_shared=False),
+        "changes": [*changes(tests), *digest.upgrade(record, rig)[1:], *digest.twins(record, rig)],
+        "speed": measured.speed(record, rig, folder),
+        "memory": measured.memory(record, rig, folder),
+        "tested": measured.extent(record, rig),
+        "downtime": measured.downtime(record, rig),
         "run again": list(dict.fromkeys(note for test in tests for note in test.notes if note.startswith(NOT_CARRIED))),
-        "not covered": list(_not_covered([test for test in tests if test not in undecided], left_out, required)),
-        "next": _how_to_accept(decision, folder),
+        "not tested": list(_not_tested(record, rig, decision)),
     }
-    return {title: lines for title, lines in found.items() if lines}
+    return {title: [str(line) for line in lines] for title, lines in found.items() if lines}
 
 
-def _changes(tests: Sequence[TestRecord]) -> list[str]:
+def worse(decision: Decision) -> list[Item]:
+    """Each fault that the baseline lacks, once. A test on the stand-in and its twin on the real launch share one."""
+    items: dict[object, Item] = {}
+    for test in decision.worse:
+        faults = new_faults(test)
+        for finding in faults:
+            item = items.setdefault(fault_identity(finding), Item(_head(finding), finding))
+            item.tests.append(test)
+        if not faults:
+            items.setdefault(digest.reason(test), Item(digest.reason(test))).tests.append(test)
+    return list(items.values())
+
+
+def first_bad(record: RunRecord, rig: str) -> list[str]:
+    facts = record.rigs[rig]
+    if not facts.first_bad:
+        return []
+    return [facts.first_bad + (f"; the newest good one is {facts.last_good}" if facts.last_good else "")]
+
+
+def not_shown(decision: Decision) -> list[Item]:
+    """What applies and was not decided. Tests that a fault has kept from running are left to that fault's line."""
+    has_a_cause = decision.worse or any(test.verdict in digest.BAD for test in decision.undecided)
+    tests = [test for test in decision.undecided if not (has_a_cause and test.verdict is Verdict.BLOCKED)]
+    worst_first = sorted(tests, key=lambda test: list(Verdict).index(test.verdict))
+    return _grouped((_why_undecided(test), test) for test in worst_first) + [Item(gap) for gap in decision.gaps]
+
+
+def known(decision: Decision, tests: Sequence[TestRecord], *, is_shared: bool) -> list[Item]:
+    """The faults that do not block: those that the baseline has too, or else those that the user has accepted."""
+    items: dict[object, Item] = {}
+    for test in tests:
+        if test.verdict is Verdict.KNOWN_FAILURE and test.pre_existing == is_shared and test not in decision.undecided:
+            finding = test.findings[0] if test.findings else None
+            identity = fault_identity(finding) if finding else digest.reason(test)
+            items.setdefault(identity, Item(_first_finding(test), finding)).tests.append(test)
+    return list(items.values())
+
+
+def changes(tests: Sequence[TestRecord]) -> list[str]:
     """What the checks found to differ without being worse, each once."""
     return list(dict.fromkeys(change for test in tests for step in test.steps for change in step.changes))
 
 
-def _how_to_accept(decision: Decision, folder: Path) -> list[str]:
-    """The command that accepts what blocks, if all of that is a trade which an owner may want to make."""
-    faults = [finding for test in decision.worse for finding in unexcused(test) if finding.cause]
-    if not faults or not all(map(is_a_trade, faults)):
-        return []
-    return [f"if you can live with that: {shlex.join(['pytest-rig', 'accept', os.path.relpath(folder)])}"]
+def better(folder: Path, tests: Sequence[TestRecord]) -> list[str]:
+    """Faults that only the baseline has, speeds that rose, and costs that fell."""
+    lines = []
+    for test in tests:
+        for _, rows in tables_of(folder, test, "mended"):
+            for row in rows:
+                name = str(row.get("test")).partition("[")[0]  # the same for both twins
+                lines.append(f"fixed: {row.get('cause')} in {name} ({digest.first_line(str(row.get('baseline')))})")
+
+    for row in measured.ratios(folder, tests):
+        if row.get("verdict") == "faster":
+            lines.append(f"faster: {measured.ratio_text(row)}")
+
+    lower = []
+    costs: dict[str, tuple[Any, Any]] = measured.costs(folder, tests)
+    for name, (old, new) in costs.items():
+        if figures.is_number(old) and figures.is_number(new) and 0 < new < _WORTH_TELLING * old:
+            lower.append(f"{name} {new / old - 1:+.0%}")
+    if lower:
+        lines.append(f"cheaper: {digest.some_of(lower, 4)}")
+    return list(dict.fromkeys(lines))
 
 
-def _grouped(reasons: Iterable[tuple[str, TestRecord]]) -> list[str]:
-    """One line for each distinct reason, with the tests that have it."""
-    names = collections.defaultdict(list)
+def _grouped(reasons: Iterable[tuple[str, TestRecord]]) -> list[Item]:
+    """One item for each distinct reason, with the tests that have it."""
+    items: dict[str, Item] = {}
     for reason, test in reasons:
-        names[reason].append(digest.name_of(test))
-    return [f"{reason} ({digest.some_of(each, 1)})" for reason, each in names.items()]
+        items.setdefault(reason, Item(reason)).tests.append(test)
+    return list(items.values())
+
+
+def _head(finding: FindingRecord) -> str:
+    return digest.first_line(str(finding), _LONGEST_LINE)
 
 
 def _first_finding(test: TestRecord) -> str:
-    return digest.first_line(str(test.findings[0])) if test.findings else digest.reason(test)
-
-
-def _fault(test: TestRecord) -> str:
-    return f"{_first_finding(test)} ({digest.name_of(test)})"
-
-
-def _new_fault(test: TestRecord) -> str:
-    """The test's worst finding that the baseline lacks. One that both have may come before it."""
-    new = unexcused(test)
-    for finding in test.findings:
-        if finding in new:
-            key = f" [key: {finding.key}]" if finding.key else ""
-            return digest.first_line(str(finding)) + key
-    return digest.reason(test)
+    return _head(test.findings[0]) if test.findings else digest.reason(test)
 
 
 def _why_undecided(test: TestRecord) -> str:
@@ -120,38 +184,23 @@ def _why_undecided(test: TestRecord) -> str:
     return "; ".join([digest.reason(test), *(note for note in test.notes if "known_failures" in note)])
 
 
-def _better(folder: Path, tests: Sequence[TestRecord]) -> Iterator[str]:
-    costs: dict[str, tuple[Any, Any]] = {}
-    for test in tests:
-        for _, rows in tables_of(folder, test, "mended"):
-            for row in rows:
-                name = digest.without_rig(str(row.get("test")), test.rig)
-                yield f"fixed: {row.get('cause')} in {name} ({digest.first_line(str(row.get('baseline')))})"
-        for _, rows in tables_of(folder, test, "costs"):
-            costs |= {str(row.get("counter")): (row.get(BASELINE), row.get(CANDIDATE)) for row in rows}
-
-    for row in figures.ratios_of(folder, tests):
-        if row.get("verdict") == "faster":
-            yield f"faster: {row.get('metric')}, {figures.interval(row)}"
-
-    lower = []
-    for name, (old, new) in costs.items():
-        if old and new and new < _WORTH_TELLING * old:
-            lower.append(f"{name} {new / old - 1:+.0%}")
-    if lower:
-        yield f"cheaper: {digest.some_of(lower, 4)}"
+def not_applicable(decision: Decision, tests: Sequence[TestRecord]) -> list[TestRecord]:
+    """The tests that were skipped as they do not apply. One whose twin decides in its place is not among them."""
+    skipped = [test for test in tests if test.verdict is Verdict.SKIPPED and test not in decision.undecided]
+    return [test for test in skipped if test.skipped_by is not SkippedBy.REHEARSAL]
 
 
-def _not_covered(tests: Sequence[TestRecord], left_out: Sequence[TestRecord], required: set[str]) -> Iterator[str]:
+def _not_tested(record: RunRecord, rig: str, decision: Decision) -> Iterator[str]:
     """What did not apply. A gate that a release can do without, and of which nothing applied, is only named."""
-    if left_out:
+    tests = record.tests_of(rig)
+    left_out = [test for test in decision.undecided if test.verdict is Verdict.BLOCKED]
+    if left_out and decision.worse:
         gates = dict.fromkeys(gate for test in left_out for gate in test.gates)
         yield f"left out once the answer was no: {', '.join(gates)}"
 
-    skipped = [test for test in tests if test.verdict is Verdict.SKIPPED]
+    skipped = not_applicable(decision, tests)
+    required = {marker for marker, gate in record.rigs[rig].gate_details.items() if gate.required}
     applied = {gate for test in tests if test.verdict is not Verdict.SKIPPED for gate in test.gates}
     if idle := dict.fromkeys(gate for test in skipped for gate in test.gates if gate not in applied | required):
         yield f"gates that do not apply: {', '.join(idle)}"
-    reasons = [digest.reason(test) for test in reversed(skipped) if not set(test.gates) <= set(idle)]
-    if reasons:
-        yield "; ".join(dict.fromkeys(reasons))
+    yield from dict.fromkeys(digest.reason(test) for test in reversed(skipped) if not set(test.gates) <= set(idle))

@@ -104,7 +104,9 @@ def _header(record: RunRecord, regression: Regression, folder: Path) -> Iterator
     yield from _comment("LLAMA_API_KEY is the server's key, if it has one. TIMEOUT is the seconds that make a hang.")
     for expectation in regression.reproduction.expectations:
         if is_about_speed(expectation):
-            yield from _comment("LIMIT is for the machine of the test. On another, set it between both builds' figures.")
+            yield from _comment(
+                "LIMIT is for the machine of the test. On another, set it between both builds' figures."
+            )
         elif expectation.field in _GROWTH_UNITS:
             yield from _comment(f"Run it on the machine of the {finding.process}, whose process id is LLAMA_PID.")
 
@@ -188,7 +190,7 @@ def _check(expectation: Expectation, reproduction: Reproduction, later_rounds: i
         numbers = [str(index) for index, each in enumerate(reproduction.requests, 1) if each == timed]
         limit = f"${{LIMIT:-{expectation.value:.4g}}}"
         says = f'"it is {expectation.rule.replace("-", " ")} {limit}"'
-        return f'expect_median {says} \'{" ".join(numbers)}\' {field} {expectation.rule} "{limit}"'
+        return f"expect_median {says} '{' '.join(numbers)}' {field} {expectation.rule} \"{limit}\""
     command = f"expect {says} {number} {field} {expectation.rule} {value}"
     return f"{command} {expectation.limit!r}" if expectation.rule is Rule.NEAR else command
 

@@ -1,4 +1,4 @@
-"""The text that ends a run in the terminal: each rig's gates, the first cause, and the verdict."""
+"""The text that ends a run in the terminal: each rig's gates, the first cause and the verdict, or a release's screen."""
 
 from __future__ import annotations
 
@@ -10,22 +10,31 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pytest_rig.core.outcomes import Release, Verdict
+from pytest_rig.core.outcomes import Verdict
 from pytest_rig.record.model import RunRecord
-from pytest_rig.report import digest, problems, release
+from pytest_rig.report import digest, problems
 from pytest_rig.report.caveats import caveats
 from pytest_rig.report.digest import printable
 from pytest_rig.report.figures import headlines, least_free
+from pytest_rig.report.screen import screen
 
 _MAX_NOTES = 12
-_MAX_LINES_PER_SECTION = 4
-_RELEASE_STYLES = {Release.DEPLOY: "bold green", Release.DO_NOT_DEPLOY: "bold red", Release.NOT_SHOWN: "bold yellow"}
+_HEIGHT = 20
+"""Of a release's screen. Whoever prints it has a few lines of their own."""
 _INDENT = (0, 0, 0, 2)
 """A table cell's padding: top, right, bottom and left."""
 
 
 def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = False) -> str:
     """The text for a terminal of this width. The tables that tests recorded are read from `folder`."""
+    releases = [name for name, rig in record.rigs.items() if rig.release]
+    if releases:
+        screens = [
+            screen(record, name, folder, width=width, height=_HEIGHT, colour=colour, with_alarms=name == releases[-1])
+            for name in releases
+        ]
+        return "\n".join(screens)
+
     output = io.StringIO()
     # Rich keeps to the width only if it is given a height too.
     console = Console(file=output, width=max(width, 60), height=25, color_system="standard" if colour else None)
@@ -33,7 +42,7 @@ def summary(record: RunRecord, folder: Path, *, width: int = 80, colour: bool = 
         _print_rig(console, record, rig, folder)
     _print_first_cause(console, record)
     _print_next_steps(console, record, folder)
-    _print_verdicts(console, record)
+    _print_line(console, f"verdict: {record.verdict}", "", f"bold {_style(record.verdict, record.succeeded)}")
     for alarm in digest.alarms(record):  # last, where the eye is
         _print_line(console, f"\n!!! {alarm.title} ".ljust(console.width, "!"), "", "bold white on red")
         _print_line(console, "", alarm.message)
@@ -59,17 +68,11 @@ def _print_line(console: Console, label: str, words: str, label_style: str = "bo
 
 
 def _print_rig(console: Console, record: RunRecord, name: str, folder: Path) -> None:
-    """Print a rig's heading, and then the sections of its release verdict, or else its gates and remarks."""
+    """Print a rig's heading, its gates and its remarks."""
     rig = record.rigs[name]
-    title = release.commits(record, name) if rig.release else rig.verdict
     counts = digest.count_verdicts(record.tests_of(name), len(rig.not_selected))
-    _print_line(
-        console, f"rig {name}: {title}", f" ({counts}; {digest.plural(rig.boots, 'boot')})", _style(rig.verdict)
-    )
-    if rig.release:
-        console.print(_release_table(record, name, folder))
-        console.line()
-        return
+    boots = digest.plural(rig.boots, "boot")
+    _print_line(console, f"rig {name}: {rig.verdict}", f" ({counts}; {boots})", _style(rig.verdict))
     if rig.upgrade:
         commits, *changes = digest.upgrade(record, name)
         _print_line(console, "upgrade from ", commits)
@@ -113,30 +116,11 @@ def _print_next_steps(console: Console, record: RunRecord, folder: Path) -> None
     _print_line(console, "charts: ", shlex.join(["pytest-rig", "report", str(folder), "--open"]))
 
 
-def _print_verdicts(console: Console, record: RunRecord) -> None:
-    """Print the run's verdict, and each rig's release verdict."""
-    _print_line(console, f"verdict: {record.verdict}", "", f"bold {_style(record.verdict, record.succeeded)}")
-    for name, rig in record.rigs.items():
-        if rig.release:
-            _print_line(console, f"rig {name}: {release.word(record, name).upper()}", "", _RELEASE_STYLES[rig.release])
-
-
 def _labelled_table() -> Table:
     """An empty table with no header, for rows of a short label and a text that may be folded."""
     table = Table(box=None, padding=_INDENT, show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    return table
-
-
-def _release_table(record: RunRecord, rig: str, folder: Path) -> Table:
-    """The first lines of each section of the release verdict, with the section's title beside its first."""
-    table = _labelled_table()
-    for title, lines in release.sections(record, rig, folder).items():
-        label = title
-        for line in digest.first_few(lines, _MAX_LINES_PER_SECTION, "summary.md"):
-            table.add_row(_text(label, "bold"), _text(digest.clipped(line, 480)))
-            label = ""
     return table
 
 

@@ -17,6 +17,8 @@ from pytest_rig.runtime import watch
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.slots import save_state
 
+UNUSED_FLAGS = "flags gone, which this launch does not use"
+
 
 @dataclass(frozen=True)
 class BuildFacts:
@@ -54,7 +56,7 @@ class BuildFacts:
             code=sorted(map(str, identity.code.values())),
             abilities=boot.hosts.programs.abilities(server),
             # Under a router, the flags of the model's preset are the plan's and not the command's.
-            flags=Flags.parse(command.argv[1:]).then(server.flags),
+            flags=Flags.parse(command.arguments).then(server.flags),
             rpc_version=rpc_versions[0] if rpc_versions else None,
             state_version=state_version,
             variables=frozenset(identity.env),  # a wrapper or an image may have added some
@@ -111,7 +113,7 @@ def _removals(old: BuildFacts, new: BuildFacts) -> Iterator[str]:
         if gone.issuperset(option.spellings) and not old.sets(option):
             unused.add(option.name)
     if unused:
-        yield f"flags gone, which this launch does not use: {', '.join(sorted(unused))}"
+        yield f"{UNUSED_FLAGS}: {', '.join(sorted(unused))}"
 
 
 def _changed_defaults(old: BuildFacts, new: BuildFacts) -> Iterator[str]:
