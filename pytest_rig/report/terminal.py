@@ -1,4 +1,4 @@
-"""The text that ends a run in the terminal: each rig's gates, the first cause and the verdict, or a release's screen."""
+"""The text that ends a run in the terminal: the gates, the first cause and the verdict, or a release's screen."""
 
 from __future__ import annotations
 
