@@ -13,14 +13,18 @@ cannot stop it.
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
 
 from . import system
+from .builds import ORIGIN
 from .wire import Json, Refusal
 
 _OWN_FOLDER = "~/.local/share/pytest-rig"
+_USERS = ".links"
+"""In a store of fetched builds: a folder with a link to each link that has been aimed at one of them."""
 
 
 def _beside(link: str, suffix: str) -> str:
@@ -132,3 +136,31 @@ def forget_undone(link: str) -> None:
 def _remove_spare_links(link: str) -> None:
     _remove(_beside(link, "forward"))
     _remove(_beside(link, "back"))
+
+
+def register(link: str, folder: str) -> None:
+    """Note in the store of a fetched build that this link may lead into it. Several projects may share a store."""
+    if os.path.exists(os.path.join(folder, ORIGIN)):
+        users = os.path.join(os.path.dirname(os.path.realpath(folder)), _USERS)
+        os.makedirs(users, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(link, os.path.join(users, hashlib.sha256(os.fsencode(link)).hexdigest()[:16]))
+
+
+def paths_in_use(store: str, known_links: list[str]) -> list[str]:
+    """Return real paths in the builds that these links and the store's own lead to, now or after a rollback."""
+    registered = [os.readlink(path) for path in glob.glob(os.path.join(glob.escape(store), _USERS, "*"))]
+    targets = []
+    for link in {*known_links, *registered}:
+        targets.append(link)
+        for name in ("trusted.json", "pending.json", "undone.json"):
+            switch = _read(_beside(link, name))
+            if switch:
+                targets += [*switch["old"]["targets"].values(), *switch["new"]["targets"].values()]
+    paths = []
+    for target in targets:
+        paths.append(os.path.realpath(target))
+        if os.path.dirname(paths[-1]).endswith("layouts"):  # it holds only a link to the build: see `target_for`
+            for folder, names, _ in os.walk(target):
+                paths += [os.path.realpath(os.path.join(folder, name)) for name in names]
+    return paths

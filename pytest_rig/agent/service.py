@@ -336,6 +336,14 @@ class Service(BuildRequests):
         """Return what the link must lead to, so that LINK/`below` is this folder."""
         return links.target_for(link, below, folder)
 
+    def register_link(self, link: str, folder: str) -> None:
+        """Note that a link may come to lead to the build in this folder, so that no project prunes it."""
+        links.register(link, folder)
+
+    def paths_in_use(self, store: str, known_links: list[str]) -> list[str]:
+        """Return paths in the builds that links lead to, now or after a rollback."""
+        return links.paths_in_use(store, known_links)
+
     def finish_abandoned(self) -> None:
         """Clean up after dead agents that owe no restore. Their links go back, before any host starts production."""
         recovery.finish_abandoned_journals()

@@ -1,4 +1,4 @@
-"""Show how the metrics of past runs have moved, and flag steps and slow drift.
+"""List past upgrades, show how the metrics of past runs have moved, and flag steps and slow drift.
 
 Values are compared only if they have the same rig, test, cell, model, launch and workload. The binaries may differ.
 """
@@ -26,6 +26,8 @@ from pytest_rig.record.series import SeriesKey
 from pytest_rig.report.digest import printable
 from pytest_rig.report.figures import number
 from pytest_rig.stats.trend import MIN_RUNS
+from pytest_rig.tools.upgrade import log
+from pytest_rig.tools.upgrade.trust import show_time
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _ASCII_BLOCKS = "_.-~^"
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--all", action="store_true", help="every metric")
     add("--last", type=int, metavar="N", help="only each metric's newest N runs")
     add("--plot", type=Path, metavar="FILE", help="draw the trends, as PNG or SVG")
+    add("--upgrades", action="store_true", help="only the upgrades and rollbacks")
     add("--json", action="store_true")
     add("--rebuild", action="store_true", help=f"make {DATABASE} again, from the run folders that still exist")
 
@@ -54,10 +57,20 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and args.plot.suffix not in (".png", ".svg"):
         raise InputError(f"--plot {args.plot}: name a .png or an .svg file")
     folder = args.folder or _nearest_runs_folder()
+    upgrades = [entry for entry in log.entries_in(folder) if not args.rig or entry.rig in args.rig.split(",")]
+    if args.upgrades:
+        _print_upgrades(upgrades[-(args.last or 0) :], as_json=args.json)
+        return 0
+    shows_upgrades = upgrades and not (args.json or args.cell or args.test or args.metric)
+    if shows_upgrades:
+        _print_upgrades(upgrades[-(args.last or 0) :], as_json=False)
+        print()
     with open_history(folder, rebuild=args.rebuild) as history:
         for note in history.notes:
             print(printable(f"pytest-rig: {note}"), file=sys.stderr)
         keys = history.series_keys()
+        if shows_upgrades and not any(not args.rig or key.rig in args.rig.split(",") for key in keys):
+            return 0
         if not keys:
             raise InputError(f"{folder} holds no run that measured anything; name the folder that holds the runs")
         keys = sorted(_filter_keys(keys, args), key=lambda key: (_table_title(key), key))
@@ -70,6 +83,25 @@ def run(args: argparse.Namespace) -> int:
             message = _plot(_load_each(history, keys, args.last), args.plot)
             print(printable(message), file=sys.stderr if args.json else sys.stdout)
     return 0
+
+
+def _print_upgrades(entries: Sequence[log.Entry], *, as_json: bool) -> None:
+    """Print the upgrades and rollbacks, oldest first."""
+    entries = [entry.model_copy(update={"verdict": log.verdict_now(entry)}) for entry in entries]
+    if as_json:
+        print(json.dumps([entry.model_dump(mode="json") for entry in entries], indent=2))
+        return
+    if not entries:
+        print("no upgrade has been run yet")
+        return
+    rows = []
+    for entry in entries:
+        verdict = (entry.verdict or "").replace("-", " ")
+        rows.append(
+            [show_time(entry.at), entry.rig, entry.old, entry.new, verdict, entry.outcome, Path(entry.run).name]
+        )
+    print("upgrades")
+    print_table(["date", "rig", "from", "to", "verdict", "production", "run"], rows)
 
 
 def _nearest_runs_folder() -> Path:

@@ -8,23 +8,27 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import pytest_rig
 from pytest_rig.agent.nvidia import nvidia_gpus
 from pytest_rig.agent.system import amd_gpus
 from pytest_rig.agent.wire import Json
 from pytest_rig.cli import update
+from pytest_rig.config.load import load_config
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.core.runs_folder import RUNS, make_runs_folder
+from pytest_rig.core.text import read_text
 from pytest_rig.llama import programs
 from pytest_rig.llama.flags import Flags
 from pytest_rig.record.folder import write_atomically
 from pytest_rig.tools.importers.assemble import UNKNOWN_BIN
 from pytest_rig.tools.importers.draft import Draft, as_comments
 from pytest_rig.tools.importers.words import open_variable
+from pytest_rig.tools.upgrade import timer
+from pytest_rig.tools.upgrade.suite import shipped_folder
 
 _CONFTEST = '''"""Hooks and fixtures for the tests in rigtests/. pytest-rig itself loads through its entry point."""
 
@@ -37,6 +41,7 @@ _PYTEST_CONFIG_FILES = (
 )
 _WORKFLOW = ".github/workflows/rig-nightly.yml"
 _PROPOSED_RIG = "here"
+_NIGHT = "03:00"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,11 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--examples", action="store_true", help="also write the rigs 1xgpu, 2xrtx and 4xspark")
     parser.add_argument("--update", action="store_true", help="bring in new gates and newer files; keep edited ones")
     parser.add_argument("--ci", action="store_true", help=f"also write {_WORKFLOW}")
+    timer_options = parser.add_argument_group("a nightly upgrade")
+    timer_options.add_argument("--timer", action="store_true", help="write only a systemd service and timer for it")
+    timer_options.add_argument("--rig", metavar="NAME", help="needed if rigs.toml has several")
+    timer_options.add_argument("--at", metavar="HH:MM", help=f"default: {_NIGHT}")
+    timer_options.add_argument("--notify", metavar="COMMAND", help="a shell command that is given each result on stdin")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.timer and (args.update or args.examples or args.ci):
+        raise InputError("--timer writes only the timer; run `init` apart for --update, --examples or --ci")
+    if not args.timer and (args.rig or args.at or args.notify):
+        raise InputError("--rig, --at and --notify are options of --timer")
     try:
-        if args.update:
+        if args.timer:
+            _write_timer(args.folder, args.rig, args.at or _NIGHT, args.notify)
+        elif args.update:
             _update(args.folder, with_workflow=args.ci)
         else:
             _create(args.folder, with_examples=args.examples, with_workflow=args.ci)
@@ -58,6 +74,33 @@ def run(args: argparse.Namespace) -> int:
         problem = f"{error.filename}: cannot be written: {error.strerror}"
         raise InputError(f"{problem}; fix that, and run the same command again") from None
     return 0
+
+
+def _write_timer(folder: Path, rig_name: str | None, at: str, notify: str | None) -> None:
+    """Write the units of a nightly upgrade into the project, and print how to turn them on. Nothing is installed."""
+    config = load_config(folder / "rigs.toml")
+    if rig_name is None and len(config.rigs) > 1:
+        raise InputError(f"give --rig=NAME; {config.path} has: {', '.join(config.rigs)}")
+    rig = config.rig(rig_name or next(iter(config.rigs)))
+    units = {config.path.with_name(name): text for name, text in timer.unit_files(rig, at, notify).items()}
+    for path, text in units.items():
+        if path.exists() and read_text(path) != text:
+            raise InputError(f"{path} exists, and differs from what would be written; edit it, or remove it first")
+    for path, text in units.items():
+        _write_if_missing(path, text)
+
+    service, timer_unit = (shlex.quote(str(path)) for path in units)
+    systemctl = "systemctl" if os.geteuid() == 0 else "systemctl --user"
+    if timer.switches(rig):
+        print(f'\nEach night at {at} it tests the latest release, and on "deploy" moves production to it.')
+    else:
+        print(f"\nEach night at {at} it tests the latest release. It does not move production: for that the rig needs")
+        print("`upgrade.link`, and production's `stop` and `start`.")
+    if not notify:
+        print("The result goes to the journal. To be told it, write the units with --notify=COMMAND.")
+    print(f"Turn it on:\n  {systemctl} link {service}\n  {systemctl} enable --now {timer_unit}")
+    if os.geteuid():
+        print("  loginctl enable-linger")
 
 
 def _update(folder: Path, with_workflow: bool) -> None:
@@ -70,7 +113,7 @@ def _create(folder: Path, with_examples: bool, with_workflow: bool) -> None:
     """Write each file that is missing, and say what to do next. A second run finishes one that was cut short."""
     absolute_folder = Path(os.path.abspath(folder))
     proposal = _proposed_rig(absolute_folder, gpus_here(), _find_builds(absolute_folder))
-    rigs_file = _shipped_folder() / "rigs.toml" if with_examples else Path(__file__).with_name("starter.toml")
+    rigs_file = shipped_folder() / "rigs.toml" if with_examples else Path(__file__).with_name("starter.toml")
 
     _write_if_missing(folder / "conftest.py", _CONFTEST)
     wrote_rigs = _write_if_missing(folder / "rigs.toml", rigs_file.read_text(encoding="utf-8") + proposal)
@@ -112,15 +155,9 @@ def _has_pytest_config(folder: Path) -> bool:
     return False
 
 
-def _shipped_folder() -> Path:
-    """Return the folder of the suite that we ship: `starter` inside a wheel, or else the root of the checkout."""
-    package = Path(pytest_rig.__file__).parent
-    return package / "starter" if (package / "starter").is_dir() else package.parent
-
-
 def _suite_files(with_workflow: bool) -> dict[str, str]:
     """Return the text of each shipped file that --update keeps current, by its path in the user's project."""
-    folder = _shipped_folder()
+    folder = shipped_folder()
     paths = sorted((folder / "rigtests").glob("*.py"))
     if with_workflow:
         paths.append(folder / _WORKFLOW)

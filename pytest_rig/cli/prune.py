@@ -1,6 +1,7 @@
-"""Remove old run folders.
+"""Remove old run folders, or with --builds the builds that `upgrade` has fetched.
 
-Only what a run wrote is removed, and never from a run that may still be going.
+Only what a run wrote is removed, and never from a run that may still be going. A build stays if production
+runs it or a rollback would, if any server runs from it, or if rigs.toml names it.
 """
 
 from __future__ import annotations
@@ -12,13 +13,17 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from pytest_rig.cli.rig_options import duration
+from pytest_rig.cli.rig_options import add_rig_options, duration, rigs_of
+from pytest_rig.config.load import load_config
 from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.core.runs_folder import RUNS, remove_lone_gitignore
 from pytest_rig.record.contents import EARLIER, FOLDERS, RECORD, files_of_run, remove_empty_parents
 from pytest_rig.record.folder import read_record, try_lock
 from pytest_rig.record.history import DATABASE, keeps_history, open_history
-from pytest_rig.report.digest import printable
+from pytest_rig.report.digest import plural, printable
+from pytest_rig.tools.upgrade.pruning import unneeded_builds
+from pytest_rig.tools.upgrade.store import connected
+from pytest_rig.tools.upgrade.trust import PLAN
 
 _LONGEST_SILENCE = 24 * 3600
 """Seconds for which a run that is still going may write nothing, as it does while it queues for its rig."""
@@ -55,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keep-records", action="store_true", help=f"leave each {RECORD}, for `pytest-rig history`")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+    parser.add_argument("--builds", action="store_true", help="prune a rig's builds; the newest stays, or --keep N")
+    add_rig_options(parser)
 
 
 def _number_of_runs(text: str) -> int:
@@ -65,6 +72,8 @@ def _number_of_runs(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     """Prune the runs that no option keeps. Returns 1 if one of them could not be removed."""
+    if args.builds:
+        return _prune_builds(args)
     if args.keep is None and args.older_than is None:
         raise InputError("say what to keep: --keep N, --older-than DURATION, or both")
     try:
@@ -96,6 +105,25 @@ def run(args: argparse.Namespace) -> int:
     verb = "would be pruned" if args.dry_run else "pruned"
     print(f"{pruned} of {len(runs)} runs {verb}")
     return status
+
+
+def _prune_builds(args: argparse.Namespace) -> int:
+    """Remove the fetched builds that nothing needs, on each host of the rigs that --rig names."""
+    if args.older_than is not None or args.keep_records:
+        raise InputError("--older-than and --keep-records are about runs; with --builds, give at most --keep N")
+    keep = 1 if args.keep is None else args.keep
+    pruned = 0
+    for rig in rigs_of(args):
+        all_rigs = load_config(rig.file).rigs.values()
+        with connected(rig) as links:
+            for link in links:
+                for folder in unneeded_builds(rig, all_rigs, link, keep):
+                    if not args.dry_run:
+                        link.agent.remove_build(folder)
+                    print(printable(f"{'would prune' if args.dry_run else 'pruned'} {folder} on {link.name}"))
+                    pruned += 1
+    print(f"{plural(pruned, 'build')} {'would be pruned' if args.dry_run else 'pruned'}")
+    return 0
 
 
 def _runs_among(folders: list[Path]) -> list[_Run]:
@@ -165,6 +193,8 @@ def _files_to_remove(old_run: _Run, keep_records: bool) -> list[Path]:
     paths += files_of_run(folder, old_run.rigs)
     paths += [folder / name for name in FOLDERS if (folder / name).is_symlink()]
     if not keep_records:
+        if (folder / PLAN).is_file():
+            paths.append(folder / PLAN)
         paths.append(folder / RECORD)
     return paths
 

@@ -1,4 +1,4 @@
-"""Finish an interrupted run's clean-up: end its processes and restore production.
+"""Finish an interrupted run's clean-up: end its processes, settle its switch, and restore production.
 
 Without --rig: the rigs on this machine. With nothing to do, it does nothing.
 """
@@ -11,8 +11,7 @@ import sys
 from pytest_rig.cli.rig_options import add_rig_options, duration, hosts_of, rigs_of
 from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.report.digest import printable
-from pytest_rig.runtime.lease import Lease
-from pytest_rig.runtime.preflight import connect, raise_problems
+from pytest_rig.tools.upgrade.switching import holding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +27,11 @@ def run(args: argparse.Namespace) -> int:
     failed = False
     for rig in rigs_of(args, default_local=True):
         with hosts_of(rig) as hosts:
-            lease = Lease(hosts, print)
             try:
-                raise_problems(connect(hosts))
-                lease.lock(args.wait, forget=args.forget)
-                lease.release()
+                with holding(hosts, args.wait, print, forget=args.forget) as lease:
+                    pass
+                if lease.problems:
+                    raise RigFault(*lease.problems)
             except RigFault as fault:
                 # rigs.toml may describe rigs whose GPUs are in other machines. That is an error only if one was named.
                 if args.rig or fault.finding.cause is not Cause.FLOOR_UNMEASURABLE:

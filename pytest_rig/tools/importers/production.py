@@ -1,7 +1,8 @@
-"""The `production` table that follows from a service's file."""
+"""The `production` table that follows from a service's file, and the link that production starts from."""
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -9,9 +10,13 @@ from urllib.parse import quote
 
 from pytest_rig.tools.importers.process import Keys, Process
 from pytest_rig.tools.importers.statement import Service
-from pytest_rig.tools.importers.words import ALL_INTERFACES, OPEN, host_and_port, with_defaults
+from pytest_rig.tools.importers.words import ALL_INTERFACES, OPEN, SCRIPT_FOLDER, host_and_port, with_defaults
 
 _ADDRESS_AND_PORT = re.compile(r"([\w.-]+|\[[\w:]+\]):[0-9]{1,5}")
+_PROGRAMS_BELOW_A_LINK = re.compile(r"(/(build[^/]*/)?bin)?")
+_SHARED_FOLDER = re.compile(r"/[^/]+|/usr/(local|s?bin|local/s?bin)|.*/(\.local|\.local/bin|\.nix-profile|sw)")
+"""Some systems make these a link, and they hold much more than llama.cpp."""
+_OF_A_PACKAGE_MANAGER = re.compile(r"^/(usr/(?!local/)|etc/alternatives/|nix/store/|snap/)|/Cellar/")
 
 
 def production_table(server: Process, workers: Sequence[tuple[Process, str | None]], is_router: bool) -> Keys:
@@ -40,6 +45,55 @@ def production_table(server: Process, workers: Sequence[tuple[Process, str | Non
     stop = _grouped_commands((service.stop, service.name) for service in services)
     start = _grouped_commands((service.start, service.name) for service in reversed(services))
     return {"stop": "; ".join(stop), "start": " && ".join(start), **table}
+
+
+def upgrade_table(server: Process, build: str, model: str | None) -> Keys:
+    """Return the table with its `link`; empty unless the server's folder, `build`, is reached through a symbolic link.
+
+    Only this machine's files can be seen.
+    """
+    program = server.program
+    if program.host or program.container:
+        return {}
+    folder = _path_here(build)
+    link = _link_to_build(folder)
+    if link is None or _OF_A_PACKAGE_MANAGER.search(os.path.realpath(link)):
+        return {}
+    if model and _path_here(model).startswith(f"{link}/"):
+        server.note(
+            f"{link} is a symbolic link, but the model lies behind it too, so `upgrade --switch` cannot move it"
+        )
+        return {}
+    server.note(f"production starts from the symbolic link {link}, which `pytest-rig upgrade --switch` moves")
+    # In the build's own spelling where it can be, so that both go on naming one place if a variable changes.
+    build = build.rstrip("/")
+    if link.startswith(f"{folder}/"):
+        return {"link": build + link.removeprefix(folder)}
+    rest = folder.removeprefix(link)
+    return {"link": build.removesuffix(rest) if build.endswith(rest) else link}
+
+
+def _path_here(text: str) -> str:
+    """Return the whole path that a rigs.toml in the current folder means by this text."""
+    path = with_defaults(text).replace(SCRIPT_FOLDER, ".").replace(OPEN, "$")
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(path)))
+
+
+def _link_to_build(folder: str) -> str | None:
+    """Return the link that chooses the build: the programs' folder, one just above it, or the server's program."""
+    place = folder
+    while _PROGRAMS_BELOW_A_LINK.fullmatch(folder.removeprefix(place)):
+        is_shared = _SHARED_FOLDER.fullmatch(place) or place in (os.path.expanduser("~"), os.path.expanduser("~/bin"))
+        if os.path.islink(place) and not is_shared:
+            return place
+        if place == "/":
+            break
+        place = os.path.dirname(place)
+    program = os.path.join(folder, "llama-server")
+    # A link to a file beside it, such as llama-server to llama, is part of the build.
+    if os.path.islink(program) and os.path.dirname(os.path.realpath(program)) != os.path.realpath(folder):
+        return program
+    return None
 
 
 def _worker_services(workers: Sequence[tuple[Process, str | None]], server_host: str | None) -> list[Service]:
