@@ -35,6 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--rig-candidate", metavar="DIR", help="the candidate's binaries or image:NAME, for every process")
     add("--rig-candidate-args", metavar="FLAGS", help="further flags for the candidate's server; write it with =")
     add("--rig-candidate-model", metavar="FILE", help="another model for the candidate")
+    add("--rig-upgrade", action="store_true", help="give both sides production's launch, as `pytest-rig upgrade` does")
     add("--rig-gate", metavar="NAME", action="append", help="run this gate and every gate that it needs")
     add("--rig-seed", metavar="N", type=int, help="replay an earlier run's prompts")
     add("--rig-wait", metavar="DURATION", help="queue this long for a busy rig")
