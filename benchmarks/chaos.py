@@ -23,7 +23,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from images import containers_under, image
+from images import ENGINE, containers_under, image
 from services import Production, running
 from support import Project, eventually, is_alive, processes_of, wrapper_bin
 
@@ -93,7 +93,7 @@ class Chaos:
             self.project.folder / "wrapped", provision.builtin_bin(), '"$REAL" "$@"; exit', '"$REAL" "$@"; exit'
         )
         timeouts = 'link = "5 s", stall = "5 s", stop = "0.5 s", drain = "3 s", restore = "6 s"'
-        self.project.rig(f"timeouts = {{ {timeouts} }}\n{self.production.table()}")
+        self.project.rig(f'timeouts = {{ {timeouts} }}\ncontainers.engine = "{ENGINE}"\n{self.production.table()}')
         self.project.tests(TESTS)
         self.production.start()
         self.span, self.image = 0.0, contained and image()
@@ -210,7 +210,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="rigs side by side, with seeds from --seed upwards")
-    parser.add_argument("--containers", action="store_true", help="run the server and both workers under podman")
+    parser.add_argument(
+        "--containers", action="store_true", help="run the server and workers under podman, or $TEST_ENGINE"
+    )
     args = parser.parse_args()
     with ProcessPoolExecutor(args.jobs) as pool:
         shares = [len(range(job, args.rounds, args.jobs)) for job in range(args.jobs)]

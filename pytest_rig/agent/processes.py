@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from .journal import Journal
+from .journal import Journal, state_dir
 from .system import Child, Container
 from .wire import Json, Outbox, Refusal
 
@@ -33,7 +33,7 @@ class Processes:
                 raise Refusal("host-lost", "the agent has given the host back")
             try:
                 arguments = (key, argv, env, cwd, self._journal.token, self._journal.note, self._outbox)
-                child = Container(*arguments, container) if container else Child(*arguments)
+                child = Container(*arguments, {**container, "state": state_dir()}) if container else Child(*arguments)
             except (OSError, ValueError) as error:
                 raise Refusal("wrong-build", f"{argv[0]} cannot be run: {error}") from None
             self._children[key] = child

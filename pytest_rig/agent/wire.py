@@ -17,6 +17,8 @@ GREETING = "pytest-rig agent ready"
 
 MARK = "PYTEST_RIG_PROCESS"
 """In the environment of every process that we start; its value begins with the journal's token."""
+KERNEL_CACHES = ("CUDA_CACHE_PATH", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH")
+"""The variables that tell CUDA, Mesa's Vulkan drivers and NVIDIA's where to keep the kernels that they compile."""
 
 Json = dict[str, Any]
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import posixpath
+import re
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_rig.agent.wire import Json
+from pytest_rig.agent.wire import KERNEL_CACHES, Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.variables import expand, expand_path
 from pytest_rig.core.outcomes import Cause, RigFault, unfit
+from pytest_rig.hosts import engines
 from pytest_rig.hosts.devices import Devices
 from pytest_rig.hosts.identity import Identity
 from pytest_rig.hosts.link import Link
@@ -19,14 +22,15 @@ from pytest_rig.hosts.processes import Process, Processes
 from pytest_rig.llama import paths
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.programs import is_own_library
-from pytest_rig.plan.commands import NO_GPU, Command
+from pytest_rig.plan.commands import LOOPBACK, NO_GPU, Command
 from pytest_rig.plan.launch import ProcessPlan
 from pytest_rig.plan.router import volumes
 
 _ENGINES = ("podman", "docker")
-# Exit statuses of `podman run` and `docker run`.
-_ENGINE_FAILED = 125
-_PROGRAM_DID_NOT_START = (126, 127)
+_HOST_NETWORK = (
+    "rootless Docker shares the host's network from 29.5 on, unless DOCKERD_ROOTLESS_ROOTLESSKIT_DETACH_NETNS is "
+    "false: upgrade it, or use podman or a Docker that runs as root"
+)
 
 
 class Image:
@@ -38,15 +42,16 @@ class Image:
         self._processes = processes
         self._devices = devices
         self._plan = plan
-        engines = list(_ENGINES)
+        choices = list(_ENGINES)
         if rig.containers.engine:
-            engines = [expand(rig, "containers.engine", rig.containers.engine)]
+            choices = [expand(rig, "containers.engine", rig.containers.engine)]
         try:
-            self._facts = link.agent.image(engines, str(plan.image), rig.containers.pull)
+            self._facts = link.agent.image(choices, str(plan.image), rig.containers.pull)
         except RigFault as fault:
             message = f"{rig.where(plan.bin_key)}: {fault.finding.message}"
             raise unfit(fault.finding.cause or Cause.RIG_UNFIT, message, plan.name) from None
         self._programs: dict[tuple[str, ...], str | None] = {}
+        self._inspected: set[tuple[str, ...]] = set()
 
     def find(self, names: Sequence[str]) -> str | None:
         """Return the path in the image of the first of these programs that it has."""
@@ -83,38 +88,113 @@ class Image:
         # These variables are flags. One of them could have us mount production's log, and the program empty it.
         env = {name: value for name, value in plan.env.items() if not name.startswith("LLAMA_ARG_")}
         process = self.start(plan, Command(plan.name, plan.host, [program, "--help"], env | NO_GPU), None)
-        last_line = self._processes.finish(process, 120).output.strip().rpartition("\n")[2]
-        if "shared librar" in last_line:
-            return True  # the missing library is reported later, with its fix
-        if process.exit_code in _PROGRAM_DID_NOT_START and program in last_line:
-            return False
-        if process.exit_code in (_ENGINE_FAILED, *_PROGRAM_DID_NOT_START):
-            problem = f"{self._facts['engine']} cannot run {plan.image}: {last_line}"
-            raise unfit(Cause.RIG_UNFIT, f"{self._rig.where(plan.bin_key)}: {problem}", plan.name)
-        return True
+        try:
+            self._processes.finish(process, 120)
+        except RigFault as fault:
+            if not process.engine_error:
+                raise
+            if engines.says_program_is_missing(process.engine_error, program):
+                return False
+            raise self._unfit(plan, fault.finding.message) from None
+        return True  # if it cannot load a library, that is reported later, with its fix
 
-    def start(self, plan: ProcessPlan, command: Command, log_path: Path | None) -> Process:
-        """Start a command in a new container, with its cards and the files that it names.
+    def _unfit(self, plan: ProcessPlan, problem: str, fix: str | None = None) -> RigFault:
+        return unfit(Cause.RIG_UNFIT, f"{self._rig.where(plan.bin_key)}: {problem}", plan.name, fix=fix)
+
+    def inspect_container(self, plan: ProcessPlan, command: Command, files: Sequence[str]) -> str:
+        """Start a container with a process's cards and these files, and look at it from the host, without a model.
+
+        `command` is the process's program with no flags. Raises RigFault unless the container's process can be found,
+        and has the host's network and our files. Returns a line for `pytest-rig check`.
+        """
+        engine = self._facts["engine"]
+        key = (plan.name, *files, *plan.more_files)
+        if key in self._inspected:
+            return engine
+        fifo = None
+        if plan.flags.worker:
+            words = ["-H", LOOPBACK, "-p", str(self._link.agent.free_port(address=LOOPBACK, port=0))]
+        else:
+            # An image may have no shell and no `sleep`. A server waits for good if its grammar is an unwritten pipe.
+            fifo = f"{self._link.facts['scratch']}/wait-{uuid.uuid4().hex}"
+            words = ["--grammar-file", fifo, "--help"]
+        waiting = dataclasses.replace(command, argv=[*command.argv, *words])
+        with_files = dataclasses.replace(plan, more_files=(*plan.more_files, *files))
+        process = self.start(with_files, waiting, None, fifo=fifo)
+        try:
+            inside = self._link.agent.describe(process.key)
+        except RigFault as fault:
+            process.catch_up()
+            raise self._why_not_inspected(plan, process, fifo, fault) from None
+        finally:
+            process.stop()
+
+        if not inside["has_our_network"]:
+            raise self._unfit(plan, f"{engine} does not give a container this host's network", _HOST_NETWORK)
+        if inside["unshared"]:
+            raise self._unshared(plan, inside["unshared"][0])
+        self._inspected.add(key)
+        return engine
+
+    def _why_not_inspected(self, plan: ProcessPlan, process: Process, fifo: str | None, fault: RigFault) -> RigFault:
+        """Return the fault for a container that did not start, ended at once or could not be found."""
+        if engine_fault := process.engine_fault:
+            return self._unfit(plan, engine_fault.finding.message)
+        if not process.exited.is_set():
+            return self._unfit(plan, f"{self._facts['engine']}: {fault.finding.message}")
+        if fifo and fifo in process.output:
+            return self._unshared(plan, self._link.facts["scratch"])
+        problem = f"{self._rig.where(plan.bin_key)}: {process.program} {process.ending} before it was given a model"
+        return unfit(Cause.WRONG_BUILD, problem, plan.name, process.output.splitlines()[-3:])
+
+    def _unshared(self, plan: ProcessPlan, path: str) -> RigFault:
+        problem = f"{self._facts['engine']} does not show a container this host's {path}"
+        return self._unfit(plan, problem, engines.SHARE_FILES)
+
+    def start(self, plan: ProcessPlan, command: Command, log_path: Path | None, *, fifo: str | None = None) -> Process:
+        """Start a command in a new container, with its cards and the files that it names. A `fifo` is made first.
 
         The image keeps its own PATH, HOME and working folder, so relative paths are made absolute.
         """
         host_env = self._link.facts["env"]
         env = {name: value for name, value in command.env.items() if name in plan.env or name not in host_env}
+        program, *arguments = command.argv
         flags = Flags(worker=True)
         if not plan.flags.worker:
             with contextlib.suppress(ValueError):  # a test program's arguments need not be flags
-                flags = Flags.parse(command.argv[1:]).with_variables(env)
-        named_paths = [path for _, path in paths.named(flags, (*paths.READ, *paths.WRITTEN, *paths.WRITTEN_IN))]
-        arguments = [self._absolute(word) if word in named_paths else word for word in command.argv[1:]]
+                flags = Flags.parse(command.arguments).with_variables(env)
+        named_paths = {path for _, path in paths.named(flags, (*paths.READ, *paths.WRITTEN, *paths.WRITTEN_IN))}
+        arguments = [self._with_absolute_paths(word, named_paths) for word in arguments]
+        for name, value in env.items():
+            if name.startswith("LLAMA_ARG_"):
+                env[name] = self._with_absolute_paths(value, named_paths)
+        for name in KERNEL_CACHES:
+            if name in env and not self._is_in_a_volume(env[name]):
+                del env[name]  # it would not outlast the container, so the agent gives one that does
         spec: Json = {
             "image": self._facts,
             "gpus": self._devices.gpus_of(plan.config),
             "mounts": self._mounts(plan, flags),
             "args": [expand(self._rig, "containers.args", word) for word in self._rig.containers.args],
+            "fifo": fifo,
         }
         env = {"TMPDIR": self._link.facts["scratch"], **env}
-        inside = dataclasses.replace(command, argv=[command.argv[0], *arguments], env=env)
+        inside = dataclasses.replace(command, argv=[program, *arguments], env=env)
         return self._processes.start(inside, log_path, spec)
+
+    def _is_in_a_volume(self, path: str) -> bool:
+        """Tell whether a path of the container lies in a volume that `containers.args` mounts."""
+        return any(f"{path}/".startswith(f"{target}/") for _, target in volumes(self._rig))
+
+    def _with_absolute_paths(self, value: str, named_paths: set[str]) -> str:
+        """Return a flag's value with these paths made absolute. It may be a list, such as a.gguf:0.5,b.gguf."""
+        if value in named_paths:
+            return self._absolute(value)
+        items = []
+        for item in value.split(","):
+            path = re.sub(r":-?[\d.]+$", "", item)
+            items.append(self._absolute(path) + item[len(path) :] if path in named_paths else item)
+        return ",".join(items)
 
     def _absolute(self, path: str) -> str:
         """Return a path on the host as an absolute one. A relative one starts from the folder of rigs.toml."""

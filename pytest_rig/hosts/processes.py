@@ -14,7 +14,8 @@ from pytest_rig.agent.secrets import Secrets
 from pytest_rig.agent.threads import in_background
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, RigFault, unfit
+from pytest_rig.hosts import engines
 from pytest_rig.hosts.alarm import Alarm
 from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.log import Log
@@ -112,6 +113,23 @@ class Process:
             self.link.agent.stop(key=self.key, grace=grace)
 
     @property
+    def engine_error(self) -> str | None:
+        """What its container engine said, if the engine failed and not the program."""
+        if not self.is_contained:
+            return None
+        last_lines = self.output.splitlines()[-20:] if self.log is None else list(self.log.reading.tail)
+        return engines.engine_error(self.exit_code, last_lines)
+
+    @property
+    def engine_fault(self) -> RigFault | None:
+        """The fault of the rig, if its container engine failed. That says nothing about the build."""
+        error = self.engine_error
+        if error is None:
+            return None
+        problem = f"the container engine cannot run {self.name}: {error}"
+        return unfit(Cause.RIG_UNFIT, problem, self.name, fix=engines.fix_for(error))
+
+    @property
     def ending(self) -> str:
         """How it ended, as words that follow its name: "exited with status 1"."""
         code = self.exit_code or 0
@@ -174,7 +192,10 @@ class Processes:
         return self.finish(self.start(command), timeout)
 
     def finish(self, process: Process, timeout: float) -> Process:
-        """Wait for a process to exit, and return it. Raises RigFault on a time-out, a breach or a lost host."""
+        """Wait for a process to exit, and return it.
+
+        Raises RigFault on a time-out, a breach, a lost host or a failure of its container engine.
+        """
         deadline = time.monotonic() + timeout
         try:
             while not process.exited.wait(0.05) and not process.link.lost:
@@ -184,6 +205,8 @@ class Processes:
         finally:
             process.stop()
         self._alarm.check()
+        if fault := process.engine_fault:
+            raise fault
         return process
 
     def handle(self, event: Json) -> None:

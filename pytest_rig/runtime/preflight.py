@@ -19,6 +19,8 @@ from pytest_rig.llama.client import Client
 from pytest_rig.plan.launch import Launch, ProcessPlan, Request, resolve
 from pytest_rig.runtime import builds, inputs
 from pytest_rig.runtime.arguments import refuse_config_that_writes, refused_flags
+from pytest_rig.runtime.containers import require_working_container
+from pytest_rig.runtime.rpc_support import missing_rpc
 
 LEAST_DISK = 256 * MIB
 
@@ -149,8 +151,13 @@ def _check_program(hosts: Hosts, launch: Launch, process: ProcessPlan) -> list[C
     try:
         refuse_config_that_writes(hosts, process)
         problems = refused_flags(hosts, launch, process)
+        if not process.flags.worker and (no_rpc := missing_rpc(hosts, launch)):
+            problems = [no_rpc, *(problem for problem in problems if problem.key != no_rpc.key)]
         if not problems:
-            return [Check(subject, hosts.programs.locate(process))]
+            detail = hosts.programs.locate(process)
+            if process.image:
+                detail += f", under {require_working_container(hosts, launch, process)}"
+            return [Check(subject, detail)]
     except RigFault as fault:
         problems = [fault.finding]
     return [Check(subject, problem.message, problem) for problem in problems]

@@ -73,6 +73,7 @@ class Child:
         token: str,
         note: Callable[..., None],
         outbox: Outbox,
+        stdin: int = subprocess.DEVNULL,
     ) -> None:
         """Start it. `note` writes to the journal with this `token`. Call `attend` next."""
         mark = f"{token}/{key}/"
@@ -87,7 +88,7 @@ class Child:
                 argv,
                 env={**env, MARK: mark},
                 cwd=cwd,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=writing,
                 stderr=writing,
                 start_new_session=True,

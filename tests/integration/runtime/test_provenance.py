@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from faults import copied_bin
-from images import HAS_PODMAN, image, podman
+from images import ENGINE, HAS_ENGINE, engine, image
 from linked_builds import WRAPPERS, linked_builds, move_link
 from support import ending
 
@@ -88,17 +88,17 @@ def test_a_wrapper_that_hides_its_files_is_known_only_by_its_commit(bench, sandb
     assert causes_at_the_end(b) == [(Cause.WRONG_BUILD, Verdict.ERROR)]
 
 
-@pytest.mark.skipif(not HAS_PODMAN, reason="podman is not installed; see .ci/install-hosts")
+@pytest.mark.skipif(not HAS_ENGINE, reason="podman is not installed; see .ci/install-hosts")
 @pytest.mark.parametrize("moves", [True, False])
 def test_a_tag_that_moves_during_the_run(bench, sandbox, moves):
     tag = f"localhost/pytest-rig-tests:moving-{os.getpid()}"
-    podman("tag", image(), tag)
+    engine("tag", image(), tag)
     try:
-        b = bench(f"{ALONE}server.image.candidate = '{tag}'")
+        b = bench(f"{ALONE}server.image.candidate = '{tag}'\ncontainers.engine = '{ENGINE}'")
         b.serve()
         if moves:
             (sandbox / "empty.tar").write_bytes(bytes(1024))
-            podman("import", sandbox / "empty.tar", tag)
+            engine("import", sandbox / "empty.tar", tag)
         assert causes_at_the_end(b) == ([(Cause.WRONG_BUILD, Verdict.ERROR)] if moves else [])
     finally:
-        podman("rmi", tag)
+        engine("rmi", tag)
