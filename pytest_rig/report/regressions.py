@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 from dataclasses import dataclass
@@ -144,7 +145,8 @@ def launch_lines(regression: Regression, folder: Path) -> list[str]:
         env = command.get("env", {})
         argv = list(command.get("argv", []))
         if command.get("process") == SERVER and regression.reproduction.launch:
-            argv[1:] = regression.reproduction.launch
+            program = itertools.takewhile(lambda word: not word.startswith("-"), argv)  # it may be `llama serve`
+            argv = [*program, *regression.reproduction.launch]
         scratch = {env["XDG_CONFIG_HOME"]: "."} if "XDG_CONFIG_HOME" in env else {}
         words = []
         for name, value in env.items():
