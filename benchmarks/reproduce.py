@@ -45,8 +45,8 @@ TESTS = {
 }
 """The test that catches each regression, as an expression for pytest's -k."""
 TOOLS = "sh curl awk cat cp find grep mktemp ps rm sleep sort tail tr wc"
-STALL = 10
-"""Seconds. It shortens the wait for a hang."""
+STALL = "10s"
+"""It shortens the wait for a hang."""
 
 
 def find_fault(folder, binaries, fault):

@@ -181,6 +181,8 @@ def _best_sign(reading: Reading) -> Sign | None:
 
 def _own_fault(process: Process, died: Cause) -> Finding:
     """Return the fault of one process, by its own exit status and log. `died` is the cause if neither names one."""
+    if fault := process.engine_fault:
+        return fault.finding
     sign = _best_sign(reading_of(process))
     cause = _cause(process, sign, died)
 
