@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,6 +28,7 @@ _TENSOR_HEADER = 12
 # What a file may hold besides tensors, in bytes: its headers, and each token's id and place in each cache.
 _MOST_FOR_HEADERS = 256
 _MOST_FOR_A_TOKEN = 64
+_TOKENS_TO_FIND = 8
 _CACHE_TYPE = rb"[\0-\3\6-\10\x14\x1e]\0\0\0"
 """One of the ggml types that `-ctk` takes, as four bytes."""
 _FIRST_KEYS = re.compile(
@@ -81,6 +82,17 @@ def first_keys(read: Callable[[int, int], bytes], tokens: int) -> Rows | None:
         rows = np.frombuffer(read(start, row_size * tokens), np.uint8).reshape(tokens, row_size)
         return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType(kind)), np.float32)
     return None
+
+
+def listed_tokens(read: Callable[[int, int], bytes], prompt: Sequence[int]) -> list[int] | None:
+    """The token ids that a file lists where it should list `prompt`. None if the prompt's start is not found there."""
+    size = 4 * len(prompt)
+    head = read(0, _MOST_FOR_HEADERS + size)
+    opening = prompt[:_TOKENS_TO_FIND]
+    start = head.find(struct.pack(f"<{len(opening)}i", *opening))
+    if start < 0 or start + size > len(head):
+        return None
+    return list(struct.unpack_from(f"<{len(prompt)}i", head, start))
 
 
 def version_of(head: bytes) -> int | None:

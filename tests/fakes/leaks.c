@@ -18,6 +18,7 @@ void *llama_sampler_chain_init(char params) {
     void *(*real)(char) = dlsym(RTLD_NEXT, "llama_sampler_chain_init");
     requests++;
     if (is("memory")) kept = memset(malloc(256 << 10), 1, 256 << 10);
+    if (is("pool") && requests == 10) kept = memset(malloc(40 << 20), 1, 40 << 20);
     if (is("files") && requests % 4 == 0) open("/dev/null", O_RDONLY);
     if (is("crash") && requests == 30) abort();
     return real(params);

@@ -83,7 +83,7 @@ def _builds_of(boot: Deployment, known_versions: dict[str, str]) -> _Builds:
 def _version_of_worker(hosts: Hosts, worker: ProcessPlan, cache: dict[str, str]) -> str:
     """The `--version` output of the server in the worker's folder, as a worker has none. Empty with no server."""
     key = fingerprint([worker.host, worker.bin, worker.env])
-    if key not in cache and hosts.programs.launcher(worker).find(programs.SERVER):
+    if key not in cache and hosts.programs.has(worker, programs.SERVER):
         server_program = hosts.programs.binding(worker, programs.SERVER)
         cache[key] = hosts.programs.ask(worker, server_program, ["--version"]).output
     return cache.get(key, "")

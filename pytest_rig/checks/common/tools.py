@@ -14,7 +14,7 @@ from pytest_rig.hosts.processes import Process
 from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.placement import Buffers
 from pytest_rig.llama.reading import Reading
-from pytest_rig.plan.commands import Command, environment, expand_home
+from pytest_rig.plan.commands import Command, environment
 from pytest_rig.runtime import diagnosis, watch
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.drift import drift
@@ -28,7 +28,7 @@ def run_tool(deployment: Deployment, program: Sequence[str], words: Sequence[str
     hosts, launch = deployment.hosts, deployment.launch
     name = program[0]
     binding = hosts.programs.binding(launch.server, program)
-    argv = [binding.program, *(expand_home(word, binding.home) for word in words)]
+    argv = binding.argv(words)
     command = Command(SERVER, launch.server.host, argv, environment(launch.server, binding))
     deployment.commands.append(command.masked(hosts.secrets))
 

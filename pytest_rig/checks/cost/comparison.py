@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
-from pytest_rig.checks.common.comparison import Comparison, compare, launch_of
+from pytest_rig.checks.common.comparison import compare, launch_of
 from pytest_rig.checks.cost.counting import count
 from pytest_rig.checks.cost.counts import Counts
-from pytest_rig.checks.cost.rises import compare_counts, disturbable_rises, drop_unconfirmed
+from pytest_rig.checks.cost.rises import compare_counts, disturbable_rises, doubt_unconfirmed, drop_unconfirmed
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import NotApplicable
 from pytest_rig.judge.results import Result
@@ -15,19 +16,38 @@ from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch
 from pytest_rig.plan.requirements import NOT_OURS
 from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison
 
 
-def cost_comparison(old: Launch, new: Launch) -> Comparison[Counts]:
+def cost_comparison(old: Launch, new: Launch) -> RepeatedComparison[Counts]:
     """The comparison of two launches' costs. Both are counted at the sizes of `new`, so that they do the same work."""
-    return Comparison(
-        collect=functools.partial(count, sizes=new.sizes),
-        compare=functools.partial(
-            compare_counts,
-            settings=new.rig.cost,
-            title=f"Costs of {new} against {old}",
-            asked=Differences.between(old, new),
-        ),
-        fresh=True,  # a peak of memory and a cache remember earlier requests
+    compare_pair = functools.partial(
+        compare_counts,
+        settings=new.rig.cost,
+        title=f"Costs of {new} against {old}",
+        asked=Differences.between(old, new),
+    )
+
+    def judge(reference: Sequence[Counts], candidate: Sequence[Counts]) -> Result:
+        first = compare_pair(reference[0], candidate[0])
+        if min(len(reference), len(candidate)) == 1:
+            doubt_unconfirmed(first)
+            return first
+        second = compare_pair(reference[1], candidate[1])
+        drop_unconfirmed(second, disturbable_rises(first))
+        return second
+
+    def more(reference: Sequence[Counts], candidate: Sequence[Counts]) -> list[ExtraBoot]:
+        if len(reference) == 1 and disturbable_rises(compare_pair(reference[0], candidate[0])):
+            return [ExtraBoot(is_reference=True), ExtraBoot(is_reference=False)]
+        return []
+
+    return RepeatedComparison(
+        collect=lambda visit: count(visit.server, visit.random, new.sizes),
+        compare=judge,
+        more=more,
+        position=Position.FRESH,  # a peak of memory and a cache remember earlier requests
+        weight=5,
     )
 
 
@@ -41,13 +61,4 @@ def cost(rig: Rig, reference: str | Launch = BASELINE, candidate: str | Launch =
         raise NotApplicable(NOT_OURS)
     old = launch_of(rig, reference)
     new = launch_of(rig, candidate)
-    comparison = cost_comparison(old, new)
-    (first,) = compare(rig, comparison, reference=old, candidate=new)
-    to_confirm = disturbable_rises(first)
-    if not to_confirm:
-        return first
-
-    (second,) = compare(rig, comparison, reference=old, candidate=new)
-    drop_unconfirmed(second, to_confirm)
-    rig.test.results[:] = [result for result in rig.test.results if result is not first]
-    return second
+    return compare(rig, cost_comparison(old, new), reference=old, candidate=new)[0]

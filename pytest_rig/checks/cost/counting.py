@@ -18,6 +18,7 @@ from pytest_rig.config.rig import SERVER
 from pytest_rig.config.units import MIB
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.llama.reply import Reply
+from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.server import Server
 
 _ROUNDS = 3
@@ -25,6 +26,8 @@ _ROUNDS = 3
 _LEAD_IN = 32
 """The length of the prompt before a counted decode."""
 _SHORT_REPLY = 2
+_LEAST_PROMPT = 160
+_LEAST_GENERATED = 16
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,13 @@ class _Request:
 
 def count(server: Server, rng: random.Random, sizes: Sizes) -> Counts:
     """Sends a few fixed requests to a fresh server, and returns its traffic, graphs, buffers and peak memory."""
-    refuse_overflow(server, 1, max(sizes.prompt, _LEAD_IN + sizes.generated) + _SHORT_REPLY)
+    prompt, generated, rounds = sizes_within(sizes, server.allowance)
+    refuse_overflow(server, 1, max(prompt, _LEAD_IN + generated) + _SHORT_REPLY)
     counts = Counts(
-        tokens={"prefill": sizes.prompt, "decode": sizes.generated},
+        tokens={"prefill": prompt, "decode": generated},
         workers=tuple(worker.name for worker in server.workers),
     )
-    _count_requests(server, prose.prompt(server, rng, sizes.prompt), counts)
+    _count_requests(server, prose.prompt(server, rng, prompt), counts, rounds)
     for worker, connection in _connections(server):
         counts.links[worker] = Link(connection["least_microseconds"] / 1e6, max(1, connection["bytes_a_second"]))
     _count_from_log(server, counts)
@@ -51,13 +55,27 @@ def count(server: Server, rng: random.Random, sizes: Sizes) -> Counts:
     return counts
 
 
-def _count_requests(server: Server, prompt: list[int], counts: Counts) -> None:
+def sizes_within(sizes: Sizes, allowance: Allowance) -> tuple[int, int, int]:
+    """The lengths of the prompt and of the decode, and the number of rounds, that fit the allowance.
+
+    The prompt is cut last, because only a full batch fills the compute buffers.
+    """
+    shorter = min(sizes.generated, _LEAST_GENERATED)
+    for generated, rounds in ((sizes.generated, _ROUNDS), (shorter, _ROUNDS), (shorter, _ROUNDS - 1)):
+        a_round = allowance.seconds_for(sizes.prompt + 2 * _LEAD_IN, generated + 2 * _SHORT_REPLY)
+        if rounds * a_round <= allowance.seconds:
+            return sizes.prompt, generated, rounds
+    prompt = max(_LEAST_PROMPT, allowance.prompt_tokens(sizes.prompt, share=1 / 4))
+    return min(sizes.prompt, prompt), shorter, _ROUNDS - 1
+
+
+def _count_requests(server: Server, prompt: list[int], counts: Counts, rounds: int) -> None:
     """Adds the traffic, the graphs and the seconds of a prefill and of a decode.
 
     Every request has a prefill, so a decode's cost is what a long reply costs more than a short one.
     """
     prefills, shorts, longs = [], [], []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         prefills.append(_send(server, prompt, 1))
         shorts.append(_send(server, prompt[:_LEAD_IN], _SHORT_REPLY))
         longs.append(_send(server, prompt[:_LEAD_IN], _SHORT_REPLY + counts.tokens["decode"]))

@@ -37,6 +37,7 @@ _NEGLIGIBLE = {
     "peak_gpu_mib": 64,
 }
 """A rise that is too small to mean anything, whatever its share. For a phase, it is the total of all its tokens."""
+_GRAPHS = ("graph_splits", "graphs_built")
 _PER_TOKEN = (*TRAFFIC, "graphs_built")
 """The kinds of counter that are reported for each token."""
 _DISTURBABLE = ("round_trips", "peak_rss_mib", "peak_gpu_mib")
@@ -92,6 +93,7 @@ def compare_counts(
     # Of the counters of decode, only traffic can block a release.
     may_draft_differently = settings.significant_only and (asked.change_traffic or not new.workers)
     _report_what_was_not_compared(result, old, new, may_draft_differently=may_draft_differently)
+    _report_lost_counters(result, old, new, settings)
     return result
 
 
@@ -108,6 +110,16 @@ def drop_unconfirmed(result: Result, seen_before: Collection[str]) -> None:
     result.findings = [finding for finding in result.findings if finding.key not in seen_once]
     for key in sorted(seen_once):
         result.notes.append(f"{key} rose in only one of two pairs of boots, so that was taken for a disturbance")
+
+
+def doubt_unconfirmed(result: Result) -> None:
+    """Makes each disturbable rise inconclusive, for a result that no second pair of boots has confirmed."""
+    seen_once = disturbable_rises(result)
+    unconfirmed = [finding for finding in result.findings if finding.key in seen_once]
+    result.findings = [finding for finding in result.findings if finding.key not in seen_once]
+    for finding in unconfirmed:
+        message = f"{finding.message}, but no time was left to confirm that on a second pair of boots"
+        result.find(None, message, key=f"unconfirmed-{finding.key}", size=finding.size)
 
 
 def _with_equal_round_trips(old: Counts, new: Counts) -> tuple[Counts, Counts]:
@@ -155,7 +167,7 @@ def _describe_rise(counter: Counter, before: float, after: float, unit: str) -> 
 
 
 def _report_what_was_not_compared(result: Result, old: Counts, new: Counts, *, may_draft_differently: bool) -> None:
-    """Traffic that could not be compared makes the result inconclusive. What a build does not log is only a note."""
+    """Traffic that could not be compared makes the result inconclusive. What the baseline does not log is a note."""
     for worker in new.workers:
         has_weights = new.values.get(Counter("model_mib", worker)) != 0
         if has_weights and not new.values.get(Counter("bytes_sent", worker, "prefill")):
@@ -168,12 +180,35 @@ def _report_what_was_not_compared(result: Result, old: Counts, new: Counts, *, m
         else:
             result.find(None, message, key="drafts-differ")
 
-    logged_by_both = {counter.kind for counter in old.values} & {counter.kind for counter in new.values}
-    not_logged = [kind for kind in ("graph_splits", "graphs_built", *BUFFERS) if kind not in logged_by_both]
+    logged = {counter.kind for counter in old.values}
+    not_logged = [kind for kind in (*_GRAPHS, *BUFFERS) if kind not in logged]
     if not_logged:
-        result.notes.append(f"not compared, as a log does not show them: {', '.join(not_logged)}")
+        result.notes.append(f"not compared, as the baseline's log does not show them: {', '.join(not_logged)}")
     for card in sorted(old.shared_cards | new.shared_cards):
         result.notes.append(f"not compared, as another process used the card: peak_gpu_mib[{card}]")
+
+
+def _report_lost_counters(result: Result, old: Counts, new: Counts, settings: Cost) -> None:
+    """A counter that only the baseline's log shows could have risen by any amount, so the result is inconclusive."""
+    for name in sorted(_logged(old) - _logged(new)):
+        kind = name.partition("[")[0]
+        message = f"the baseline's log shows {name} and the candidate's does not, so a rise would go unseen"
+        could_not_block = settings.significant_only and kind in _GRAPHS
+        if could_not_block or kind in settings.accept or name in settings.accept:
+            result.changes.append(message)
+        else:
+            result.find(None, f"{message}; to go without it, add it to `cost.accept`", key=f"not-logged[{name}]")
+
+
+def _logged(counts: Counts) -> set[str]:
+    """The counters of graphs, and the kinds of buffer, that a boot's log shows. A buffer with no line counts as 0."""
+    names = set()
+    for counter, value in counts.values.items():
+        if counter.kind in _GRAPHS:
+            names.add(str(counter))
+        elif counter.kind in BUFFERS and value:
+            names.add(counter.kind)
+    return names
 
 
 def _predict_losses(result: Result, old: Counts, new: Counts, given: Network | None) -> dict[str, str]:

@@ -1,42 +1,33 @@
 """Whether two launches give the same greedy answers. Each must first repeat its own.
 
-`parity` boots the two sides and collects their `Answers`. `compare_answers` judges those, and sees no server.
+`asking.py` collects each side's `Answers`. `compare_answers` judges those, and sees no server.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
-import functools
 import math
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, cast
 
-from pytest_rig.checks.common import prose
-from pytest_rig.checks.common.comparison import launch_of
-from pytest_rig.checks.common.conversation import that_fit
-from pytest_rig.checks.common.greedy import (
-    Difference,
-    Greedy,
-    answer_lines,
-    difference,
-    fill_in_logprobs,
-    greedy,
-    lacks_logprobs,
-    logprob_drift,
-)
-from pytest_rig.checks.parity.predictions import DEEPEST, Predictions, add_other_way, collect_predictions, nudging_flags
-from pytest_rig.checks.parity.rounding import compare_predictions, may_be_rounding
+from pytest_rig.checks.common.comparison import compare, launch_of
+from pytest_rig.checks.common.greedy import Difference, Greedy, answer_lines, difference, logprob_drift
+from pytest_rig.checks.parity.asking import Answers, Questions, boots_to_score_drafts
+from pytest_rig.checks.parity.fit import check_fit
+from pytest_rig.checks.parity.measured import rounding_comparison
 from pytest_rig.config.bars import at_most
-from pytest_rig.config.layers import Overrides, Tolerances, Variant
+from pytest_rig.config.layers import Tolerances, Variant
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, Finding
+from pytest_rig.core.reproduction import Expectation, Reproduction, Request, Rule
 from pytest_rig.judge.results import Measure, Result, measures
-from pytest_rig.plan.differences import Differences
+from pytest_rig.llama.client import GREEDY
+from pytest_rig.llama.reply import Reply
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.rig import Rig
-from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.visits import RepeatedComparison
 
 measures(
     differences=Measure(cause=Cause.PARITY_BROKEN),
@@ -49,8 +40,6 @@ measures(
 
 _NEAR_TIE = 0.31
 """Nats. No difference that was known to be harmless had a larger gap."""
-_LEAST_FITTED_SHARE = 0.9
-"""What `--fit` chooses varies a little with free memory, so the candidate may get a tenth less."""
 
 
 @dataclass(frozen=True)
@@ -90,41 +79,8 @@ def how_to_accept(launch: Launch) -> str:
 class Parity(Result):
     differences: dict[str, Difference] = field(default_factory=dict, repr=False)
     """By case: the one with the widest gap among its loops."""
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """The prompts that both sides are asked, as token ids."""
-
-    main: list[list[int]]
-    cold_only: list[list[int]]
-    """These are never asked warm, and their speed is not recorded."""
-
-
-@dataclass(frozen=True)
-class Fit:
-    """How much of the model and the context one boot got."""
-
-    context: int
-    offloaded_layers: int
-    lines: tuple[str, ...] = ()
-    """The log lines in which `--fit` says what it changed. Empty if it changed nothing."""
-    chosen: tuple[str, ...] = ("-c", "-ngl")
-    """The flags that the launch leaves to `--fit`."""
-
-
-@dataclass(frozen=True)
-class Answers:
-    """What `parity` collects from one boot."""
-
-    name: str
-    """Of the launch, for messages."""
-    greedy: Greedy
-    is_baseline: bool = False
-    code: object = None
-    """Equal for two servers that have loaded the same files. None for an attached server."""
-    fit: Fit | None = None
-    """None for an attached server."""
+    reproductions: dict[str, Reproduction] = field(default_factory=dict, repr=False)
+    """For those of the cases that one cold request shows."""
 
 
 def parity(
@@ -148,130 +104,35 @@ def parity(
     one such prompt of 5,000 tokens, or of as many as a slot holds, unless the rig sets its own `lengths`.
 
     Where the rig measures rounding, as in a release, the answers may differ. Both sides are then also made to write the
-    same tokens, and their probabilities decide.
+    same tokens, and their probabilities decide. That always covers a warm cache, the cell's `lengths` and depth, so
+    that the tests of several gates can share what is collected.
     """
-    launches = {"reference": launch_of(rig, reference), "candidate": launch_of(rig, candidate)}
-    launch = launches["candidate"]
-    sizes = launch.sizes
-    rng = rig.test.random("parity")
-    strictness = Strictness.of(launches["reference"], launch)
-    asked = Differences.between(launches["reference"], launch)
+    old, new = launch_of(rig, reference), launch_of(rig, candidate)
+    sizes = new.sizes
+    strictness = Strictness.of(old, new)
+    usual_lengths = (sizes.prompt,) * sizes.prompts
+    loops = max(2, loops)
+
+    def judge(reference: Sequence[Answers], candidate: Sequence[Answers]) -> Parity:
+        return compare_answers(reference[-1], candidate[-1], strictness)
+
+    comparisons: list[RepeatedComparison[Any]]
     if strictness.measures_rounding:
-        room = min(rig.session.any_boot(side, rig.test).slot_context for side in launches.values())
-        collect = functools.partial(
-            collect_predictions, room=room, lengths=[*(lengths or ()), *cold_lengths], deep=deep
-        )
-        seed = rig.test.random("predictions").random()
+        all_lengths = tuple(sorted({*sizes.lengths, *(lengths or ()), *cold_lengths}))
+        questions = Questions(usual_lengths, all_lengths, sizes.generated, loops, warm=True, every_slot=every_slot)
+        comparisons = [
+            RepeatedComparison(questions.ask_a_sample, judge, weight=5, key=repr(questions)),
+            rounding_comparison(rig, old, new, all_lengths),
+        ]
+    else:
+        adds_deep = deep and "lengths" not in sizes.model_fields_set
+        main_lengths = tuple(lengths or usual_lengths)
+        questions = Questions(main_lengths, tuple(cold_lengths), sizes.generated, loops, warm, every_slot, adds_deep)
+        comparisons = [RepeatedComparison(questions.ask_all, judge, more=boots_to_score_drafts, weight=30)]
 
-    order = ["reference", "candidate"]
-    if rig.session.live and rig.session.live.launch.key == launch.key:
-        order.reverse()  # which saves a boot
-    # Two equal launches would otherwise share a boot, and that would be compared with itself.
-    are_equal = launches["reference"].key == launch.key
-
-    prompts = None
-    servers: dict[str, Server] = {}
-    collected: dict[str, Answers] = {}
-    predictions: dict[str, Predictions] = {}
-    for side in order:
-        server = rig.serve(launches[side], fresh=are_equal and side == order[1])
-        if strictness.measures_rounding:
-            predictions[side] = collect(server, random.Random(seed), is_reference=side == "reference")
-        if prompts is None or (strictness.measures_rounding and asked.change_model):  # its tokens may be others
-            main_lengths = lengths or [sizes.prompt] * sizes.prompts
-            adds_deep = deep and "lengths" not in sizes.model_fields_set and not strictness.measures_rounding
-            prompts = _make_prompts(server, rng, main_lengths, cold_lengths, sizes.generated, deep=adds_deep)
-        servers[side] = server
-        collected[side] = collect_answers(
-            server, prompts, sizes.generated, loops=max(2, loops), warm=warm, every_slot=every_slot
-        )
-        collected[side].greedy.label = side
-
-    if not strictness.measures_rounding:
-        first, second = order
-        for side, other in ((second, first), (first, second)):  # the second is still running
-            _score_drafted_steps(rig, servers[side], collected[side].greedy, collected[other].greedy)
-
-    result = compare_answers(collected["reference"], collected["candidate"], strictness)
-    if strictness.measures_rounding:
-        old, new = predictions["reference"], predictions["candidate"]
-        result.parts.append(_judge_predictions(rig, launches["reference"], launch, old, new))
-    result.launch = launch
-    rig.test.add(result)
-    return result
-
-
-def _judge_predictions(rig: Rig, reference: Launch, launch: Launch, old: Predictions, new: Predictions) -> Result:
-    """Compares the two sides' predictions. Before it blames the candidate, it measures rounding in a second way."""
-    asked = Differences.between(reference, launch)
-    result = compare_predictions(old, new, asked)
-    flags = nudging_flags(old)
-    if flags and may_be_rounding(result):
-        overrides = (*reference.request.overrides, Overrides(args=tuple(flags)))
-        add_other_way(rig.serve(rig.resolve(dataclasses.replace(reference.request, overrides=overrides))), old)
-        result = compare_predictions(old, new, asked)
-    result.launch = launch
-    return result
-
-
-def _make_prompts(
-    server: Server,
-    rng: random.Random,
-    lengths: Sequence[int],
-    cold_lengths: Sequence[int],
-    generated: int,
-    *,
-    deep: bool,
-) -> Prompts:
-    """Seeded prompts of these lengths, less the default lengths that the server's slots cannot hold."""
-    room_for_answers = 2 * generated
-    lengths = that_fit(server, lengths, room_for_answers)
-    cold_lengths = that_fit(server, cold_lengths, room_for_answers)
-    if deep:
-        cold_lengths.append(min(DEEPEST, server.slot_context - room_for_answers))
-    main = [prose.prompt(server, rng, length) for length in lengths]
-    cold_only = [prose.prompt(server, rng, length) for length in cold_lengths]
-    return Prompts(main, cold_only)
-
-
-def collect_answers(
-    server: Server, prompts: Prompts, generated: int, *, loops: int, warm: bool, every_slot: bool
-) -> Answers:
-    """Asks one server all the prompts. `greedy` explains the keywords."""
-    answers = greedy(
-        server, prompts.main, generated, loops=loops, warm=warm, cold_only=prompts.cold_only, every_slot=every_slot
-    )
-    if every_slot:
-        case = f"the first request after boot, on slot {server.slots - 1}"
-        answers.answers[case] = [server.deployment.first_reply]
-    name = str(server.launch)
-    if server.attached:
-        return Answers(name, answers)
-    reading = server.log.reading
-    fit = Fit(
-        server.context,
-        int(reading.settings.get("offloaded", 0)),
-        tuple(reading.fitted),
-        tuple(server.launch.server.left_to_fit),
-    )
-    code = server.deployment.identity(SERVER).code
-    return Answers(name, answers, server.launch.variant == BASELINE, code, fit)
-
-
-def _score_drafted_steps(rig: Rig, server: Server, ours: Greedy, theirs: Greedy) -> None:
-    """Fills in `ours` with the logprobs that it lacks where it differs from `theirs`, as it does under speculation.
-
-    `server` gave `ours`. If it has been stopped since, its launch is booted again.
-    """
-    for case in ours.prompts.keys() & theirs.answers.keys():
-        for our_reply in ours.answers[case]:
-            for their_reply in theirs.answers[case]:
-                differs = difference(our_reply, their_reply)
-                if differs is None or not lacks_logprobs(our_reply, differs.index):
-                    continue
-                if server.deployment.stopped:
-                    server = rig.serve(server.launch)
-                fill_in_logprobs(server, ours.prompts[case], our_reply, differs.index)
+    result, *parts = compare(rig, *comparisons, reference=old, candidate=new)
+    result.parts += parts
+    return cast(Parity, result)
 
 
 def compare_answers(reference: Answers, candidate: Answers, strictness: Strictness) -> Parity:
@@ -304,7 +165,8 @@ def compare_answers(reference: Answers, candidate: Answers, strictness: Strictne
             _require_equal(result, reference, candidate, strictness)
         else:
             _require_close(result, strictness.tolerances.logprob)
-    _check_fit(result, reference, candidate, Cause.COSTLIER if strictness.measures_rounding else Cause.CONFIG_DRIFT)
+    cause = Cause.COSTLIER if strictness.measures_rounding else Cause.CONFIG_DRIFT
+    check_fit(result, candidate.name, reference.fit, candidate.fit, cause)
     return result
 
 
@@ -320,6 +182,8 @@ def _measure(result: Parity, reference: Greedy, candidate: Greedy) -> None:
             earlier = result.differences.get(case)
             if differs and (earlier is None or _width(differs) >= _width(earlier)):
                 result.differences[case] = differs
+                if case.endswith("cold") and case in reference.prompts:
+                    result.reproductions[case] = _reproduction(reference.prompts[case], expected)
             drift = logprob_drift(expected, reply)
             if drift is not None:
                 drifts.append(drift)
@@ -335,6 +199,12 @@ def _measure(result: Parity, reference: Greedy, candidate: Greedy) -> None:
     if result.differences:
         old, new = answer_lines(reference), answer_lines(candidate)
         result.texts["diff"] = "\n".join(difflib.unified_diff(old, new, "reference", "candidate", lineterm=""))
+
+
+def _reproduction(prompt: Sequence[int], expected: Reply) -> Reproduction:
+    body = {"prompt": list(prompt), "n_predict": expected.generated, "ignore_eos": True, "cache_prompt": False}
+    request = Request.of("/completion", body | GREEDY)
+    return Reproduction((request,), (Expectation("content", Rule.TEXT, expected.text),))
 
 
 def _require_repeatable(result: Parity, reference: Greedy, candidate: Greedy) -> None:
@@ -388,26 +258,5 @@ def _finding_of(result: Parity, case: str, explanation: str = "") -> Finding:
     """A finding that shows where the two sides' answers differ in one case."""
     differs = result.differences[case]
     evidence = differs.shown("reference", "candidate")
-    return Finding(Cause.PARITY_BROKEN, f"{explanation}{case}: {differs}", SERVER, evidence)
-
-
-def _check_fit(result: Parity, reference: Answers, candidate: Answers, cause: Cause) -> None:
-    """Adds a finding if `--fit` gave the candidate clearly less context or fewer layers than the reference.
-
-    Otherwise `--fit` would hide that the candidate needs more memory.
-    """
-    old, new = reference.fit, candidate.fit
-    if old is None or new is None or not new.lines:
-        return
-    share = 1.0
-    if "-c" in new.chosen:
-        share = new.context / old.context
-    if "-ngl" in new.chosen and old.offloaded_layers:
-        share = min(share, new.offloaded_layers / old.offloaded_layers)
-    if share >= _LEAST_FITTED_SHARE:
-        return
-    message = (
-        f"--fit left {candidate.name} with {new.context} tokens and {new.offloaded_layers} offloaded layers, "
-        f"against {old.context} and {old.offloaded_layers}"
-    )
-    result.find(cause, message, lines=new.lines, key="fit-gave-less", size=1 - share)
+    message = f"{explanation}{case}: {differs}"
+    return Finding(Cause.PARITY_BROKEN, message, SERVER, evidence, reproduction=result.reproductions.get(case))

@@ -41,14 +41,23 @@ def force(server: Server, prompt: Sequence[int], tokens: Sequence[int], **option
     One request with a grammar does it, except on builds from before December 2025, and under speculation, whose
     accepted drafts come with no probabilities. There it takes a request for each token.
     """
-    grammar = "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
     try:
-        steps = _request(server, prompt, tokens, grammar=grammar, **options)
+        steps = _request(server, prompt, tokens, grammar=_grammar(tokens), **options)
     except RequestFailed as error:
         if error.status is None:
             raise
         steps = None
     return steps or _one_at_a_time(server, prompt, tokens, options)
+
+
+def forcing_request(prompt: Sequence[int], tokens: Sequence[int]) -> dict[str, Any]:
+    """The body of one cold request to /completion that forces the tokens, for a script to send."""
+    body = {"prompt": list(prompt), "n_predict": len(tokens), "n_probs": 1, "grammar": _grammar(tokens)}
+    return body | GREEDY | {"cache_prompt": False}
+
+
+def _grammar(tokens: Sequence[int]) -> str:
+    return "root ::= " + " ".join(f"<[{token}]>" for token in tokens)
 
 
 def _one_at_a_time(server: Server, prompt: Sequence[int], tokens: Sequence[int], options: dict[str, Any]) -> list[Step]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import random
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.agent.threads import side_by_side
+from pytest_rig.checks.api.speculation import speculates
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import on_slot
 from pytest_rig.checks.parity.forcing import CannotForce, Step, force
+from pytest_rig.checks.parity.workload import AFTER_EACH_LENGTH, SHALLOW_PROMPT, USUAL_DEPTH, Workload
 from pytest_rig.core.outcomes import RequestFailed
 from pytest_rig.runtime.server import Server
 
@@ -21,19 +26,21 @@ LENGTHS = "after prompts of other lengths"
 CHAT = "through the chat template"
 DEEP = "deep"
 
-DEEPEST = 5000
-"""Tokens. That is past 4,096, where many attention windows and position tables end."""
-_SHALLOW_PROMPT = 256
-"""Tokens. On a CPU, a batch of fewer than 64 is computed just as single tokens are, and so would show no rounding."""
 _PROMPT_CHARACTERS = 1500
 _PASSAGE_CHARACTERS = 560
-_MOST_FORCED = 192
 _COPIED_SPAN = 24
-_AFTER_EACH_LENGTH = 8
 _PIECE = 32
 _SINGLE_TOKENS = 16
-_MOST_AT_ONCE = 4
+_MOST_AT_ONCE = 16
 _NUDGE = 1.0001
+
+_FIRST_STAGE = 1024
+"""Tokens. The deep prompt has as many however short time is."""
+_LEAST_STAGE = 256
+_DEEPEST = 65536
+_SLOWING = 1.25
+"""How much longer a token of the next stage is taken to need than one of the last."""
+_SECONDS_TO_GO_DEEPER = 2.0
 
 _QUESTIONS = (
     ("What is the capital of France?", "The capital of France is Paris."),
@@ -77,38 +84,60 @@ class Predictions:
     rope_base: float | None = None
     """The base of the model's rotary positions, as the log gives it."""
     rendered_chat: str = ""
+    workload: Workload | None = None
+    """What it was asked."""
+    deep_seconds: float = 0.0
+    """How long the deep case took."""
+    speculates: bool = False
+    """Its launch drafts tokens, so one request does not report them all."""
 
 
 def collect_predictions(
-    server: Server, rng: random.Random, *, room: int, lengths: Sequence[int] = (), deep: bool, is_reference: bool
+    server: Server, rng: random.Random, workload: Workload, *, fit_to_time: bool = False
 ) -> Predictions:
-    """Forces each case's passage on the server. Two sides with the same `rng` and arguments get the same texts.
+    """Forces each case's passage on the server. Two sides with the same `rng` and workload get the same texts.
 
-    `room` is the number of tokens that a slot holds on both sides, and `lengths` are those of further prompts.
-    The reference also computes its deep prompt a second time, so that the size of rounding there is known.
+    With `fit_to_time`, the workload is cut to the server's allowance, and its deep prompt grows while time is left.
+    The predictions then hold the workload for the other boots.
     """
     server.require_text()
-    predictions = Predictions(str(server.launch))
+    end = time.monotonic() + server.allowance.seconds
+    fit_to_time = fit_to_time and server.allowance.is_limited
+    workload = workload.in_slot(server.slot_context)
+    if fit_to_time:
+        workload = workload.within(server.allowance, min(server.slots, _MOST_AT_ONCE))
+
+    predictions = Predictions(str(server.launch), workload=workload)
+    predictions.speculates = speculates(server.launch.server.settings)
     bases = set(re.findall(r"\bfreq_base += ([\d.]+)", server.log.text))
     if len(bases) == 1:  # with a draft model's beside it, the log does not say which is which
         predictions.rope_base = float(bases.pop())
     text = prose.real_text()
     start = text.index(" ", rng.randrange(len(text) - _PROMPT_CHARACTERS - 2 * _PASSAGE_CHARACTERS))
     middle = text.index(" ", start + _PROMPT_CHARACTERS)
-    prompt = _last_tokens(server, text[start:middle], min(_SHALLOW_PROMPT, room // 2))
-    tokens = server.tokenize(text[middle : middle + _PASSAGE_CHARACTERS])[: min(_MOST_FORCED, room // 3)]
+    prompt = _last_tokens(server, text[start:middle], workload.prompt)
+    tokens = server.tokenize(text[middle : middle + _PASSAGE_CHARACTERS])[: workload.forced]
     try:
         server.test.say(f"predictions of {server.launch}")
         _add_shallow_cases(server, predictions, prompt, tokens)
-        _add_lengths(server, predictions, [length for length in lengths if length + _AFTER_EACH_LENGTH < room])
-        _add_chat(server, predictions, room)
-        depth = min(DEEPEST, room - _MOST_FORCED - 2)
-        if deep and depth >= 2 * _SHALLOW_PROMPT:
-            server.test.say(f"predictions of {server.launch}, {depth} tokens deep")
-            _add_deep(server, predictions, rng, depth, twice=is_reference)
+        _add_lengths(server, predictions, workload.lengths)
+        _add_chat(server, predictions, workload.questions)
+        if workload.depth:
+            _add_deep(server, predictions, rng, workload, until=end if fit_to_time else None)
     except CannotForce:
         predictions.passages = {}
     return predictions
+
+
+def deep_in_pieces(server: Server, predictions: Predictions) -> list[Step]:
+    """The deep passage once more, with its prompt in small pieces as far as the server's allowance goes."""
+    server.test.say(f"measuring how {predictions.name} rounds")
+    passage = predictions.passages[DEEP]
+    spare_seconds = server.allowance.seconds - predictions.deep_seconds
+    if server.allowance.is_limited:
+        spare_seconds = min(spare_seconds, max(_SECONDS_TO_GO_DEEPER, predictions.deep_seconds))
+    usual_rate = passage.depth / predictions.deep_seconds
+    return _in_pieces(server, passage.prompt, passage.tokens, spare_seconds, usual_rate)
 
 
 def nudging_flags(predictions: Predictions) -> list[str]:
@@ -120,12 +149,14 @@ def nudging_flags(predictions: Predictions) -> list[str]:
     return ["--rope-freq-base", f"{predictions.rope_base * _NUDGE:.2f}"] if predictions.rope_base else []
 
 
-def add_other_way(server: Server, predictions: Predictions) -> None:
-    """Has another boot of the reference force the passages whose rounding is measured."""
+def force_again(server: Server, predictions: Predictions) -> dict[str, list[Step]]:
+    """Has another boot of the reference force the passages whose rounding is measured. Returns the steps by case."""
     server.test.say(f"measuring how {predictions.name} rounds")
-    for case, ways in predictions.other_ways.items():
-        passage = predictions.passages[case]
-        ways.append(_cold(server, passage.prompt, passage.tokens).steps)
+    steps = {}
+    for case in (SHALLOW, DEEP):
+        if passage := predictions.passages.get(case):
+            steps[case] = _cold(server, passage.prompt, passage.tokens).steps
+    return steps
 
 
 def _last_tokens(server: Server, text: str, count: int) -> list[int]:
@@ -139,17 +170,24 @@ def _cold(server: Server, prompt: list[int], tokens: list[int]) -> Passage:
     return Passage(len(prompt), prompt, tokens, steps, len(server.detokenize(tokens)))
 
 
-def _in_pieces(server: Server, prompt: list[int], tokens: list[int]) -> list[Step]:
+def _in_pieces(
+    server: Server, prompt: list[int], tokens: list[int], spare_seconds: float = math.inf, usual_rate: float = math.inf
+) -> list[Step]:
     """Forces the tokens after the prompt has gone into the cache in small pieces, and its end token by token.
 
     That is the same sum in another order, and through other kernels. How far it moves a logprob is rounding.
+    While the pieces are `spare_seconds` behind a prefill at `usual_rate`, they are made larger.
     """
     slot = on_slot(server, 0)
+    start = time.monotonic()
     single_from = max(1, len(prompt) - _SINGLE_TOKENS)
     ends = [*range(_PIECE, single_from, _PIECE), *range(single_from, len(prompt))]
     for number, end in enumerate(ends):
+        is_late = time.monotonic() - start > end / usual_rate + spare_seconds
+        if is_late and SHALLOW_PROMPT < end < single_from:
+            continue
         reply = server.complete(prompt[:end], 1, cache_prompt=number > 0, **slot)
-        if end > _SHALLOW_PROMPT and reply.cached < end // 2:
+        if number and ends[number - 1] > SHALLOW_PROMPT and reply.cached < SHALLOW_PROMPT:
             break  # the cache is not at work, so each further piece would cost a whole prefill
     return force(server, prompt, tokens, cache_prompt=True, **slot)
 
@@ -185,16 +223,16 @@ def _add_lengths(server: Server, predictions: Predictions, lengths: Sequence[int
     if not lengths:
         return
     text = server.tokenize(prose.real_text(), first=True)
-    while len(text) < max(lengths) + _AFTER_EACH_LENGTH:
+    while len(text) < max(lengths) + AFTER_EACH_LENGTH:
         text += server.tokenize(prose.real_text())
-    passages = [_cold(server, text[:length], text[length : length + _AFTER_EACH_LENGTH]) for length in lengths]
+    passages = [_cold(server, text[:length], text[length : length + AFTER_EACH_LENGTH]) for length in lengths]
     predictions.passages[LENGTHS] = _joined(passages)
 
 
-def _add_chat(server: Server, predictions: Predictions, room: int) -> None:
-    """Adds the answers to a few plain questions, as the chat template renders those. Without a template, nothing."""
+def _add_chat(server: Server, predictions: Predictions, count: int) -> None:
+    """Adds the answers to `count` plain questions, as the chat template renders those. Without a template, nothing."""
     passages = []
-    for question, answer in (*_QUESTIONS, _ABOUT_THE_SYSTEM_PROMPT):
+    for question, answer in (*_QUESTIONS[: count - 1], _ABOUT_THE_SYSTEM_PROMPT):
         messages = [{"role": "user", "content": question}]
         if (question, answer) == _ABOUT_THE_SYSTEM_PROMPT:
             messages.insert(0, {"role": "system", "content": _SYSTEM_PROMPT})
@@ -207,25 +245,70 @@ def _add_chat(server: Server, predictions: Predictions, room: int) -> None:
         predictions.rendered_chat = rendered
         prompt = server.tokenize(rendered, first=True)
         tokens = server.tokenize(answer)
-        if len(prompt) + len(tokens) < room:
+        if len(prompt) + len(tokens) < server.slot_context:
             passages.append(_cold(server, prompt, tokens))
     if passages:
         predictions.passages[CHAT] = _joined(passages)
 
 
-def _add_deep(server: Server, predictions: Predictions, rng: random.Random, depth: int, *, twice: bool) -> None:
+def _add_deep(
+    server: Server, predictions: Predictions, rng: random.Random, workload: Workload, until: float | None
+) -> None:
     """Adds a passage that repeats stretches from all over a long prompt of random words.
 
     Prose can be predicted from its last few lines. These words can only be copied, so every step has to find one
     place far back. A small error in the positions moves them three times as far as it moves prose.
+
+    With `until`, on the monotonic clock, the prompt is as long as can be dealt with by then.
     """
-    vocabulary = re.findall("[a-z]+", prose.real_text())
-    prompt = _last_tokens(server, " ".join(rng.choices(vocabulary, k=depth)), depth)
-    spans = _MOST_FORCED // _COPIED_SPAN
+    server.test.say(f"predictions of {server.launch}, deep in its context")
+    start = time.monotonic()
+    most = workload.depth if until is None else min(_DEEPEST, server.slot_context - workload.copied - 2)
+    # With words to spare, the prompt's tokens do not depend on where the text ends.
+    words = rng.choices(re.findall("[a-z]+", prose.real_text()), k=most + _LEAST_STAGE)
+    prompt = server.tokenize(" ".join(words), first=True)[:most]
+    if until is None:
+        for stage in workload.stages:
+            _prefill(server, prompt[:stage], is_first=stage == workload.stages[0])
+    else:
+        # Decode is slower at depth too.
+        until -= _SLOWING * server.allowance.seconds_for(generated=workload.copied)
+        *stages, depth = _prefill_until(server, prompt[:-1], until)
+        workload = dataclasses.replace(workload, depth=depth + 1, stages=(*stages, depth))
+        prompt = prompt[: workload.depth]
+
+    spans = workload.copied // _COPIED_SPAN
     tokens = []
     for number in range(spans):
-        start = 1 + number * (len(prompt) - 2 * _COPIED_SPAN) // (spans - 1)
-        tokens += prompt[start : start + _COPIED_SPAN]
-    predictions.passages[DEEP] = _cold(server, prompt, tokens)
-    if twice:
-        predictions.other_ways[DEEP] = [_in_pieces(server, prompt, tokens)]
+        place = 1 + number * (len(prompt) - 2 * _COPIED_SPAN) // (spans - 1)
+        tokens += prompt[place : place + _COPIED_SPAN]
+    steps = force(server, prompt, tokens, cache_prompt=bool(workload.stages), **on_slot(server, 0))
+    predictions.passages[DEEP] = Passage(len(prompt), prompt, tokens, steps)
+    predictions.workload = workload
+    predictions.deep_seconds = time.monotonic() - start
+
+
+def _prefill(server: Server, prompt: list[int], *, is_first: bool) -> None:
+    server.complete(prompt, 1, cache_prompt=not is_first, **on_slot(server, 0))
+
+
+def _prefill_until(server: Server, prompt: list[int], until: float) -> list[int]:
+    """Prefills as much of the prompt as the time allows, in growing stages, and returns the length after each.
+
+    Beyond the usual depth it goes on for no longer than a boot takes, so that a quick rig gets a quick verdict.
+    """
+    stages: list[int] = []
+    done = 0
+    step = _FIRST_STAGE
+    while step >= _LEAST_STAGE and done < len(prompt):
+        step = min(step, len(prompt) - done)
+        start = time.monotonic()
+        _prefill(server, prompt[: done + step], is_first=not stages)
+        now = time.monotonic()
+        rate = step / (now - start) / _SLOWING
+        if done < USUAL_DEPTH <= done + step:
+            until = min(until, now + max(_SECONDS_TO_GO_DEEPER, server.deployment.seconds))
+        done += step
+        stages.append(done)
+        step = min(max(_FIRST_STAGE, done // 2), int((until - now) * rate))
+    return stages

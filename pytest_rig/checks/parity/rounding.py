@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from pytest_rig.checks.parity.forcing import LEAST_LOGPROB, Step
-from pytest_rig.checks.parity.predictions import CHAT, CONCURRENT, DEEP, LENGTHS, SHALLOW, WARM, Passage, Predictions
+from pytest_rig.checks.parity.forcing import LEAST_LOGPROB, Step, forcing_request
+from pytest_rig.checks.parity.predictions import CHAT, CONCURRENT, DEEP, SHALLOW, WARM, Passage, Predictions
 from pytest_rig.core.outcomes import Cause
+from pytest_rig.core.reproduction import Expectation, Reproduction, Request, Rule
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.plan.differences import Differences
 
@@ -108,7 +109,7 @@ def may_be_rounding(result: Result) -> bool:
     """Whether a better measure of the baseline's rounding could clear the candidate of what was found."""
     differences = [row["difference"] for row in result.tables.get("rounding", ())]
     is_in_question = any((finding.key or "").startswith(_AGAINST_ROUNDING) for finding in result.findings)
-    return is_in_question and max(differences) <= _TIMES_ROUNDING * _MOST_ROUNDING
+    return is_in_question and max(differences, default=0) <= _TIMES_ROUNDING * _MOST_ROUNDING
 
 
 def _tokens(passage: Passage) -> tuple[list[int], list[int]]:
@@ -122,7 +123,7 @@ def _reference(old: Predictions, case: str) -> Passage:
 
 def _rounding(old: Predictions, case: str) -> Distance:
     """How far the baseline lies from itself in this case, in the way that moves it most."""
-    measured_in = DEEP if case == DEEP else SHALLOW
+    measured_in = case if case in old.other_ways else SHALLOW
     ways = list(old.other_ways[measured_in])
     if case == CONCURRENT and case in old.passages:
         ways.append(old.passages[CONCURRENT].steps)
@@ -134,7 +135,8 @@ def _measure(result: Result, old: Predictions, new: Predictions, case: str) -> t
     """Records one case, and returns the candidate's distance, the baseline's rounding and the limit in nats."""
     distance = Distance.between(_reference(old, case).steps, new.passages[case].steps)
     rounding = _rounding(old, case)
-    factor = _TIMES_BORROWED_ROUNDING if case in (LENGTHS, CHAT) else _TIMES_ROUNDING
+    is_measured = case in (WARM, CONCURRENT, *old.other_ways)
+    factor = _TIMES_ROUNDING if is_measured else _TIMES_BORROWED_ROUNDING
     limit = max(_HARMLESS, factor * rounding.mean)
     result.measure("logprob_difference", distance.mean, of=case)
     result.measure("rounding", rounding.mean, of=case)
@@ -159,13 +161,35 @@ def _require_rounding(result: Result, old: Predictions, new: Predictions, cases:
             result.find(None, message, key=f"rounding-unknown[{case}]")
         elif distance.mean > limit:
             message = f"{figures}, where rounding moves them by {rounding.mean:.3f}"
-            result.find(Cause.PARITY_BROKEN, message, key=f"beyond-rounding[{case}]", size=distance.mean)
+            key = f"beyond-rounding[{case}]"
+            script = _reproduction(old, new, case)
+            result.find(Cause.PARITY_BROKEN, message, key=key, size=distance.mean, reproduction=script)
         elif distance.jumps > _SHARE_OF_JUMPS + 3 * rounding.jumps and rounding.mean < _JUMP / 5:
             message = f"{where}, {distance.jumps:.0%} of the logprobs differ from the baseline's by over {_JUMP:g} nat"
             result.find(Cause.PARITY_BROKEN, message, key=f"tokens-jump[{case}]", size=distance.jumps)
 
     if not result.findings and result[f"logprob_difference[{SHALLOW}]"]:
         result.changes.append("the builds round differently, so answers may differ where two words are nearly tied")
+
+
+def _reproduction(old: Predictions, new: Predictions, case: str) -> Reproduction | None:
+    """One request that shows the case's difference, or None if no single request reports its logprobs."""
+    if case not in (SHALLOW, DEEP) or old.speculates or new.speculates:
+        return None
+    passage = old.passages[case]
+    pairs = {}
+    for place, (before, after) in enumerate(zip(passage.steps, new.passages[case].steps, strict=True)):
+        if min(before.logprob, after.logprob) > LEAST_LOGPROB:  # else it is not the number that the server sends
+            pairs[place] = (before.logprob, after.logprob)
+    if not pairs:
+        return None
+    places = ["*"] if len(pairs) == len(passage.steps) else list(map(str, pairs))
+    field = "|".join(f"completion_probabilities.{place}.logprob" for place in places)
+    expected = tuple(before for before, _ in pairs.values())
+    difference = fmean(abs(before - after) for before, after in pairs.values())
+    request = Request.of("/completion", forcing_request(passage.prompt, passage.tokens))
+    expectation = Expectation(field, Rule.NEAR, expected, limit=0.7 * difference)
+    return Reproduction((request,), (expectation,))
 
 
 def _kld(old: Step, new: Step) -> float:

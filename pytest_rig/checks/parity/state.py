@@ -1,17 +1,19 @@
 """Whether two launches save the same state of a slot. This sees changes that are too small to move a top token.
 
-`state_parity` boots the two sides and collects their `States`. `compare_states` judges those, and sees no server.
+`state_parity` collects each side's `States`. `compare_states` judges those, and sees no server.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-import tempfile
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_rig.checks.common import prose
+from pytest_rig.checks.common.comparison import compare
 from pytest_rig.checks.common.conversation import refuse_overflow, that_fit
 from pytest_rig.checks.common.greedy import difference, logprob_drift
 from pytest_rig.checks.common.prefill import require_cold
@@ -27,6 +29,7 @@ from pytest_rig.llama.reply import Reply
 from pytest_rig.llama.state_file import StateDifference
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison, Visit
 
 measures(
     states_compared=Measure(),
@@ -53,6 +56,7 @@ class States:
     """The build, the KV types and the kind of attention. Files that differ in these need not look alike."""
     window: int = 0
     """How many tokens a sliding-window model keeps; 0 for other models."""
+    prompts: Mapping[int, list[int]] = field(default_factory=dict)
     digests: dict[int, str] = field(default_factory=dict)
     replies: dict[int, Reply] = field(default_factory=dict)
     """The one token that follows each prompt, with its logprobs."""
@@ -68,45 +72,49 @@ def state_parity(rig: Rig, reference: str = BASELINE, candidate: str = CANDIDATE
     Both sides boot afresh, because even the sign of a zero in a state depends on earlier requests. Where the rig
     measures rounding, as in a release, the states need only hold the same tokens.
     """
-    launch = rig.plan(candidate)
-    strictness = Strictness.of(rig.plan(reference), launch)
+    old, new = rig.plan(reference), rig.plan(candidate)
+    strictness = Strictness.of(old, new)
     if strictness.measures_rounding:
-        return cached_tokens(rig, rig.plan(reference), launch)
-    server = rig.serve(rig.plan(reference), fresh=True)
-    rng = rig.test.random("state")
-    lengths = that_fit(server, launch.sizes.lengths, 1)
-    refuse_overflow(server, 1, max(lengths) + 1)
-    prompts = {length: prose.prompt(server, rng, length) for length in lengths}
+        return cached_tokens(rig, old, new)
 
-    rig.test.folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=rig.test.folder) as temporary:
-        folder = Path(temporary)
+    def judge(reference: Sequence[States], candidate: Sequence[States]) -> Result:
+        again = reference[1] if len(reference) > 1 else None
+        differences = _compare_files(reference[-1], candidate[0])
+        return compare_states(reference[0], candidate[0], differences, strictness, reference_again=again)
+
+    def more(reference: Sequence[States], candidate: Sequence[States]) -> list[ExtraBoot]:
+        # A second boot gives the files after all, and shows whether the reference repeats its own state.
+        if strictness.exact and candidate[0].files and len(reference) == 1:
+            return [ExtraBoot(is_reference=True)]
+        return []
+
+    collect = functools.partial(_collect, lengths=new.sizes.lengths, is_exact=strictness.exact)
+    comparison = RepeatedComparison(collect, judge, more=more, position=Position.FRESH)
+    return compare(rig, comparison, reference=old, candidate=new)[0]
+
+
+def _collect(visit: Visit[States], lengths: Sequence[int], *, is_exact: bool) -> States:
+    """The states of one boot, with those files that the comparison will have to read."""
+    server = visit.server
+    if not visit.reference:
+        lengths = that_fit(server, lengths, 1)
+        refuse_overflow(server, 1, max(lengths) + 1)
+        prompts = {length: prose.prompt(server, visit.random, length) for length in lengths}
         # The files of an exact variant are expected to be identical, and then the digests are enough.
-        old = collect_states(server, prompts, folder, fetch=lambda *_: not strictness.exact)
-        server = rig.serve(launch, fresh=True)
-        new = collect_states(server, prompts, folder, fetch=lambda length, digest: digest != old.digests[length])
-        old_again = None
-        if strictness.exact and new.files:
-            # A second boot gives the files after all, and shows whether the reference repeats its own state.
-            server = rig.serve(rig.plan(reference), fresh=True)
-            old_again = collect_states(server, prompts, folder, fetch=lambda length, _: length in new.files)
-        differences = _compare_files(old_again or old, new)
-
-    result = compare_states(old, new, differences, strictness, reference_again=old_again)
-    result.launch = launch
-    rig.test.add(result)
-    return result
+        return collect_states(server, prompts, fetch=lambda *_: not is_exact)
+    first = visit.reference[0]
+    if visit.is_reference:
+        return collect_states(server, first.prompts, fetch=lambda length, _: length in visit.candidate[0].files)
+    return collect_states(server, first.prompts, fetch=lambda length, digest: digest != first.digests[length])
 
 
-def collect_states(
-    server: Server, prompts: Mapping[int, list[int]], folder: Path, fetch: Callable[[int, str], bool]
-) -> States:
+def collect_states(server: Server, prompts: Mapping[int, list[int]], fetch: Callable[[int, str], bool]) -> States:
     """Has the server process each prompt from cold and save its slot. `prompts` are by length.
 
-    A large model's files take hundreds of megabytes each. So a file is copied to `folder` only if `fetch` says so,
-    given the prompt's length and the file's digest.
+    A large model's files take hundreds of megabytes each. So a file is copied here only if `fetch` says so,
+    given the prompt's length and the file's digest. The copies last only as long as the returned object.
     """
-    states = States(str(server.launch), window=server.caching.window)
+    states = States(str(server.launch), window=server.caching.window, prompts=prompts)
     problems = Result("")
     for length, prompt in prompts.items():
         server.test.say(f"state of {server.launch} at {length} tokens")
@@ -122,7 +130,9 @@ def collect_states(
         states.version = saved.version()
         states.digests[length] = saved.digest()
         if fetch(length, states.digests[length]):
-            states.files[length] = folder / saved.name
+            server.test.folder.mkdir(parents=True, exist_ok=True)
+            states.files[length] = server.test.folder / saved.name
+            weakref.finalize(states, states.files[length].unlink, missing_ok=True)
             states.files[length].write_bytes(saved.read())
         saved.remove()
 
@@ -135,8 +145,11 @@ def collect_states(
 
 def _compare_files(reference: States, candidate: States) -> Differences:
     """Reads each file that was fetched from the candidate, and compares its tensors with the reference's."""
-    differences = {}
+    differences: dict[int, StateDifference | None] = {}
     for length, path in candidate.files.items():
+        if length not in reference.files:  # no time was left for the boot that would have fetched it
+            differences[length] = StateDifference(is_equal=False, distance=None)
+            continue
         expected = reference.files[length].read_bytes()
         differences[length] = state_file.compare(expected, path.read_bytes(), length, reference.window)
     return differences

@@ -129,7 +129,7 @@ def _vocabulary_size(rig: Rig, launch: Launch) -> list[str]:
 
 def _has_the_tool(rig: Rig, launch: Launch) -> bool:
     """Whether the launch's build comes with llama-perplexity."""
-    return bool(rig.session.hosts.programs.launcher(launch.server).find(perplexity.PROGRAM))
+    return rig.session.hosts.programs.has(launch.server, perplexity.PROGRAM)
 
 
 def _score_reference(rig: Rig, launch: Launch, text: str, outputs: Result) -> tuple[Scoring, BaseFile]:

@@ -44,7 +44,7 @@ def router_arguments(server: Server) -> Result:
     plan = router_of(server.launch)
     secrets = server.deployment.hosts.secrets
     command = next(command for command in server.deployment.commands if command.process == SERVER)
-    routers_flags = Flags.parse(command.argv[1:])  # in which secrets are masked, so they are on both sides
+    routers_flags = Flags.parse(command.arguments)  # in which secrets are masked, so they are on both sides
     statuses = statuses_of(server)
 
     result = Result("The children's arguments", launch=server.launch)

@@ -20,7 +20,7 @@ measures(
 
 COUNTED = ("files", "threads")
 """The kinds of resource that are counts. The others are memory, in MiB."""
-_COUNTS_ALLOWED = 10
+COUNTS_ALLOWED = 10
 """The files or threads that a process may gain in a thousand requests."""
 _FAR_OFF = 100_000
 """Requests. Growth that is not shown passes if it could reach the floor no sooner than this."""
@@ -117,7 +117,7 @@ def trends_of(usage: Usage) -> dict[Resource, Trend]:
         fit = _fit(usage, resource)
         if fit is None:
             return {}
-        allowed = _COUNTS_ALLOWED if resource.kind in COUNTED else usage.allowed_mib
+        allowed = COUNTS_ALLOWED if resource.kind in COUNTED else usage.allowed_mib
         room = usage.room_mib.get(resource.device)
         trends[resource] = Trend(fit, allowed, room, _other_explanation(usage, resource))
     return trends

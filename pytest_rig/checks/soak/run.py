@@ -7,18 +7,18 @@ import json
 import time
 from dataclasses import dataclass
 
-from pytest_rig.checks.api.sessions import busy_slot
 from pytest_rig.checks.common.prefill import require_cold
 from pytest_rig.checks.common.scenario import check_in_common, logged_events
 from pytest_rig.checks.soak.decay import WHOLE, Decay, describe, find_decay
 from pytest_rig.checks.soak.eviction import overfill_cache
 from pytest_rig.checks.soak.leaks import judge_growth, trends_of
+from pytest_rig.checks.soak.passive import growth_on_shared_boots
 from pytest_rig.checks.soak.probe import Probe
 from pytest_rig.checks.soak.traffic import Traffic
-from pytest_rig.checks.soak.usage import UsageMeter
-from pytest_rig.config.rig import SERVER
+from pytest_rig.checks.soak.usage import UsageMeter, empty_slots
+from pytest_rig.config.rig import BASELINE
 from pytest_rig.config.units import parse_duration
-from pytest_rig.core.outcomes import Cause, Finding, InputError, NotApplicable, RigFault
+from pytest_rig.core.outcomes import Cause, InputError, RigFault
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
@@ -44,8 +44,11 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
     """Sends mixed traffic, and fails if memory, files or threads grow, or if a fixed probe changes or slows down.
 
     It runs for `duration`, by default `--rig-soak` or the rig's `soak.duration`. With none, until growth is decided.
+    Where rig time is short and there is none, it only compares what the other checks' requests leave behind.
     """
     wanted = _wanted_seconds(rig, duration)
+    if not wanted and rig.test.allowance.is_limited and rig.has_variant(BASELINE):
+        return growth_on_shared_boots(rig)
     server = rig.serve(rig.plan())
     server.require_ownership()
     result = Result(f"Soak of {server.launch}", launch=server.launch)
@@ -57,7 +60,7 @@ def soak(rig: Rig, duration: float | str | None = None) -> Result:
     start = time.monotonic()
     allowed = min(wanted or _LONGEST, rig.time_allowed * _FOR_TRAFFIC)
     try:
-        _empty_slots(server)
+        empty_slots(server)
         probe = Probe(server)
         ended_early = _run(server, traffic, probe, meter, result, start + allowed, may_end_early=not wanted)
     except RigFault:
@@ -126,7 +129,7 @@ def _run(
         if rng.random() < _PAUSE_CHANCE:
             time.sleep(max(0.0, min(_BURST * elapsed, end - time.monotonic(), _LONGEST_PAUSE)))
 
-        _empty_slots(server)
+        empty_slots(server)
         reply = probe.check(traffic.requests)
         erase_slots(server.deployment)
         row = {
@@ -159,7 +162,7 @@ def _fill_cache(rig: Rig, server: Server, result: Result) -> None:
     """Checks that the host cache keeps to its limit, and leaves the slots empty."""
     seconds = max(_FILLING, result.seconds / 10)
     overfill_cache(server, result, min(seconds, rig.time_allowed / 10))
-    _empty_slots(server)
+    empty_slots(server)
 
 
 def _judge_speed(rig: Rig, server: Server, probe: Probe, result: Result, requests: int) -> None:
@@ -215,13 +218,13 @@ def _soak_again(rig: Rig, first: Server, requests: int) -> _SecondSoak:
     server = rig.serve(first.launch)  # the fresh boot that was just timed, if it is still alive
     end = time.monotonic() + min(_LONGEST, rig.time_allowed * _FOR_TRAFFIC)
     traffic = Traffic(server)
-    _empty_slots(server)
+    empty_slots(server)
     probe = Probe(server)
     start = time.monotonic()
     while traffic.requests < requests and time.monotonic() < end:
         rig.test.say(f"soaking again to confirm a decay: {traffic.requests} of {requests} requests")
         _send_burst(traffic, end)
-        _empty_slots(server)
+        empty_slots(server)
         probe.check(traffic.requests)
     _fill_cache(rig, server, Result("Second soak", seconds=time.monotonic() - start))
 
@@ -230,24 +233,6 @@ def _soak_again(rig: Rig, first: Server, requests: int) -> _SecondSoak:
     if fresh is None:
         return _SecondSoak(None, is_complete=False)
     return _SecondSoak(find_decay(history, fresh), is_complete=traffic.requests >= requests)
-
-
-def _empty_slots(server: Server) -> None:
-    """Waits for what clients that hung up have left running, and then empties the slots."""
-    end = time.monotonic() + server.launch.rig.timeouts.stall
-    with contextlib.suppress(NotApplicable):  # the server does not show its slots
-        while busy_slot(server):
-            if time.monotonic() > end:
-                message = "a slot stays taken, with no client left"
-                raise server.launch.fault(Finding(Cause.STALLED, message, SERVER, key="slot-stays-taken"))
-            time.sleep(0.02)
-    if erase_slots(server.deployment):
-        return
-    # This server cannot erase a slot, so one token overwrites each. In a unified cache, attention runs up to the last
-    # cell in use. A slot's token may first land behind the others' cells, and the second round moves it to the front.
-    for _ in range(2):
-        for slot in range(server.slots):
-            server.complete("A", 1, id_slot=slot, cache_prompt=False)
 
 
 def _save_requests(server: Server, traffic: Traffic, result: Result) -> None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 
+from pytest_rig.checks.api.sessions import busy_slot
 from pytest_rig.checks.soak.leaks import COUNTED, Resource, Usage
 from pytest_rig.config.rig import SERVER
 from pytest_rig.config.units import MIB
+from pytest_rig.core.outcomes import Cause, Finding, NotApplicable
 from pytest_rig.hosts.devices import Device
 from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.slots import erase_slots
 
 _ROUTER = f"{SERVER} router"
 _DEFAULT_CACHE_MIB = 8192
@@ -97,3 +101,21 @@ class UsageMeter:
         if limit is None:
             return _DEFAULT_CACHE_MIB
         return math.inf if limit < 0 else limit
+
+
+def empty_slots(server: Server) -> None:
+    """Waits for what clients that hung up have left running, and then empties the slots."""
+    end = time.monotonic() + server.launch.rig.timeouts.stall
+    with contextlib.suppress(NotApplicable):  # the server does not show its slots
+        while busy_slot(server):
+            if time.monotonic() > end:
+                message = "a slot stays taken, with no client left"
+                raise server.launch.fault(Finding(Cause.STALLED, message, SERVER, key="slot-stays-taken"))
+            time.sleep(0.02)
+    if erase_slots(server.deployment):
+        return
+    # This server cannot erase a slot, so one token overwrites each. In a unified cache, attention runs up to the last
+    # cell in use. A slot's token may first land behind the others' cells, and the second round moves it to the front.
+    for _ in range(2):
+        for slot in range(server.slots):
+            server.complete("A", 1, id_slot=slot, cache_prompt=False)

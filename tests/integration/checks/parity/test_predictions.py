@@ -1,6 +1,8 @@
 """Rounding against damage on real servers. A wrapper gives the candidate flags that the launch does not show."""
 
+import json
 import random
+import re
 
 import pytest
 from support import wrapper_bin
@@ -8,6 +10,8 @@ from support import wrapper_bin
 from pytest_rig import NotApplicable, parity, state_parity
 from pytest_rig.checks.parity import cached_tokens, forcing
 from pytest_rig.checks.parity.predictions import DEEP, SHALLOW, collect_predictions
+from pytest_rig.checks.parity.workload import Workload
+from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.server import Server
 
 RIG = """
@@ -58,12 +62,41 @@ def test_a_model_that_writes_no_text_is_skipped(secretly):
     b = secretly("")
     b.serve().deployment.generates = False
     with pytest.raises(NotApplicable, match="only embeds"):
-        collect_predictions(b.serve(), random.Random(1), room=512, deep=False, is_reference=False)
+        collect_predictions(b.serve(), random.Random(1), Workload.full([]))
 
 
 def test_a_small_error_in_the_positions_is_damage(secretly):
     b = secretly("--rope-freq-scale 0.99")
-    assert "beyond-rounding[shallow]" in keys_found(b, parity(b.rig))
+    result = parity(b.rig)
+    assert "beyond-rounding[shallow]" in keys_found(b, result)
+
+    script = result.parts[-1].findings[0].reproduction
+    (request,), (expected,) = script.requests, script.expectations
+    for variant, is_near in (("baseline", True), ("candidate", False)):
+        steps = b.serve(variant).call(request.path, json.loads(request.body))["completion_probabilities"]
+        steps = [steps[int(place)] for place in re.findall(r"\d+", expected.field)] or steps
+        gaps = [abs(step["logprob"] - value) for step, value in zip(steps, expected.value, strict=True)]
+        assert (sum(gaps) / len(gaps) <= expected.limit) is is_near
+
+
+@pytest.mark.parametrize(("flags", "is_refused"), [("-ub 32", False), ("--rope-freq-scale 0.95", True)])
+def test_the_least_work_still_tells_rounding_from_damage_and_only_a_refusal_costs_a_boot(secretly, flags, is_refused):
+    b = secretly(flags, args="-c 3072")
+    b.test.allowance = Allowance(seconds=0.01, prefill_rate=600, decode_rate=25)
+    result = parity(b.rig)
+    assert ("beyond-rounding[deep]" in keys_found(b, result), bool(keys_found(b, result))) == (is_refused, is_refused)
+    assert len(b.session.boots) == 3 + is_refused
+    assert [row["depth"] for row in result.parts[-1].tables["rounding"] if row["case"] == DEEP] == [1025]
+
+
+def test_with_time_to_spare_the_deep_prompt_fills_the_slot_and_a_smaller_slot_sets_it_for_both(bench):
+    rig = RIG.format(model="tiny", args="-c 3072", bin="builtin") + 'variants.candidate.args = "-c 2560"'
+    b = bench(rig)
+    b.test.allowance = Allowance(seconds=1000, prefill_rate=600, decode_rate=25)
+    result = parity(b.rig)
+    assert keys_found(b, result) == []
+    assert [row["depth"] for row in result.parts[-1].tables["rounding"] if row["case"] == DEEP] == [1280 - 194]
+    assert len(b.session.boots) == 3
 
 
 def test_under_speculation_every_token_still_gets_its_probability(secretly, monkeypatch):
@@ -101,3 +134,21 @@ def test_one_token_that_is_replaced_at_depth_is_found_in_the_saved_slot(secretly
     (finding,) = cached_tokens.cached_tokens(b.rig, b.rig.plan("baseline"), b.rig.plan()).findings
     assert finding.key == "other-tokens-cached"
     assert "position 600" in finding.message
+
+    monkeypatch.setattr(cached_tokens.state_file, "listed_tokens", lambda *_: None)  # as if only its key were wrong
+    (by_its_key,) = cached_tokens.cached_tokens(b.rig, b.rig.plan("baseline"), b.rig.plan()).findings
+    assert by_its_key == finding
+
+
+def test_a_replaced_token_is_found_where_no_keys_can_be_read(secretly, monkeypatch):
+    b = secretly("")
+    complete = Server.complete
+
+    def replacing(server, prompt, *rest, **options):
+        if server.launch.variant == "candidate":
+            prompt = [*prompt[:600], prompt[600] + 1, *prompt[601:]]
+        return complete(server, prompt, *rest, **options)
+
+    monkeypatch.setattr(Server, "complete", replacing)
+    monkeypatch.setattr(cached_tokens.state_file, "first_keys", lambda *_: None)
+    assert keys_found(b, state_parity(b.rig)) == ["other-tokens-cached"]

@@ -8,10 +8,13 @@ from support import ending, wrapper_bin
 
 from pytest_rig import Result, soak
 from pytest_rig.checks.api.recording import recorded_requests
+from pytest_rig.checks.common import prose
+from pytest_rig.checks.common.comparison import Comparison, compare
 from pytest_rig.checks.soak import leaks as growing
-from pytest_rig.checks.soak import probe
+from pytest_rig.checks.soak import passive, probe, usage
 from pytest_rig.checks.soak import run as soaking
 from pytest_rig.checks.soak.eviction import overfill_cache
+from pytest_rig.runtime.allowance import Allowance
 
 ALONE = """
 workers = []
@@ -115,7 +118,8 @@ def test_the_probe_is_never_timed_beside_full_slots(bench, brief, monkeypatch, c
     made, held = bench(ALONE + 'args = "-np 3 --kv-unified --no-cache-idle-slots --cache-ram 1"'), []
     monkeypatch.setattr(growing.Trend, "is_flat", True)
     if not can_erase:
-        monkeypatch.setattr(soaking, "erase_slots", lambda deployment: False)
+        for module in (soaking, usage):
+            monkeypatch.setattr(module, "erase_slots", lambda deployment: False)
 
     def looks(_, real, server):
         held.extend(slot.get("n_prompt_tokens", 0) for slot in server.call("/slots")[1:])
@@ -137,3 +141,33 @@ def test_another_conversations_word_in_a_reply_is_a_leak(bench, monkeypatch):
 
     altered(monkeypatch, soaking.Server, "call", tells)
     assert ending(soak, made.rig).cause == "leak"
+
+
+def with_other_checks(made, monkeypatch, requests):
+    """Limits the allowance, and sends each boot some requests between the soak's two readings."""
+    made.test.allowance = Allowance(2, 600, 25)
+
+    def send(server, rng):
+        for _ in range(requests):
+            server.complete(prose.prompt(server, rng, 32), 1)
+
+    others = Comparison(send, lambda *_: Result("Other checks"))
+    monkeypatch.setattr(passive, "compare", lambda rig, *ours: compare(rig, *ours, others))
+
+
+@pytest.mark.parametrize(("fault", "found"), [("none", []), ("memory", ["growth[server memory]"])])
+def test_where_time_is_short_other_checks_requests_show_a_leak(bench, leaks, monkeypatch, fault, found):
+    made = bench(ALONE + leaks(fault))
+    with_other_checks(made, monkeypatch, 100)
+    result = soak(made.rig)
+    assert [finding.key for finding in result.findings] == found
+    assert (result["requests"], len(made.session.boots), result.changes) == (100, 2, [])
+    assert "a leak in a process of under 164 KiB a request could not have been seen" in result.notes[0]
+
+
+def test_a_buffer_that_only_the_candidate_fills_is_no_leak(bench, leaks, monkeypatch):
+    made = bench(ALONE + leaks("pool"))
+    with_other_checks(made, monkeypatch, 20)
+    result = soak(made.rig)
+    assert (result.findings, result["extra_growth[server memory]"] > 30) == ([], True)
+    assert result.changes[0].endswith("and then no further")

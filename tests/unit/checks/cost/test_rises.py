@@ -5,9 +5,12 @@ import copy
 import pytest
 
 from pytest_rig import Cause
+from pytest_rig.checks.cost.counting import sizes_within
 from pytest_rig.checks.cost.counts import Counter, Counts, Link
-from pytest_rig.checks.cost.rises import compare_counts, disturbable_rises, drop_unconfirmed
+from pytest_rig.checks.cost.rises import compare_counts, disturbable_rises, doubt_unconfirmed, drop_unconfirmed
 from pytest_rig.config.checks import Cost
+from pytest_rig.config.layers import Sizes
+from pytest_rig.runtime.allowance import Allowance
 
 SENT = Counter("bytes_sent", "w1", "decode")
 TRIPS = Counter("round_trips", "w1", "decode")
@@ -94,3 +97,29 @@ def test_only_a_rise_that_a_disturbance_explains_needs_to_be_seen_twice():
     elsewhere = compared(counts({KV: 200, TRIPS: 40, SENT: 10_001}))
     drop_unconfirmed(elsewhere, disturbable_rises(first))
     assert keys(elsewhere) == ["kv_mib[w1]"]
+
+
+def test_a_disturbable_rise_with_no_time_to_confirm_it_is_neither_a_pass_nor_a_fault():
+    result = compared(counts({KV: 200, RSS: 600}))
+    doubt_unconfirmed(result)
+    found = [(finding.cause, finding.key) for finding in result.findings]
+    assert found == [(Cause.COSTLIER, "kv_mib[w1]"), (None, "unconfirmed-peak_rss_mib[server]")]
+
+
+def test_a_counter_that_only_the_baseline_logs_is_no_pass():
+    lacking = counts({KV: 0})
+    del lacking.values[Counter("graphs_built", phase="decode")]
+    assert keys(compared(lacking)) == ["not-logged[graphs_built[decode]]", "not-logged[kv_mib]"]
+    assert keys(compared(lacking, accept={"graphs_built": 0, "kv_mib": 0})) == []
+    assert keys(compared(lacking, old=lacking)) == []
+
+    in_a_release = compared(lacking, significant_only=True)  # where no number of graphs would block
+    assert (keys(in_a_release), "graphs_built" in in_a_release.changes[0]) == (["not-logged[kv_mib]"], True)
+
+
+@pytest.mark.parametrize(
+    ("allowance", "expected"),
+    [(Allowance(), (512, 32, 3)), (Allowance(5, 600, 25), (512, 16, 2)), (Allowance(5, 50, 5), (160, 16, 2))],
+)
+def test_the_requests_are_cut_to_the_allowance_and_the_prompt_last(allowance, expected):
+    assert sizes_within(Sizes(), allowance) == expected

@@ -4,7 +4,9 @@ import pytest
 
 from pytest_rig import Cause, Reply, Verdict
 from pytest_rig.checks.common.greedy import Greedy
-from pytest_rig.checks.parity.answers import Answers, Fit, Strictness, compare_answers
+from pytest_rig.checks.parity.answers import Strictness, compare_answers
+from pytest_rig.checks.parity.asking import Answers
+from pytest_rig.checks.parity.fit import Fit
 from pytest_rig.judge.judge import Judge
 
 EXACT = Strictness(how_to_accept="set exact = false")
