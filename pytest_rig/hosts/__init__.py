@@ -12,7 +12,8 @@ from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.hosts.alarm import Alarm
-from pytest_rig.hosts.devices import Devices
+from pytest_rig.hosts.cuda import cuda_order
+from pytest_rig.hosts.devices import Devices, follows_cuda
 from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.processes import Processes
 from pytest_rig.hosts.programs import Programs
@@ -42,6 +43,10 @@ class Hosts:
         link = Link.open(self.rig, host, self._on_event)
         self.links[host] = link
         self.devices.learn(host, link.agent.gpus())
+        for process in self.rig.owned_on(host):
+            if follows_cuda(process) and process.name not in self.devices.cuda_orders:
+                order = cuda_order(self.rig, process, self.devices.gpus[host], link, self.processes)
+                self.devices.cuda_orders[process.name] = order
         return link
 
     def close(self) -> None:

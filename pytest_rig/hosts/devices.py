@@ -10,9 +10,13 @@ from dataclasses import dataclass
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.core.outcomes import Cause, unfit
-from pytest_rig.plan.launch import Launch
+from pytest_rig.plan.cards import ALL
+from pytest_rig.plan.launch import Launch, ProcessPlan
 
 _PCI = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.([0-7]))?")
+_BACKEND_NAME = re.compile(r"(CUDA|ROCm)([0-9]{1,2})", re.IGNORECASE)
+_NO_NVIDIA_DRIVER = re.compile("Not Found|Not Loaded|No module")
+"""What NVML answers on a host that has no NVIDIA card in use."""
 
 
 def parse_pci_address(text: str) -> tuple[int, str, str] | None:
@@ -25,13 +29,23 @@ def parse_pci_address(text: str) -> tuple[int, str, str] | None:
 
 
 def find_gpu(wanted: str, gpus: Sequence[Json]) -> Json:
-    """Return the GPU with this UUID, PCI address, index or part of its name. Raises LookupError unless there is one."""
-    if wanted.upper().startswith(("GPU-", "AMD-")):
+    """Return the GPU with this UUID, PCI address, index or part of its name. Raises LookupError unless there is one.
+
+    For a name such as CUDA1, `gpus` must be in CUDA's order.
+    """
+    wanted = re.sub(r"^(CUDA|ROCm)(?=GPU-)", "", wanted)  # from CUDA${CARD}, where the variable holds a UUID
+    amd_cards = [gpu for gpu in gpus if gpu.get("vendor") == "amd"]
+    # Each vendor counts from 0. A number means NVIDIA's where there are any, and HIP obeys CUDA's variables too.
+    counted = [gpu for gpu in gpus if gpu not in amd_cards] or amd_cards
+    if backend_name := _BACKEND_NAME.fullmatch(wanted):
+        cards = counted if backend_name[1].upper() == "CUDA" else amd_cards
+        found = cards[int(backend_name[2]) :][:1]
+    elif wanted.upper().startswith(("GPU-", "AMD-")):
         found = [gpu for gpu in gpus if gpu["uuid"].upper().startswith(wanted.upper())]
     elif parse_pci_address(wanted):
         found = [gpu for gpu in gpus if parse_pci_address(gpu["pci"]) == parse_pci_address(wanted)]
     elif re.fullmatch(r"[0-9]{1,2}", wanted):
-        found = [gpu for gpu in gpus if gpu["index"] == int(wanted)]
+        found = [gpu for gpu in (*counted, *amd_cards) if gpu["index"] == int(wanted)][:1]
     else:
         found = [gpu for gpu in gpus if wanted.lower() in gpu["name"].lower()]
     if len(found) == 1:
@@ -40,6 +54,15 @@ def find_gpu(wanted: str, gpus: Sequence[Json]) -> Json:
     if found:
         raise LookupError(f"{wanted!r} fits {len(found)} GPUs; name one by its UUID: {listed}")
     raise LookupError(f"no GPU is {wanted!r}; the host has {listed or 'none'}")
+
+
+def follows_cuda(process: ServerProcess | WorkerProcess) -> bool:
+    """Tell whether CUDA's numbering decides which cards a process gets, or their order."""
+    return process.gpu_order == "cuda" or any(name == ALL or name.upper().startswith("CUDA") for name in process.gpu)
+
+
+def _is_integrated(gpu: Json) -> bool:
+    return bool(gpu["unified"] or gpu.get("has_memory_set_aside"))
 
 
 def visibility(gpus: Sequence[Json], host_gpus: Sequence[Json] = (), *, in_container: bool = False) -> dict[str, str]:
@@ -92,6 +115,8 @@ class Devices:
     def __init__(self, rig: RigConfig) -> None:
         self.gpus: dict[str | None, list[Json]] = {}
         """By host."""
+        self.cuda_orders: dict[str, list[str] | str] = {}
+        """For each process that `follows_cuda`, by name: the UUIDs in CUDA's order, or why that is unknown."""
         self._rig = rig
         self._nvml_errors: dict[str | None, str | None] = {}
 
@@ -100,34 +125,79 @@ class Devices:
         self.gpus[host] = found["gpus"]
         self._nvml_errors[host] = found["nvml"]
 
-    def gpus_of(self, process: ServerProcess | WorkerProcess) -> list[Json]:
-        """Return the GPUs that a process's `gpu` names, or all of its host's if it has only `memory`.
+    def shown_to(self, process: ServerProcess | WorkerProcess) -> list[Json]:
+        """Return the GPUs that a process's `gpu` names, in its order, or all of its host's if it has only `memory`.
 
-        Raises RigFault if a name fits no GPU, or several.
+        Raises RigFault if a name fits no GPU, or several, or if the order cannot be known.
         """
-        host_gpus = self.gpus[process.host]
         if not process.gpu:
-            return host_gpus if process.memory else []
+            return self.gpus[process.host] if process.memory else []
         try:
-            return [find_gpu(wanted, host_gpus) for wanted in process.gpu]
+            return self._named_gpus(process)
         except LookupError as error:
             key = f"{self._rig.key_of(process)}.gpu"
             problem = f"{self._rig.where(key)}: {error}"
             fix = None
-            if not host_gpus:
+            if not self.gpus[process.host]:
                 problem += f" (NVML: {self._nvml_errors[process.host]})"
                 fix = "run this rig on its own machine"
             raise unfit(Cause.FLOOR_UNMEASURABLE, problem, process.name, fix=fix) from None
 
+    def _named_gpus(self, process: ServerProcess | WorkerProcess) -> list[Json]:
+        order = self.cuda_orders.get(process.name, [])
+        if isinstance(order, str):
+            raise LookupError(f"CUDA does not say how it numbers the cards ({order}); list them by UUID or name")
+        places = {uuid: place for place, uuid in enumerate(order)}
+        host_gpus = sorted(self.gpus[process.host], key=lambda gpu: places.get(gpu["uuid"], len(places)))
+        if process.gpu == (ALL,):
+            nvml_error = self._nvml_errors[process.host]
+            if nvml_error and not _NO_NVIDIA_DRIVER.search(nvml_error):
+                raise LookupError(f"the host's NVIDIA cards cannot be listed: {nvml_error}")
+            return host_gpus
+        named = [find_gpu(wanted, host_gpus) for wanted in process.gpu]
+        return sorted(named, key=host_gpus.index) if process.gpu_order == "cuda" else named
+
+    def gpus_of(self, process: ServerProcess | WorkerProcess) -> list[Json]:
+        """Return the GPUs that a process uses. Of all, llama.cpp takes an integrated one only for lack of others."""
+        shown = self.shown_to(process)
+        if process.gpu == (ALL,):
+            return [gpu for gpu in shown if not _is_integrated(gpu)] or shown
+        return shown
+
+    def least_in_use(self, plan: ProcessPlan) -> int:
+        """Return how many GPUs must hold a process's weights, if it is to be the launch that the rig describes."""
+        gpus = self.gpus_of(plan.config)
+        settings = plan.settings
+        if plan.config.gpu == (ALL,):
+            # Many a CPU comes with graphics that nobody means to use.
+            only_graphics = all(_is_integrated(gpu) and gpu["vendor"] == "amd" for gpu in gpus)
+            if settings.value("-ngl") == "0" or (only_graphics and "-ngl" not in settings):
+                return 0
+        if not plan.config.gpu or plan.config.gpu == (ALL,) or settings.value("-sm") == "none":
+            return min(1, len(gpus))
+        # A card may be shown only so that the number of a later one holds.
+        chosen = _BACKEND_NAME.findall(settings.value("--device") or "")
+        return len(chosen or gpus)
+
+    def _has_own_floor(self, process: ServerProcess | WorkerProcess, gpu: Json) -> bool:
+        """Tell whether one of a process's GPUs has memory apart from the host's.
+
+        `memory = "unified"` overrules a card's sensor, unless there is an integrated GPU that it can mean.
+        """
+        if gpu["unified"]:
+            return False
+        return process.memory != "unified" or any(map(_is_integrated, self.gpus_of(process)))
+
     def is_unified(self, process: ServerProcess | WorkerProcess) -> bool:
-        """Tell whether a process's GPU uses the host's memory."""
-        return process.memory == "unified" or any(gpu["unified"] for gpu in self.gpus_of(process))
+        """Tell whether a process has a GPU with no memory but the host's."""
+        gpus = self.gpus_of(process)
+        if not gpus:
+            return process.memory == "unified"
+        return not all(self._has_own_floor(process, gpu) for gpu in gpus)
 
     def of(self, process: ServerProcess | WorkerProcess) -> list[Device]:
         """Return the devices that a process's `floor` guards: its cards that have memory, or else its host."""
-        devices = []
-        if process.memory != "unified":
-            devices = [Device(process.host, gpu) for gpu in self.gpus_of(process) if not gpu["unified"]]
+        devices = [Device(process.host, gpu) for gpu in self.gpus_of(process) if self._has_own_floor(process, gpu)]
         if not devices or self.is_unified(process):
             devices.append(Device(process.host))
         return devices
@@ -148,10 +218,11 @@ class Devices:
         for process in self._rig.owned_on(host):
             is_unified = is_unified or self.is_unified(process)
             for gpu in self.gpus_of(process):
-                if process.memory == "unified" or gpu["unified"]:
-                    unified_gpus[gpu["uuid"]] = gpu
-                else:
+                if self._has_own_floor(process, gpu):
                     cards[Device(host, gpu).name] = gpu
+                    is_unified = is_unified or _is_integrated(gpu)  # it takes the host's memory too, and as quickly
+                else:
+                    unified_gpus[gpu["uuid"]] = gpu
         watched: list[Json] = [
             {"name": Device(host).name, "gpu": None, "unified": is_unified, "unified_gpus": list(unified_gpus.values())}
         ]

@@ -148,8 +148,8 @@ class Programs:
         return dataclasses.replace(binding, gpu_env=gpu_env | vulkan_env)
 
     def _cuda_and_rocm_variables(self, plan: ProcessPlan) -> dict[str, str]:
-        gpus = self._devices.gpus_of(plan.config)
-        if plan.config.gpu:
+        gpus = self._devices.shown_to(plan.config)
+        if gpus and plan.config.gpu:
             return visibility(gpus, self._devices.gpus[plan.host], in_container=bool(plan.image))
         if plan.config.memory:
             return {}

@@ -18,6 +18,7 @@ from pytest_rig.core.outcomes import Cause, RigFault, unfit
 from pytest_rig.hosts.devices import Devices, parse_pci_address
 from pytest_rig.hosts.link import Link
 from pytest_rig.hosts.processes import Processes
+from pytest_rig.plan.cards import ALL
 from pytest_rig.plan.commands import Command
 from pytest_rig.plan.launch import ProcessPlan
 
@@ -94,7 +95,9 @@ class Vulkan:
             return {}
         positions = []
         if config.gpu:
-            positions = positions_of(self._devices.gpus_of(config), self._list(plan, env))
+            positions = positions_of(self._devices.shown_to(config), self._list(plan, env))
+            if config.gpu == (ALL,):  # production, which names no card, has them in the loader's order
+                positions.sort()
         elif config.memory:
             positions = positions_with_host_memory(self._devices.gpus[plan.host], self._list(plan, env))
         return {VARIABLE: ",".join(map(str, positions)) or NO_DEVICES}
@@ -121,7 +124,7 @@ class Vulkan:
         if device["kind"] == "cpu":
             return True
         if config.gpu:
-            return any(is_same_card(device, gpu) for gpu in self._devices.gpus_of(config))
+            return any(is_same_card(device, gpu) for gpu in self._devices.shown_to(config))
         if not config.memory:
             return False
         # Of a card that no sensor knows, we believe a user who both names it and calls its memory unified.

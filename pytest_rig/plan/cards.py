@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.llama.flags import Flags, stock_flags
 
+ALL = "all"
+"""As a process's `gpu`: whatever cards its host has, as for a program that is started without naming any."""
 CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 """They choose the cards that CUDA and ROCm show to a process."""
 

@@ -210,7 +210,7 @@ def _verify(deployment: Deployment) -> None:
     launch = deployment.launch
     reading = deployment.readings[SERVER]
     deployment.build = deployment.build or reading.build
-    with_gpu = [process.name for process in launch.owned if deployment.hosts.devices.gpus_of(process.config)]
+    with_gpu = [process.name for process in launch.owned if deployment.hosts.devices.least_in_use(process)]
     findings = drift(launch, deployment.readings, deployment.slots, deployment.slot_context, with_gpu)
     if deployment.generates and asks_for_speculation(launch.server):
         findings += dropped_speculation(launch.server, reading, _slots_speculate(deployment))

@@ -10,20 +10,21 @@ from pytest_rig.llama.flags import Flags
 from pytest_rig.llama.placement import HOST
 from pytest_rig.llama.reading import Reading
 from pytest_rig.llama.signs import KINDS
+from pytest_rig.plan.cards import ALL
 from pytest_rig.plan.launch import Launch, ProcessPlan
 
 
 def drift(
-    launch: Launch, readings: Mapping[str, Reading], slots: int, slot_context: int, unified: Container[str] = ()
+    launch: Launch, readings: Mapping[str, Reading], slots: int, slot_context: int, with_gpu: Container[str] = ()
 ) -> list[Finding]:
     """Every way in which the running processes differ from the launch, going by their logs.
 
-    `slots` and `slot_context` are what the server reports. `unified` names the processes that have a GPU through
-    `memory` alone.
+    `slots` and `slot_context` are what the server reports. `with_gpu` names the processes that must use a GPU
+    though they name none.
     """
     findings: list[Finding] = []
     for process in launch.owned:
-        has_gpu = bool(process.config.gpu) or process.name in unified
+        has_gpu = process.config.gpu not in ((), (ALL,)) or process.name in with_gpu
         findings += device_findings(process, readings[process.name], has_gpu)
     if not launch.server.attached:
         flags = launch.server.flags

@@ -17,6 +17,8 @@ _AMD_DETAILS = (
     ("temperature", "hwmon/*/temp1_input", 1e3),
 )
 """Each reading's name, its file in the card's folder, and what turns the number there into %, W or degrees."""
+_MOST_FOR_A_DISPLAY = 2 << 30
+"""Firmware sets up to this much aside for an APU by default. A model does not live there."""
 
 
 class _CgroupFiles(NamedTuple):
@@ -121,17 +123,48 @@ class HostMemory:
         return {"swap": (_number_after(text, b"\nSwapTotal:") - _number_after(text, b"\nSwapFree:")) * 1024}
 
 
-class AmdMemory:
-    """The sensor of the AMD card with this folder in sysfs."""
+class _BorrowedMemory:
+    """The part of the host's memory that an APU may take: its GTT."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, root: str) -> None:
+        self._host = HostMemory(root)
+        self._used = _KernelFile(f"{folder}/mem_info_gtt_used")
+        self.total = int(_KernelFile(f"{folder}/mem_info_gtt_total").read())
+
+    def free(self) -> int:
+        host_free, _ = self._host.read()
+        return max(0, min(host_free, self.total - int(self._used.read())))
+
+
+def _has_memory_set_aside(folder: str) -> bool:
+    """Tell whether the firmware gives an APU memory for models, which MemAvailable then knows nothing of."""
+    return _is_apu(folder) and int(procfs.read(f"{folder}/mem_info_vram_total") or 0) > _MOST_FOR_A_DISPLAY
+
+
+def _is_apu(folder: str) -> bool:
+    # The third byte is the table's format: 1 for a card, and 2 or 3 for an APU.
+    return procfs.read(f"{folder}/gpu_metrics")[2:3] in (b"\2", b"\3")
+
+
+class AmdMemory:
+    """The sensor of the AMD card with this folder in sysfs.
+
+    An APU with memory set aside can borrow the host's as well. Which of the two it fills first depends on the kernel
+    and on the backend, so they are read as one.
+    """
+
+    def __init__(self, folder: str, root: str = "") -> None:
         self._folder = folder
         self._used = _KernelFile(f"{folder}/mem_info_vram_used")
         self._total = int(_KernelFile(f"{folder}/mem_info_vram_total").read())
+        self._borrowed = _BorrowedMemory(folder, root) if _has_memory_set_aside(folder) else None
 
     def read(self) -> tuple[int, int]:
         """Return free and total bytes."""
-        return self._total - int(self._used.read()), self._total
+        free = self._total - int(self._used.read())
+        if self._borrowed is None:
+            return free, self._total
+        return free + self._borrowed.free(), self._total + self._borrowed.total
 
     def details(self) -> Json:
         """Return those of utilisation, power and temperature that the card offers."""
@@ -154,6 +187,7 @@ def amd_gpus(root: str = "") -> list[Json]:
         pci = os.path.basename(folder)
         unique_id = procfs.read(f"{folder}/unique_id").decode().strip()
         name = procfs.read(f"{folder}/product_name").decode().strip()
+        has_memory_set_aside = _has_memory_set_aside(folder)
         gpus.append(
             {
                 "vendor": "amd",
@@ -162,8 +196,8 @@ def amd_gpus(root: str = "") -> list[Json]:
                 "pci": pci,
                 "name": name or "AMD GPU",
                 "driver": "amdgpu",
-                # The third byte is the table's format: 1 for a card, and 2 or 3 for an APU.
-                "unified": procfs.read(f"{folder}/gpu_metrics")[2:3] in (b"\2", b"\3"),
+                "unified": _is_apu(folder) and not has_memory_set_aside,
+                "has_memory_set_aside": has_memory_set_aside,
                 "folder": folder,
             }
         )

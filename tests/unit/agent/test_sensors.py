@@ -72,3 +72,14 @@ def test_an_amd_apu_has_unified_memory(tmp_path, table, unified):
     facts = {"mem_info_vram_total": GIB, "mem_info_vram_used": 0, "gpu_metrics": table}
     root = tree(tmp_path, {f"sys/class/drm/card0/device/{name}": text for name, text in facts.items()})
     assert [gpu["unified"] for gpu in amd_gpus(root)] == [unified]
+
+
+@pytest.mark.parametrize(("may_borrow", "free"), [(16, 26 + 15), (60, 26 + 32)])
+def test_memory_set_aside_for_an_apu_counts_with_what_it_can_borrow(tmp_path, may_borrow, free):
+    facts = {"mem_info_vram_total": 96 * GIB, "mem_info_vram_used": 70 * GIB, "gpu_metrics": "\x78\0\3\0"}
+    facts |= {"mem_info_gtt_total": may_borrow * GIB, "mem_info_gtt_used": GIB}
+    files = {f"sys/class/drm/card0/device/{name}": text for name, text in facts.items()}
+    root = tree(tmp_path, files | {"proc/meminfo": MEMINFO})
+    (gpu,) = amd_gpus(root)
+    assert not gpu["unified"]
+    assert AmdMemory(gpu["folder"], root).read() == (free * GIB, (96 + may_borrow) * GIB)
