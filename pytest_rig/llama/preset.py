@@ -7,6 +7,7 @@ it: `#` or `;` anywhere ends a value, quotes are part of a value, and the last o
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from pytest_rig.core.outcomes import InputError
@@ -86,6 +87,20 @@ def parse_preset(text: str, file: str) -> Preset:
     if not any(_has_stock_key(section) for section in (shared, *sections.values())):
         models = []
     return Preset(models, reader.notes)
+
+
+def without_settings(text: str, section: str, flag_names: Container[str]) -> str:
+    """Return a preset's text without the lines of one section that set these flags, in any spelling."""
+    kept = []
+    current = _DEFAULT_SECTION
+    for line in text.split("\n"):
+        if header := _SECTION.fullmatch(line.strip(_BLANKS)):
+            current = header["name"].strip() or _DEFAULT_SECTION
+        setting = _SETTING.fullmatch(line.strip(_BLANKS))
+        flag = _stock_flag(setting["key"]) if setting else None
+        if not (current == section and flag and flag.name in flag_names):
+            kept.append(line)
+    return "\n".join(kept)
 
 
 def looks_like_preset(text: str) -> bool:

@@ -25,6 +25,8 @@ LOOPBACK = "127.0.0.1"
 # A process that was given no GPU must not find one: no floor would guard it.
 # ggml reads "," as a list of no Vulkan devices; Windows would take an empty variable for an unset one.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": "", "GGML_VK_VISIBLE_DEVICES": ","}
+# Some builds, such as 8606, move the files of an older cache when they start, even for --help, unless they are offline.
+_OFFLINE = {"LLAMA_OFFLINE": "1", "LLAMA_ARG_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def fixed_port(process: ProcessPlan) -> int | None:
 def environment(process: ProcessPlan, binding: Binding) -> dict[str, str]:
     """A process's whole environment. Nothing else is inherited, so no LLAMA_ARG_* or config.ini can leak in."""
     ours = {**binding.base_env, "GGML_NO_BACKTRACE": "1", binding.config_home: binding.scratch, **binding.gpu_env}
+    if not process.flags.worker:
+        ours |= _OFFLINE
     env = {name: value for name, value in ours.items() if name not in process.unset}
     for name, value in redirected_variables(process.env, binding.scratch).items():
         if name not in LISTENING_VARIABLES:

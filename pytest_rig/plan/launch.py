@@ -19,7 +19,7 @@ from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig, ServerProcess,
 from pytest_rig.config.variables import expand, expand_path
 from pytest_rig.core.outcomes import Finding, InputError, RigFault
 from pytest_rig.llama.flags import Flags
-from pytest_rig.plan import layering, models
+from pytest_rig.plan import downloads, layering, models
 from pytest_rig.plan.cards import CARD_VARIABLES
 from pytest_rig.plan.layering import KeyedLayer
 from pytest_rig.plan.router import OF_THE_ROUTER, RouterPlan, plan_router
@@ -153,6 +153,8 @@ class Launch:
     """Why another model runs than the one that the rig names."""
     router: RouterPlan | None = None
     """With one, `server` is the child that serves the model under test."""
+    missing_download: str | None = None
+    """Why the files of `-hf` or the like are not known. Such a launch does not pass the preflight."""
 
     @property
     def variant(self) -> str:
@@ -308,10 +310,18 @@ def resolve(rig: RigConfig, request: Request) -> Launch:
 
     model_layers = layers
     if router:  # the preset's model takes the place of the rig's
-        preset_model = str(served_flags.value("-m")).replace("${", "$${")
+        preset_model = (served_flags.value("-m") or "").replace("${", "$${")
         model_layers = [("router.", Layer(model=preset_model)), *layers[1:]]
     model_key, model_text = layering.named_model(rig, model_layers)
     model, builtin_model, stand_in = models.locate_model(rig, model_key, model_text)
+
+    flags, env, cached = downloads.with_cached_files(rig, layers, server.flags, server.env, server.unset, model)
+    server = dataclasses.replace(server, flags=flags, env=env)
+    cached_model = cached.flags.value("-m")
+    if cached_model and cached_model != model:
+        model_key, model, builtin_model, stand_in = "args", cached_model, None, None
+    if not (model or cached.problem or server.attached):
+        raise InputError(f"{rig.where('model')} is missing, and no flag such as -hf names a model")
 
     for flag in ("--models-preset", "--models-dir"):
         if flag in server.settings:
@@ -325,7 +335,9 @@ def resolve(rig: RigConfig, request: Request) -> Launch:
         server = _with_files_of_all_models(rig, server, router)
 
     host_floor = rig.host_floor if overrides.host_floor is None else overrides.host_floor
-    return Launch(rig, request, model, model_key, builtin_model, server, workers, host_floor, stand_in, router)
+    return Launch(
+        rig, request, model, model_key, builtin_model, server, workers, host_floor, stand_in, router, cached.problem
+    )
 
 
 def _layers_of(rig: RigConfig, request: Request) -> list[KeyedLayer]:

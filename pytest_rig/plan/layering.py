@@ -10,6 +10,7 @@ from pytest_rig.config.layers import IMAGE_PREFIX, Layer, Overrides, Variant
 from pytest_rig.config.rig import CANDIDATE, CONTROL, RigConfig, ServerProcess, WorkerProcess
 from pytest_rig.config.variables import expand
 from pytest_rig.core.outcomes import InputError
+from pytest_rig.llama import model_cache
 from pytest_rig.llama.flags import Flags
 
 KeyedLayer = tuple[str, Layer]
@@ -100,6 +101,22 @@ def named_model(rig: RigConfig, layers: Sequence[KeyedLayer]) -> tuple[str, str]
                 key = f"{prefix}args"
                 text = from_flag
     return key, text
+
+
+def last_model_source(rig: RigConfig, layers: Sequence[KeyedLayer]) -> tuple[bool, bool]:
+    """Whether the last layer that chooses the model names a file, and whether it names a download such as `-hf`.
+
+    The first layer is taken to do both, since the server's own table and a preset belong to it.
+    """
+    for prefix, layer in reversed(layers[1:]):
+        flags = Flags()
+        for edits in layer.edits:
+            flags = flags.then(parse_flags(rig, f"{prefix}args", edits.args))
+        has_file = bool(layer.model) or "-m" in flags
+        has_download = any(name in flags.with_variables(layer.env) for name in model_cache.MODEL_FLAGS)
+        if has_file or has_download:
+            return has_file, has_download
+    return True, True
 
 
 def named_build(rig: RigConfig, process: ServerProcess | WorkerProcess, variant: str) -> tuple[str, str]:

@@ -14,8 +14,10 @@ from pytest_rig.config.rig import RigConfig
 from pytest_rig.config.variables import expand, expand_path
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.core.text import read_text
+from pytest_rig.llama import model_cache
 from pytest_rig.llama.flags import Flags
-from pytest_rig.llama.preset import parse_preset
+from pytest_rig.llama.preset import parse_preset, without_settings
+from pytest_rig.plan import downloads
 
 OF_THE_ROUTER = (
     *("--host", "--port", "--api-key", "--api-key-file", "--ssl-key-file", "--ssl-cert-file", "--log-file"),
@@ -56,6 +58,8 @@ class RouterPlan:
 def _with_setting(preset_text: str, section: str, setting: str) -> str:
     """Return a preset's text with one more line in a section. The section is added if it is missing."""
     headers = list(re.finditer(rf"^[ \t]*\[\s*{re.escape(section)}\s*\].*\n?", preset_text, re.M))
+    if not headers and section == "default":  # the settings before the first header
+        return f"{setting}\n{preset_text}"
     if not headers:
         return f"{preset_text}\n[{section}]\n{setting}\n"
     # Of two sections with one name, llama.cpp reads only the last.
@@ -83,10 +87,42 @@ def plan_router(rig: RigConfig) -> RouterPlan:
 
     text = _read_preset(rig, preset) if preset else ""
     models = _merge_models(folder_models, text, preset)
+    text = _with_cached_files(rig, text, models)
+    models = _merge_models(folder_models, text, preset)
     served = _choose_model(rig, models, wanted)
-    if not models[served].value("-m"):
+    if not models[served].value("-m") and not downloads.names_a_download(models[served]):
         raise InputError(f"{preset}: [{served}] names no file; download it, and give its path as `model`")
     return RouterPlan(preset, text, folder, models, served)
+
+
+def _with_cached_files(rig: RigConfig, preset_text: str, models: Mapping[str, Flags]) -> str:
+    """Return a preset's text with the files of llama.cpp's cache in place of `hf-repo` and the like.
+
+    A model that the cache lacks keeps its settings.
+    """
+    variables = rig.env | rig.server.env
+    env = {}
+    for name in variables.keys() & model_cache.FOLDER_VARIABLES:
+        env[name] = expand(rig, f"env.{name}", variables[name])
+    for name, flags in models.items():
+        if model_cache.REPOSITORY.fullmatch(name) and not any(
+            flag in flags for flag in ("-m", *model_cache.MODEL_FLAGS)
+        ):
+            flags = flags.then(Flags.parse(["-hf", name]))  # the router lists each cached model under such a name
+        if not downloads.names_a_download(flags):
+            continue
+        cached = downloads.look_up(rig, flags, env)
+        replaced = [*model_cache.FLAGS, *(flag.name for flag in cached.flags)]
+        settings = {flag.name: flag.value for flag in cached.flags}
+        if cached.problem:
+            replaced = ["--hf-repo"]
+            settings = {flag.name: flag.value for flag in flags.all("-hf")}
+        preset_text = without_settings(preset_text, name, replaced)
+        for flag_name, value in settings.items():
+            # Builds differ in the long name of -md.
+            key = "md" if flag_name == "--spec-draft-model" else flag_name.removeprefix("--")
+            preset_text = _with_setting(preset_text, name, f"{key} = {value}")
+    return preset_text
 
 
 def volumes(rig: RigConfig) -> list[tuple[str, str]]:

@@ -9,11 +9,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_rig.llama import model_cache
 from pytest_rig.llama.flags import Flag, Flags
 from pytest_rig.tools.importers import preset
 from pytest_rig.tools.importers.containers_table import containers_table
 from pytest_rig.tools.importers.draft import Draft
 from pytest_rig.tools.importers.endpoints import endpoints_in, is_in_container_network, is_local, match_workers
+from pytest_rig.tools.importers.model_cache import name_the_cache
 from pytest_rig.tools.importers.process import Keys, Process
 from pytest_rig.tools.importers.production import production_table
 from pytest_rig.tools.importers.source import Source
@@ -31,7 +33,7 @@ from pytest_rig.tools.importers.words import (
 )
 
 UNKNOWN_BIN = open_variable("LLAMA_BIN", "build/bin")
-_DOWNLOAD_FLAGS = ("-hf", "-hff", "-mu", "-dr")
+_DOWNLOAD_FLAGS = ("-hf", "-mu", "-dr")
 _ROUTER_FLAGS = ("--models-preset", "--models-dir", "--models-max", "--models-autoload")
 
 
@@ -137,6 +139,8 @@ class _Rig:
         """Return the rig's draft. This takes flags off the processes, so call it once."""
         server = self.server
         program = server.program
+        if self._downloads():
+            name_the_cache(server)
         model = self._pop_model()
         build = program.image or self._bin_folder(program)
         self._replace_endpoints_in_flags()
@@ -165,13 +169,20 @@ class _Rig:
         file_stem = program.origin.path.stem if program.origin and program.origin.folder else ""
         return Draft(keys, build, program.title, file_stem=file_stem, is_image=bool(program.image))
 
+    def _downloads(self) -> bool:
+        """Return whether the server, or a model of its preset, takes a file from llama.cpp's cache."""
+        command_lines = [self.server.flags]
+        if self.preset_file:
+            command_lines += [Flags.parse(model.words) for model in preset.programs_in(self.preset_file)]
+        return any(name in flags for flags in command_lines for name in model_cache.FLAGS)
+
     def _server_table(self) -> Keys:
         program = self.server.program
         address = None if program.container else self.server.listen_address
         table = self.server.table(self._ssh_destination(program.host), address)
         if table["address"] or table["port"]:
             self.server.note("`address` and `port` say where production listens; a run takes loopback and a free port")
-        return table
+        return {"program": "llama serve" if program.is_unified else None, **table}
 
     def _ssh_args(self) -> list[str]:
         """Return the ssh options of the first process that is on another host."""
@@ -203,17 +214,19 @@ class _Rig:
         return open_variable("SSH_HOST")
 
     def _pop_model(self) -> str | None:
-        """Remove the flags that choose a model, and return the model's path. None for a router."""
+        """Remove the flags that choose a model, and return its path. None for a router, or a download."""
         server = self.server
         if self._router:
             server.note("this is a router; unless it has only one model, name the one under test in `served_model`")
             return None
         model = server.pop_flag("-m")
-        left_out = [spelling for spelling in (*_DOWNLOAD_FLAGS, *_ROUTER_FLAGS) if spelling in server.flags]
+        left_out = [spelling for spelling in _ROUTER_FLAGS if spelling in server.flags]
         if left_out:
             server.flags = server.flags.without(left_out)
-            fix = "download it first" if left_out[0] in _DOWNLOAD_FLAGS else "only a router needs it"
-            server.note(f"{', '.join(left_out)} left out: a rig runs one model, from a file; {fix}")
+            server.note(f"{', '.join(left_out)} left out: a rig runs one model; only a router needs it")
+        if any(spelling in server.flags for spelling in _DOWNLOAD_FLAGS):
+            server.note("a run takes the model from llama.cpp's cache, and downloads nothing")
+            return model
         if not model:
             server.note("no model file is named; ${MODEL} stands for it")
             return open_variable("MODEL")
@@ -225,9 +238,10 @@ class _Rig:
         """Return the folder of a program's binaries: as the file names it, or from PATH, or else an open variable."""
         if program.bin:
             return program.bin.removeprefix("./") or "."
-        on_path = None if program.host else shutil.which("llama-server")
+        name = "llama" if program.is_unified else "llama-server"
+        on_path = None if program.host else shutil.which(name)
         if on_path:
-            self.server.note("the binaries' folder is not named; `bin` is where PATH finds llama-server")
+            self.server.note(f"the binaries' folder is not named; `bin` is where PATH finds {name}")
             return str(Path(on_path).resolve().parent)
         self.server.note("the binaries' folder is not named; set `bin`, or export LLAMA_BIN")
         return UNKNOWN_BIN

@@ -22,7 +22,10 @@ from pytest_rig.tools.importers.words import (
 Options = dict[str, list[str]]
 """The values of each option of `docker run`, by its long name. A switch has one empty value."""
 
-MODEL_FLAGS = {"-m", "--model", "-hf", "--hf-repo", "--models-preset", "--models-dir"}
+MODEL_FLAGS = {
+    *("-m", "--model", "--models-preset", "--models-dir"),
+    *("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-dr", "--docker-repo"),
+}
 LIMIT_OPTIONS = ("--memory", "--memory-swap", "--memory-reservation", "--cpus", "--cpuset-cpus", "--cpuset-mems")
 _KEPT_OPTIONS = (
     *LIMIT_OPTIONS,

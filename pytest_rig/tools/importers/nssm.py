@@ -82,7 +82,7 @@ class _Service:
         """Return the command that the service runs."""
         program = " ".join(self._settings.get("application", [])).strip('"')
         arguments = split_argument_list(self._settings.get("appparameters", []))
-        is_server = program_name(program).startswith("llama-server")
+        is_server = program_name(program).startswith("llama-server") or program_name(program) == "llama"
         if not program or (is_server and not arguments and not self._env):
             raise self._place.refuse(
                 "NSSM's program or its AppParameters are not in this file; import what `nssm dump SERVICE` prints"

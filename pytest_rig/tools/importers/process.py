@@ -7,8 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from pytest_rig.llama import model_cache
 from pytest_rig.llama.flags import Flag, Flags, is_flag, stock_flags
 from pytest_rig.llama.preset import setting_as_flag
+from pytest_rig.plan.cards import ALL
+from pytest_rig.tools.importers import cards
 from pytest_rig.tools.importers.llama_swap import ANY_PORT
 from pytest_rig.tools.importers.statement import Program
 from pytest_rig.tools.importers.words import OPEN_VARIABLE, is_relative, path_from, with_defaults
@@ -18,10 +21,6 @@ Keys = dict[str, Any]
 
 _DEFAULT_SERVER_PORT = "8080"
 _DEFAULT_WORKER_PORT = "50052"
-_LOWER_LAYER_VARIABLES = ("ROCR_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
-_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *_LOWER_LAYER_VARIABLES)
-_LIST_ITEM = re.compile(r"(?:\0\{[^}]*\}|[^,\s])+")
-_DEVICE_NAME = re.compile(r"\b(?:CUDA|ROCm)([0-9]{1,2})\b")
 _TAKES_A_PATH = re.compile(
     r"--((?!hf-).*-(file|path|dir)|model|models-preset|mmproj|lora|control-vector|spec-draft-model|path|lookup-cache-.*)"
 )
@@ -81,11 +80,15 @@ class Process:
 
     def table(self, host: str | None, address: str | None) -> Keys:
         """Return the keys of the process's table."""
-        cards = self.cards
-        if cards is None:
-            cards = [] if host else self._local_cards
-            outcome = "is given this machine's" if cards else "is shown NONE; to give it one, add gpu = 0 to its table"
-            self.note(f"no GPU is named, so this process {outcome}")
+        visible = self.cards
+        if visible is None and (host or self._local_cards or cards.names_a_card(self.flags)):
+            self.note("no GPU is named, so this process sees all of its host's; for a CPU build, remove its `gpu`")
+            visible = cards.Cards([ALL])
+        elif visible is None:
+            self.note(
+                f'no GPU is named or found here, so this process is shown NONE; else add gpu = "{ALL}" to its table'
+            )
+            visible = cards.Cards()
         flags = self.flags
         port = None
         if _is_port_number(self.host_port):
@@ -96,7 +99,8 @@ class Process:
             "host": host,
             "address": address,
             "port": port,
-            "gpu": cards[0] if len(cards) == 1 else cards,
+            "gpu": visible.names[0] if len(visible.names) == 1 else visible.names,
+            "gpu_order": "cuda" if visible.is_in_cuda_order else None,
             "args": flags,
             "env": self.env,
         }
@@ -190,7 +194,9 @@ class Process:
             if writing_flags:
                 self.note(f"{', '.join(writing_flags)} left out: a run keeps what it writes in folders of its own")
         self.flags = Flags(tuple(self._flag_on_host(flag) for flag in self.flags), self.program.is_worker)
-        self.env = {name: self._word_on_host(value, needs_mount=True) for name, value in self.env.items()}
+        for name, value in self.env.items():
+            # A run mounts only the files that it takes from the cache.
+            self.env[name] = self.word_on_host(value, needs_mount=name not in model_cache.VARIABLES)
 
     def _flag_on_host(self, flag: Flag) -> Flag:
         """Return a flag with the host's paths, and with open variables in place of placeholders."""
@@ -201,9 +207,10 @@ class Process:
             values = [program.without_placeholders(value) for value in values]
             if any("{{" in value for value in values):
                 raise program.refuse(f"the value of {flag.spelling} is a template's; import what it renders")
-        if len(values) == 1 and _TAKES_A_PATH.fullmatch(flag.name):
+        is_in_a_repository = flag.name == "--spec-draft-model" and "-hfd" in self.flags
+        if len(values) == 1 and _TAKES_A_PATH.fullmatch(flag.name) and not is_in_a_repository:
             values = [self._full_path(flag.spelling, values[0])]
-        words = [self._word_on_host(word, needs_mount=not is_stock) for word in (first_word, *values)]
+        words = [self.word_on_host(word, needs_mount=not is_stock) for word in (first_word, *values)]
         return Flag(flag.name, tuple(words))
 
     def _full_path(self, spelling: str, path: str) -> str:
@@ -226,7 +233,7 @@ class Process:
                 return candidate
         raise self.program.refuse(f"the path of {spelling} is relative, and leads into none of the container's mounts")
 
-    def _word_on_host(self, word: str, needs_mount: bool) -> str:
+    def word_on_host(self, word: str, needs_mount: bool) -> str:
         """Return a word with the host's paths for the container's, and record the mounts that it uses."""
         container = self.program.container
         if not container:
@@ -243,53 +250,24 @@ class Process:
 
     # GPUs
 
-    def _pop_cards(self) -> list[str] | None:
+    def _pop_cards(self) -> cards.Cards | None:
         """Remove the variables that choose GPUs, and return the cards that the process sees. None if it sees all."""
-        variables = {name: self.env.pop(name) for name in _CARD_VARIABLES if name in self.env}
-        cards = _cards_from_variables(variables)
-        if cards == []:
-            return []
+        variables = {name: self.env.pop(name) for name in cards.VARIABLES if name in self.env}
+        visible = cards.from_variables(variables, self.note)
+        if visible and not visible.names:
+            return visible
         container = self.program.container
         if container and not container.has_gpus and "NVIDIA_VISIBLE_DEVICES" not in variables:
             self.note("the container is given no GPU, so this process is shown NONE; else add gpu = 0 to its table")
-            return []
-        if cards is None:
-            if self.flags.value("--device") in ("CPU", "none"):
-                return []
-            cards = self._cards_from_flags()
-        if any(card.isdigit() for card in cards):
-            self.note("`gpu` counts as nvidia-smi does, which CUDA may not; `pytest-rig check` names the cards")
-        return cards or None
-
-    def _cards_from_flags(self) -> list[str]:
-        """Return the cards that device names such as CUDA1 in the flags imply."""
-        numbers: list[str] = _DEVICE_NAME.findall(" ".join(self.flags.argv))
-        if not numbers:
-            return []
-        if self.program.is_worker:
-            # It will be shown only these cards, and a worker offers all that it sees.
+            return cards.Cards()
+        if visible:
+            return visible
+        if not self.program.is_worker:
+            return cards.of_server(self.flags)
+        offered = cards.of_worker(self.flags)
+        if offered and offered.names:  # it will be shown only these cards, and a worker offers all that it sees
             self.pop_flag("--device")
-            return numbers
-        # The server's flags stay, so it must see all lower cards too for their numbers to hold.
-        highest = max(map(int, numbers))
-        return [str(number) for number in range(highest + 1)]
-
-
-def _cards_from_variables(variables: dict[str, str]) -> list[str] | None:
-    """Return the cards that CUDA_VISIBLE_DEVICES and its kin leave visible. None if they leave all."""
-    lists = {name: _LIST_ITEM.findall(value) for name, value in variables.items() if value != "all"}
-    if not lists:
-        return None
-    first_name, *other_names = lists
-    cards: list[str] = lists[first_name]
-    if not cards or cards[0] in ("-1", "none", "void"):
-        return []
-    for name in other_names:
-        if name in _LOWER_LAYER_VARIABLES:
-            # CUDA and HIP count among the cards that the layer below lets them see.
-            by_number = {str(number): card for number, card in enumerate(lists[name])}
-            cards = [by_number.get(card, card) for card in cards]
-    return cards
+        return offered
 
 
 def _is_port_number(text: str) -> bool:

@@ -84,6 +84,8 @@ class Statement:
     """The command as one text with its quotes, if Windows runs it. `start` and `cmd /c` depend on the quotes."""
     doubt: str | None = None
     """Why the words or the environment are not certain. A launch with a doubt is refused; other commands are not."""
+    user: str | None = None
+    """Who runs it, if that is not whoever starts the file."""
     host: str | None = None
     ssh_args: list[str] = field(default_factory=list)
     container: Container | None = None
@@ -133,6 +135,8 @@ class Program(Statement):
     """One start of llama-server or of an RPC worker. `words` are its arguments, without the program itself."""
 
     is_worker: bool = False
+    is_unified: bool = False
+    """Whether it is started as `llama serve`."""
     bin: str | None = None
     """The program's folder, if the file names it."""
 

@@ -60,6 +60,9 @@ def _unit_statements(unit: LoadedUnit) -> Iterator[Statement]:
     settings = unit.settings
     _check_settings(unit)
     place = Statement(unit.source, env=unit.env, folder=_working_folder(unit), service=_controls(unit))
+    if not unit.is_user_unit:
+        user = settings.last("User")
+        place.user = (unit.value_of(user) if user else "") or "root"
     if not place.service:
         place.note("no `production` is proposed, since the file's name does not tell the service's")
     if settings.keys(quadlet.SECTION):

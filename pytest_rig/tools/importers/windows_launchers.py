@@ -67,6 +67,8 @@ def _is_title(words: list[str], line: str) -> bool:
         return False
     if program_name(words[0]).endswith("-server"):  # llama.cpp's programs are always followed by a flag
         return not words[1].startswith(OPEN)
+    if program_name(words[0]) == "llama" and words[1] == "serve":
+        return False
     if line:
         return f'"{words[0]}"' in line
     return not words[0] or " " in words[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -27,7 +28,9 @@ from pytest_rig.tools.importers.words import (
 
 _MAX_LAUNCHES = 500
 _LLAMA_PROGRAM = re.compile(r"[\w.-]*(llama|rpc)[-_]server[\w-]*", re.I)
-_LAUNCH_IN_TEXT = re.compile(r"(llama|rpc)[-_]server(\.exe)?\"? +(-[mHp]|--(model|host|port)) ", re.I)
+_LAUNCH_IN_TEXT = re.compile(
+    r"((llama|rpc)[-_]server(\.exe)?\"?|\bllama(\.exe)?\"? +server?) +(-[mHp]|-hf|--(model|hf-repo|host|port)) ", re.I
+)
 _HARMLESS_WRAPPERS = (
     *("exec", "nohup", "env", "time", "setsid", "stdbuf", "command", "call", "screen", "wsl", "sshpass"),
     *("caffeinate", "tini", "dumb-init"),
@@ -48,6 +51,7 @@ _OPAQUE_WRAPPERS = (
     *(*_ENGINES, "kubectl", "apptainer", "singularity"),
 )
 """These run a program several times, or in a place that we cannot see. An engine's `run` is the exception."""
+_CHANGE_THE_USER = ("sudo", "doas", "su", "runuser")
 _SHELLS = ("sh", "bash", "zsh", "dash", "ash", "tmux", "su", "runuser")
 _SCRIPT_READERS: dict[str, type[Script]] = {".sh": Shell, ".bat": Batch, ".cmd": Batch, ".ps1": PowerShell}
 _SSH_OPTIONS_WITH_VALUE = "BbcDEeFIiJLlmOoPpRSWw"
@@ -103,22 +107,29 @@ def _programs_behind_wrappers(command: Statement) -> list[Program]:
     words = command.words
     env = dict(command.env)
     follows_known_wrappers = True  # whether all the words so far are known wrappers, or their options
+    user = command.user
     for index, word in enumerate(words):
         if index and (assignment := ASSIGNMENT.fullmatch(word)):  # as after `env` or `sudo`
             env[assignment["name"]] = assignment["value"]
             continue
-        if not follows_known_wrappers and "server" not in word.lower():
+        if (
+            not follows_known_wrappers
+            and "server" not in word.lower()
+            and not _is_llama_serve(words[index : index + 2])
+        ):
             continue
         if follows_known_wrappers and _never_launches(words, index):
             _note_left_out(command, program_name(word))
             return []
         if follows_known_wrappers and _is_session_name(words, index):
             continue
-        inner = dataclasses.replace(command, words=words[index:], env=env)
+        inner = dataclasses.replace(command, words=words[index:], env=env, user=user)
         programs = _programs_of(inner) if follows_known_wrappers else _programs_after_unknown_wrapper(inner)
         if programs is not None:
             _check_wrappers(command, words[:index])
             return programs
+        if program_name(word) in _CHANGE_THE_USER:
+            user = _user_named_by(words[index:])
         if not _is_wrapper_or_its_option(words, index):
             follows_known_wrappers = False
 
@@ -131,6 +142,27 @@ def _programs_behind_wrappers(command: Statement) -> list[Program]:
     else:
         _note_left_out(command, name)
     return []
+
+
+def _is_llama_serve(words: list[str]) -> bool:
+    """Return whether the words start the server of the unified program. A variable may hold that program's path."""
+    if words[1:2] not in (["serve"], ["server"]):
+        return False
+    name = program_name(words[0])
+    return name == "llama" or (name.startswith(OPEN) and _names_a_model(words[2:]))
+
+
+def _user_named_by(words: list[str]) -> str:
+    """Return the user as whom sudo, su or the like, which is the first word, runs its command."""
+    name = program_name(words[0])
+    for previous, word in itertools.pairwise(words):
+        if re.fullmatch(r"-[A-Za-z]*u|--user", previous):
+            return word
+        if attached := re.fullmatch(r"(?:--user=|-u)(.+)", word):
+            return attached[1]
+        if not word.startswith("-") and previous not in ("-c", "-s", "-g"):
+            return word if name in ("su", "runuser") else "root"
+    return "root"
 
 
 def _is_wrapper_or_its_option(words: list[str], index: int) -> bool:
@@ -187,6 +219,8 @@ def _names_a_model(arguments: list[str]) -> bool:
 def _programs_after_unknown_wrapper(command: Statement) -> list[Program] | None:
     """Return the launch if the command is llama-server with a model, and otherwise None."""
     path, *arguments = command.words
+    if _is_llama_serve(command.words):
+        return _as_program(command) if _names_a_model(arguments[1:]) else None
     if not _LLAMA_PROGRAM.fullmatch(program_name(path)):
         return None
     if "--" in arguments:  # as in `pm2 start llama-server --name chat -- -m model.gguf`
@@ -200,7 +234,7 @@ def _programs_of(command: Statement) -> list[Program] | None:
     """Return the programs that a command starts. None if its first word is nothing that we know how to follow."""
     name = program_name(command.words[0])
     arguments = command.words[1:]
-    if _LLAMA_PROGRAM.fullmatch(name):
+    if _LLAMA_PROGRAM.fullmatch(name) or _is_llama_serve(command.words):
         return _as_program(command)
     if re.fullmatch(r"(docker|podman)-compose", name) or (name in _ENGINES and arguments[:1] == ["compose"]):
         command.note("compose is not followed from here; import the compose file itself")
@@ -214,6 +248,8 @@ def _programs_of(command: Statement) -> list[Program] | None:
     if name == "eval":
         return _programs_in_text(" ".join(arguments), command)
     if name in _SHELLS:
+        if name in _CHANGE_THE_USER:
+            command = dataclasses.replace(command, user=_user_named_by(command.words))
         return _shell_programs(command)
     inner_commands = windows_launchers.commands_behind(command)
     if inner_commands is not None:
@@ -228,21 +264,22 @@ def _programs_of(command: Statement) -> list[Program] | None:
 
 
 def _as_program(command: Statement) -> list[Program]:
-    """Return a command whose first word is llama-server or a worker as a Program, unless it starts nothing."""
+    """Return a command that starts with llama-server, `llama serve` or a worker as a Program, unless it only prints."""
+    is_unified = _is_llama_serve(command.words)
     path = home_as_tilde(program_path(command.words[0]))
-    arguments = [home_as_tilde(word) for word in command.words[1:]]
+    arguments = [home_as_tilde(word) for word in command.words[2 if is_unified else 1 :]]
     if printing_flags := _FLAGS_THAT_ONLY_PRINT & set(arguments):
         command.note(f"with {min(printing_flags)} the program only answers and ends; left out")
         return []
     folder, name = split_program(command.without_placeholders(path))
-    if name.lower() not in ("llama-server", "rpc-server", "ggml-rpc-server"):
+    if name.lower() not in ("llama", "llama-server", "rpc-server", "ggml-rpc-server"):
         command.note(f"`{name}` is taken for llama.cpp's; it must have its usual name in the `bin` folder")
     is_worker = bool(re.search("rpc[-_]server", name, re.I))
     if OPEN in name and containers.are_worker_flags(arguments):
         is_worker = True
     env = {variable: home_as_tilde(value) for variable, value in command.env.items()}
     launch = dataclasses.replace(command, words=arguments, env=env, stdin=None, windows_line="")
-    return [Program(**vars(launch), is_worker=is_worker, bin=_bin_folder(command, folder, name))]
+    return [Program(**vars(launch), is_worker=is_worker, is_unified=is_unified, bin=_bin_folder(command, folder, name))]
 
 
 def _bin_folder(command: Statement, folder: str | None, name: str) -> str | None:
@@ -370,6 +407,6 @@ def _ssh_programs(command: Statement) -> list[Program]:
         command.note("`ssh` runs no command here; if later lines ran on that host, give them its `host`")
         return []
     remote = dataclasses.replace(
-        command, host=host, ssh_args=options, env={}, folder="", prompt=None, container=None, service=None
+        command, host=host, ssh_args=options, env={}, folder="", prompt=None, container=None, service=None, user=None
     )
     return _programs_in_text(" ".join(words) or "sh", remote)

@@ -84,7 +84,7 @@ def test_a_script_with_a_worker_gives_back_the_same_launch(imported):
     assert (server["argv"][0], found.flags().value("--port")) == ("/opt/bin/llama-server", "<port of server>")
     assert (found.rig["server"]["port"], found.rig["workers"][0]["port"]) == (8085, 50060)
     assert worker["argv"][1:] == ["-H", "127.0.0.1", "-p", "<port of worker1>", "-c"]
-    assert (found.rig["server"]["gpu"], found.rig["workers"][0]["gpu"]) == ("0", "1")
+    assert (found.rig["server"]["gpu"], found.rig["workers"][0]["gpu"]) == ("CUDA0", "CUDA1")
     assert found.rig["env"] == {"GGML_CUDA_GRAPH_OPT": "1"}
     assert ("OWN" in server["env"], "OWN" in worker["env"]) == (True, False)
     assert "RPC0[{worker1}]" in found.toml
@@ -166,12 +166,12 @@ def test_workers_keep_the_order_of_rpc_and_their_hosts(imported):
     assert found.flags().value("--rpc") == f"{far_endpoint},other.example:50052,{near_endpoint}"
     assert found.flags().value("-ot") == f"a=RPC[{far_endpoint}],b=RPC[{near_endpoint}],c={{worker1}}"
     assert (far["port"], far["all_interfaces"], near["port"]) == (50052, True, 5005)
-    assert (far["host"], far["gpu"], far["env"]) == ("me@far.example", ["2", "3"], {"A": "1"})
+    assert (far["host"], far["gpu"], far["env"]) == ("me@far.example", ["CUDA2", "CUDA3"], {"A": "1"})
     listening = ["-H", "far.example", "-p", "<port of worker2>"]
     assert found.plan()[far["name"]]["argv"] == ["~/w/ggml-rpc-server", *listening, "-t", "4"]
     assert found.rig["ssh_args"] == ["-p", "2222"]
     assert other == {"name": "worker3", "endpoint": "other.example:50052"}
-    assert (near["gpu"], "args" in near) == ("1", False)
+    assert (near["gpu"], "args" in near) == ("CUDA1", False)
     for note in ("line 3: no server's --rpc names this worker", "worker3, so it is attached", "how old builds"):
         assert note in found.said
 
@@ -208,7 +208,8 @@ def test_a_container_is_kept_with_the_hosts_paths(imported):
     """)
     assert (found.rig["model"], found.rig["args"]) == ("/data/m/a.gguf", "--ctx-size 64 --mmproj /data/m/p.gguf -np 2")
     assert found.rig["variants"]["candidate"] == {"image": "example/llama.cpp:server-cuda"}
-    assert (found.rig["server"], found.rig["env"]) == ({"port": 9000, "gpu": ["1", "2"]}, {"GGML_X": "1"})
+    assert found.rig["server"] == {"port": 9000, "gpu": ["1", "2"], "gpu_order": "cuda"}
+    assert found.rig["env"] == {"GGML_X": "1"}
     assert found.rig["containers"] == {"engine": "docker", "args": ["--shm-size=1g"]}
     assert "`sudo` is left out" in found.said
 
@@ -216,9 +217,63 @@ def test_a_container_is_kept_with_the_hosts_paths(imported):
 def test_a_process_that_names_no_card_gets_this_machines_or_is_said_to_get_none(imported, monkeypatch):
     assert "shown NONE" in imported("/b/llama-server -m /m.gguf -ngl 99").said
     monkeypatch.setattr(importing, "gpus_here", lambda: [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}])
-    assert imported("/b/llama-server -m /m.gguf").plan()["server"]["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
-    for text in ("CUDA_VISIBLE_DEVICES= /b/llama-server -m /m", "ssh far.example /b/llama-server -m /m"):
-        assert "gpu" not in imported(text).rig.get("server", {})
+    assert imported("/b/llama-server -m /m.gguf").rig["server"]["gpu"] == "all"
+    assert "gpu" not in imported("CUDA_VISIBLE_DEVICES= /b/llama-server -m /m").rig.get("server", {})
+
+
+def test_a_process_on_another_host_that_names_no_card_sees_all(imported):
+    assert imported("ssh far.example /b/llama-server -m /m").rig["server"]["gpu"] == "all"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/b/llama serve -m /m.gguf -c 64",
+        "nohup numactl -N 0 /b/llama server -m /m.gguf -c 64 &",
+        "pm2 start /b/llama serve -m /m.gguf -c 64",
+        'LLAMA=/b/llama; cd /; tmux new -d "$LLAMA serve -m m.gguf -c 64"',
+        "[Service]\nExecStart=/b/llama serve -m /m.gguf -c 64",
+        "models:\n  a:\n    cmd: /b/llama serve --port ${PORT} -m /m.gguf -c 64",
+    ],
+)
+def test_the_unified_program_is_a_server(imported, text):
+    rig = imported(text).rig
+    assert (rig["model"], rig["args"], rig["variants"]["candidate"]["bin"]) == ("/m.gguf", "-c 64", "/b")
+    assert rig["server"]["program"] == "llama serve"
+
+
+@pytest.mark.parametrize("text", ["llama cli -m /m.gguf", "llama download -hf org/model", "ollama serve"])
+def test_another_subcommand_is_no_launch(imported, text):
+    assert "no launch was found" in imported(text, code=2).said
+
+
+FETCH = "llama-server -hf org/model:Q4_K_M"
+RUN = "docker run {} registry.example/llama.cpp:server -hf org/model:Q4_K_M"
+
+
+@pytest.mark.parametrize(
+    ("text", "env"),
+    [
+        (FETCH, None),
+        (f"cd /srv; LLAMA_CACHE=cache {FETCH}", {"LLAMA_CACHE": "/srv/cache"}),
+        ("LLAMA_ARG_HF_REPO=org/model:Q4_K_M HF_HOME=/hf llama serve", {"HF_HOME": "/hf"}),
+        (f"sudo -u llm {FETCH}", {"XDG_CACHE_HOME": "~llm/.cache"}),
+        (f"sudo nice -n 5 {FETCH}", {"XDG_CACHE_HOME": "~root/.cache"}),
+        (f"su - llm -c '{FETCH}'", {"XDG_CACHE_HOME": "~llm/.cache"}),
+        (f"[Service]\nUser=llm\nExecStart=/b/{FETCH}", {"XDG_CACHE_HOME": "~llm/.cache"}),
+        (f"[Service]\nExecStart=/b/{FETCH}", {"XDG_CACHE_HOME": "~root/.cache"}),
+        (f"[Service]\nEnvironment=LLAMA_CACHE=/c\nExecStart=/b/{FETCH}", {"LLAMA_CACHE": "/c"}),
+        (RUN.format("-v /hf:/root/.cache/huggingface"), {"HF_HUB_CACHE": "/hf/hub"}),
+        (RUN.format("-v /old:/root/.cache/llama.cpp"), {"LLAMA_CACHE": "/old"}),
+        (RUN.format("-v /c:/root/.cache"), {"HF_HUB_CACHE": "/c/huggingface/hub", "XDG_CACHE_HOME": "/c"}),
+        (RUN.format("-v /data:/models -e LLAMA_CACHE=/models/c"), {"LLAMA_CACHE": "/data/c"}),
+        (RUN.format("--rm"), {"LLAMA_CACHE": "${LLAMA_CACHE}"}),
+    ],
+)
+def test_a_download_is_kept_with_the_place_of_productions_cache(imported, text, env):
+    rig = imported(text).rig
+    assert ("model" in rig, Flags.parse(rig["args"].split()).value("-hf")) == (False, "org/model:Q4_K_M")
+    assert rig.get("env") == env
 
 
 def test_open_variables_stay_variables_and_plain_text_stays_text(imported, monkeypatch):
@@ -248,7 +303,7 @@ def test_open_variables_stay_variables_and_plain_text_stays_text(imported, monke
         ("/b/llama-server -m /m --jinja $EXTRA", "$EXTRA is the value of no flag"),
         ("/b/llama-server -m /my model.gguf", "more follows -m than it takes (left out)"),
         ("/b/llama-server serve -m /m", "and its first flag"),
-        ("/b/llama-server -hf org/model", "-hf left out"),
+        ("/b/llama-server -hf org/model", "downloads nothing"),
         ("/b/llama-server --models-preset p.ini", "served_model"),
         ("if x; then export A=1; fi; /b/llama-server -m /m", "A is set only in a branch"),
         ("/b/llama-server -m ${M%.bin}", "operator"),

@@ -72,7 +72,7 @@ FIELD_RIGS = {
     ],
     "quadlet.container": [
         {"model": WREN, "server.port": 8143, "args": "-c 16384 -ngl 99", "env.GGML_VK_DISABLE_COOPMAT": "1"}
-        | {"image": f"{IMAGE}-vulkan", "containers.engine": "podman", "server.gpu": "GPU-a", "containers.args": None}
+        | {"image": f"{IMAGE}-vulkan", "containers.engine": "podman", "server.gpu": "all", "containers.args": None}
         | {"production.start": "systemctl --user start quadlet.service"}
     ],
     "user-unit-home.service": [
@@ -214,7 +214,7 @@ RIGS = {
             "    ports: [9292:8080]\n    volumes: [/srv:/models, ./s.yaml:/app/config.yaml]",
             "s.yaml": SWAP,
         },
-        {"model": "/srv/a.gguf", "image": "registry.example/llama-swap:cuda", "server.gpu": "GPU-a"}
+        {"model": "/srv/a.gguf", "image": "registry.example/llama-swap:cuda", "server.gpu": "all"}
         | {"server.port": None, "production.health": "http://127.0.0.1:9292/health"},
     ),
     "unit: environment files and drop-ins": (
@@ -283,7 +283,7 @@ RIGS = {
                   speech: {cmd: "whisper-server --port ${PORT} -m /w.bin"}
             """
         },
-        {"model": "${DIR}/a.gguf", "server.gpu": "1", "env.A": "16"}
+        {"model": "${DIR}/a.gguf", "server.gpu": "CUDA1", "env.A": "16"}
         | {"args": '-c 16 -a org/wren:q4 --chat-template-kwargs \'{"a": "$b"}\''},
     ),
     "swap: a container, and Windows": (
@@ -349,7 +349,7 @@ SCRIPTS = {
     "P=50052\nssh a.example bash -s <<-EOF &\n\tcd /b; ./rpc-server -H 0.0.0.0 -p $P\n\tEOF\n"
     f"cat <<'END' | ssh -T b.example\nP=50053\n/b/rpc-server -H 0.0.0.0 -p $P\nEND{TO_TWO}": TWO,
     "for i in {0..1}; do CUDA_VISIBLE_DEVICES=$i /b/rpc-server -p 5005$i & done"
-    f"{SERVE} --rpc 127.0.0.1:50050,127.0.0.1:50051": workers("gpu", "0", "1"),
+    f"{SERVE} --rpc 127.0.0.1:50050,127.0.0.1:50051": workers("gpu", "CUDA0", "CUDA1"),
     f"${{W:-/w/rpc-server}} -p ${{P:-7}} &{SERVE} --rpc 127.0.0.1:${{P:-7}}": workers("bin.candidate", "/w"),
     'main() {\n /b/llama-server -m $M\n}\nM=/late.gguf\nmain "$@"': {"model": "/late.gguf"},
     f'A=(a:1 b:2); IFS=,{SERVE} --rpc "${{A[*]}}" ${{KEY:+--api-key "$KEY"}}': {"args": None}
