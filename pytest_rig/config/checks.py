@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from pytest_rig.config.fields import Bandwidth, Count, Duration, Limit, Name, Regex, Size, Table, suggest
 from pytest_rig.config.layers import Switch
@@ -193,6 +193,13 @@ class Mode(Switch):
         if self.cause and self.cause not in REFUSALS:
             raise ValueError(f"{self.cause} is no refusal; use {', '.join(REFUSALS)}, or list a known failure")
         return self
+
+
+class Diff(Table):
+    """What the comparison of replies sends besides upstream's own fields."""
+
+    fields: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(default_factory=dict)
+    """A fork's request fields, each with ordinary values for it."""
 
 
 class Replay(Table):

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from pytest_rig.config.bars import Bar
-from pytest_rig.config.checks import Cost, Mode, Perf, Quality, ReplayFile, Soak
+from pytest_rig.config.checks import Cost, Diff, Mode, Perf, Quality, ReplayFile, Soak
 from pytest_rig.config.fields import Arguments, Duration, Environment, Limit, Name, Size, Table, Texts, suggest
 from pytest_rig.config.layers import IMAGE, Cell, Layer, Sizes, Switch, Variant
 from pytest_rig.config.protocol import BuildExpectation, Feature, KnownFailure, KvPair, Logs, State
@@ -243,6 +243,7 @@ class RigConfig(Layer):
     soak: Soak = Field(default_factory=Soak)
     quality: Quality = Field(default_factory=Quality)
     modes: dict[Name, Mode] = Field(default_factory=dict)
+    diff: Diff = Field(default_factory=Diff)
     replay: ReplayFile | None = None
 
     _in_file: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
