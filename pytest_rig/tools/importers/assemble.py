@@ -17,7 +17,7 @@ from pytest_rig.tools.importers.draft import Draft
 from pytest_rig.tools.importers.endpoints import endpoints_in, is_in_container_network, is_local, match_workers
 from pytest_rig.tools.importers.model_cache import name_the_cache
 from pytest_rig.tools.importers.process import Keys, Process
-from pytest_rig.tools.importers.production import production_table
+from pytest_rig.tools.importers.production import production_table, upgrade_table
 from pytest_rig.tools.importers.source import Source
 from pytest_rig.tools.importers.statement import Program
 from pytest_rig.tools.importers.words import (
@@ -159,6 +159,7 @@ class _Rig:
             "server": server_table,
             "containers": containers_table(server, list(self.workers.values()), has_preset="preset" in self._router),
             "production": production_table(server, workers_with_hosts, is_router=bool(self._router)),
+            "upgrade": upgrade_table(server, build, model),
             "workers": list(worker_tables.values()),
         }
 

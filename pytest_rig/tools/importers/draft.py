@@ -18,7 +18,7 @@ _MAX_ARGS_ON_ONE_LINE = 100
 """In characters."""
 _WORD_WITHOUT_QUOTING = re.compile(r"[!#-&(-~\0]+(?<!\\)")
 """Printable ASCII without blanks and quotes, and with no backslash at its end."""
-_SUBTABLES = ("server", "containers", "production")
+_SUBTABLES = ("server", "containers", "production", "upgrade")
 _KEYS_THAT_DEFAULT_TO_TRUE = ("holds_memory",)
 
 
