@@ -33,8 +33,9 @@ class BuildRequests:
     def describe_build(self, path: str, texts: list[str]) -> Json | None:
         """Describe the build that has this folder or program. None if there is no such build.
 
-        Returns its real `folder`, the `names` in that and in ../lib, its `origin` if it is ours, whether its programs
-        are all scripts (`is_script`), and those of the `texts` that its programs and libraries hold.
+        Returns its real `folder`, the `names` in that and in ../lib, its `origin` if it is ours, the path of its
+        `cmake_cache` if it has one, whether its programs are all scripts (`is_script`), and those of the `texts` that
+        its programs and libraries hold.
         """
         folder = _folder_of_programs(Path(os.path.realpath(path)))
         if folder is None:
@@ -47,6 +48,7 @@ class BuildRequests:
             "folder": system.forward_slashes(str(folder)),
             "names": sorted(file.name for file in beside),
             "origin": _origin_of(folder),
+            "cmake_cache": _cmake_cache_of(folder),
             "is_script": not any(_begins_with(program, magic) for program in programs),
             "texts": sorted({text for file in code for text in _texts_in(file, texts)}),
             "host_has_gpu": os.name == "nt" or any(glob.glob(pattern) for pattern in _GPU_DEVICES),
@@ -179,6 +181,15 @@ def _origin_of(folder: Path) -> Json | None:
         origin = json.loads((folder / ORIGIN).read_bytes())
         if isinstance(origin, dict) and isinstance(origin.get("files"), dict):
             return origin
+    return None
+
+
+def _cmake_cache_of(folder: Path) -> str | None:
+    """The CMakeCache.txt of the build that made a folder of binaries: above it, or beside it as `setup` leaves it."""
+    if folder.name.startswith("bin"):
+        for path in (folder.parent / "CMakeCache.txt", folder.parent / "build" / "CMakeCache.txt"):
+            if os.access(path, os.R_OK):
+                return system.forward_slashes(str(path))
     return None
 
 

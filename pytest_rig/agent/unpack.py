@@ -81,8 +81,9 @@ def _tar_members(archive: str) -> Iterator[_Member]:
             elif entry.issym():
                 yield _Member(entry.name, link=entry.linkname)
             elif entry.islnk():  # a hard link names its file from the top of the archive
-                steps_up = [".."] * (len(_parts_of(entry.name)) - 1)
-                yield _Member(entry.name, link=posixpath.join(*steps_up, *_parts_of(entry.linkname)))
+                own_folder = posixpath.join("/", *_parts_of(entry.name)[:-1])
+                file = posixpath.join("/", *_parts_of(entry.linkname))
+                yield _Member(entry.name, link=posixpath.relpath(file, own_folder))
             elif not entry.isdir():
                 raise _BadArchive(f"{entry.name!r} is no file, folder or link")
         _check_gzip_trailer(tar)
@@ -109,8 +110,8 @@ def _zip_members(archive: str) -> Iterator[_Member]:
             with zipped.open(entry) as content:
                 if stat.S_ISLNK(mode):
                     yield _Member(name, link=content.read(_LONGEST_LINK).decode(errors="replace"))
-                else:  # a zip that was made on Windows has no modes
-                    yield _Member(name, entry.file_size, not mode or bool(mode & stat.S_IXUSR), content)
+                else:  # many zips have lost their files' modes, so any file may be a program
+                    yield _Member(name, entry.file_size, True, content)
 
 
 def _refuse_too_many(count: int) -> None:

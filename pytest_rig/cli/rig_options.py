@@ -15,6 +15,9 @@ from pytest_rig.config.units import parse_duration
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.hosts import Hosts
 from pytest_rig.plan.launch import with_variables
+from pytest_rig.tools.upgrade.options import fetched_builds
+
+_BUILDS = "a folder, image:NAME, release:TAG, pr:NUMBER or git:REF"
 
 
 def add_rig_options(parser: argparse.ArgumentParser, *, binaries: bool = False) -> None:
@@ -23,7 +26,7 @@ def add_rig_options(parser: argparse.ArgumentParser, *, binaries: bool = False) 
     parser.add_argument("--config", type=Path, metavar="FILE", help="default: the nearest rigs.toml")
     if binaries:
         for variant in (BASELINE, CANDIDATE):
-            parser.add_argument(f"--{variant}", f"--rig-{variant}", metavar="DIR", help=f"the {variant}'s binaries")
+            parser.add_argument(f"--{variant}", f"--rig-{variant}", metavar="BUILD", help=f"the {variant}: {_BUILDS}")
 
 
 def duration(text: str) -> float:
@@ -34,15 +37,19 @@ def duration(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def rigs_of(args: argparse.Namespace, *, default_local: bool = False) -> list[RigConfig]:
+def rigs_of(args: argparse.Namespace, *, default_local: bool = False, fetch: bool = True) -> list[RigConfig]:
     """The rigs that --rig names, with their variables filled in.
 
     With `default_local` and no --rig: every rig that lies wholly on this machine, so that no host is reached unasked.
+    With `fetch`, a baseline or a candidate such as release:TAG is put on the rig's hosts.
     """
     config = load_config(args.config or nearest_config())
     if args.rig:
         bins = {variant: getattr(args, variant, None) for variant in (BASELINE, CANDIDATE)}
-        return [with_variables(rig) for rig in config.select(args.rig, bins)]
+        selected = []
+        for rig in config.select(args.rig):
+            selected += config.select(rig.name, fetched_builds(rig, bins) if fetch else bins)
+        return [with_variables(rig) for rig in selected]
     if not default_local:
         raise InputError(f"give --rig=NAME; {config.path} has: {', '.join(config.rigs)}")
     rigs = []

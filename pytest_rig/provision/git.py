@@ -49,7 +49,11 @@ class Clone:
 
     def merge_base(self, one: str, other: str) -> str:
         """The newest commit that two fetched commits both descend from."""
-        return self._git(self._folder, f"{one[:9]} and {other[:9]} have no history in common", "merge-base", one, other)
+        problem = f"{one[:9]} and {other[:9]} have no history in common"
+        with locked(self._folder):
+            commit = self._git(self._folder, problem, "merge-base", one, other)
+            self._git(self._folder, problem, "update-ref", f"refs/fetched/{commit}", commit)
+        return commit
 
     def check_out(self, commit: str, tree: Path) -> None:
         """Put a fetched commit in the folder `tree`, which the caller has locked. Unchanged files keep their time."""

@@ -58,21 +58,26 @@ class Steps:
             raise
 
     def test(self, binaries: Path, folder: Path) -> RunRecord:
-        """Run the selected tests with these binaries as the candidate, and return the run's record.
+        """Run the selected tests on these binaries, as `run_step` does."""
+        return run_step(binaries, folder, self.pytest_args)
 
-        Raises InputError for a run that says nothing about any commit: it did not end, or the rig was at fault.
-        """
-        log = folder / "pytest.log"
-        status = _run_pytest([f"--rig-candidate={binaries}", f"--rig-out={folder}", *self.pytest_args], log)
-        record = read_record(folder) if (folder / RECORD).exists() else None
-        if record is None or not record.tests or record.verdict is Verdict.INTERRUPTED:
-            lines = log.read_text(errors="replace").strip().splitlines()
-            last_lines = "".join(f"\n    {line}" for line in lines[-8:])
-            raise InputError(f"pytest ran no rig test to its end (exit status {status}); see {log}{last_lines}")
-        for test in record.tests:
-            if test.verdict is Verdict.ERROR and test.cause not in _ERRORS_OF_A_COMMIT:
-                raise InputError(f"the rig is at fault, not the commit: {describe(test)}; see {folder}")
-        return record
+
+def run_step(binaries: Path | str, folder: Path, pytest_args: Sequence[str]) -> RunRecord:
+    """Run the selected tests with these binaries as the candidate, and return the run's record.
+
+    Raises InputError for a run that says nothing about any build: it did not end, or the rig was at fault.
+    """
+    log = folder / "pytest.log"
+    status = _run_pytest([f"--rig-candidate={binaries}", f"--rig-out={folder}", *pytest_args], log)
+    record = read_record(folder) if (folder / RECORD).exists() else None
+    if record is None or not record.tests or record.verdict is Verdict.INTERRUPTED:
+        lines = log.read_text(errors="replace").strip().splitlines()
+        last_lines = "".join(f"\n    {line}" for line in lines[-8:])
+        raise InputError(f"pytest ran no rig test to its end (exit status {status}); see {log}{last_lines}")
+    for test in record.tests:
+        if test.verdict is Verdict.ERROR and test.cause not in _ERRORS_OF_A_COMMIT:
+            raise InputError(f"the rig is at fault, not the commit: {describe(test)}; see {folder}")
+    return record
 
 
 def _run_pytest(args: Sequence[str], log: Path) -> int:

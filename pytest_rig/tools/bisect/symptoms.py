@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytest_rig.core.outcomes import Verdict
+from pytest_rig.decision.release import is_regression, unexcused
 from pytest_rig.record.model import RunRecord, TestRecord
 from pytest_rig.tools.bisect.git import Mark
 
@@ -55,4 +57,28 @@ def mark_of(record: RunRecord, wanted: set[Symptom]) -> tuple[Mark, str]:
             return "skip", f"{test_id} did not run"
         if tests[test_id].verdict is not Verdict.PASS:
             return "skip", describe(tests[test_id])
+    return "good", "passes"
+
+
+def regressions_in(tests: Iterable[TestRecord]) -> set[Symptom]:
+    """The symptoms of a release's tests, without the faults that the baseline has too or that were accepted."""
+    symptoms: set[Symptom] = set()
+    for test in filter(is_regression, tests):
+        symptoms.update(Symptom(test.id, finding.cause, finding.key) for finding in unexcused(test) if finding.cause)
+    return symptoms
+
+
+def mark_of_release(record: RunRecord, wanted: set[Symptom]) -> tuple[Mark, str]:
+    """As `mark_of`, for a release's run. There a test that fails only as the baseline does speaks for the build."""
+    for test in record.tests:
+        if regressions_in([test]) & wanted:
+            return "bad", describe(test)
+    tests = {test.id: test for test in record.tests}
+    for test_id in sorted({symptom.test for symptom in wanted}):
+        if test_id not in tests:
+            return "skip", f"{test_id} did not run"
+        test = tests[test_id]
+        has_only_old_faults = test.verdict is Verdict.KNOWN_FAILURE and not (test.cut_short or unexcused(test))
+        if test.verdict is not Verdict.PASS and not has_only_old_faults:
+            return "skip", describe(test)
     return "good", "passes"

@@ -105,6 +105,8 @@ def best_of(wanted: str, offered: Iterable[str]) -> str | None:
 
 def with_any_minor_version(platform: str) -> str:
     """The platform of later archives of the same kind: upstream moves from CUDA 13.4 to 13.5, and renames the file."""
+    if not _split(platform)[1]:
+        return platform
     return _VERSION.sub(lambda version: "-" + version[1].partition(".")[0], platform)
 
 

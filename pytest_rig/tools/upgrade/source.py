@@ -3,35 +3,22 @@
 from __future__ import annotations
 
 import platform
-import posixpath
 import re
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_rig.agent.system import cpu_model
 from pytest_rig.core.outcomes import InputError
 from pytest_rig.core.text import LIMIT
 from pytest_rig.plan.launch import fingerprint
 from pytest_rig.provision import build, cache_dir
 from pytest_rig.provision.cache import locked
+from pytest_rig.provision.cmake_cache import options_in
 from pytest_rig.provision.compiler import toolchain
 from pytest_rig.provision.git import Clone
 from pytest_rig.tools.upgrade.platforms import CannotTell
 from pytest_rig.tools.upgrade.running import HTTPS, WEB_UI, Running
 
-_CACHE_ENTRY = re.compile(r"^(\w+):(BOOL|STRING|UNINITIALIZED|PATH|FILEPATH)=(.*?)\r?$", re.MULTILINE)
-_TAKEN = re.compile(
-    r"(GGML|LLAMA)_\w+|BUILD_SHARED_LIBS|(AMD)?GPU_TARGETS|CMAKE_(CUDA|HIP)_ARCHITECTURES|CMAKE_(C|CXX|CUDA|HIP)_FLAGS"
-    r"|CMAKE_(EXE|SHARED)_LINKER_FLAGS|CMAKE_INTERPROCEDURAL_OPTIMIZATION"
-)
-_TOOLS = re.compile(r"CMAKE_(C|CXX|CUDA|HIP|CUDA_HOST)_COMPILER|CUDAToolkit_ROOT|CMAKE_PREFIX_PATH")
-"""Paths, which mean something only on the host that they come from."""
-_NOT_TAKEN = re.compile(
-    r"(GGML|LLAMA)_(BUILD_(TESTS|EXAMPLES|COMMIT|NUMBER|COMMON|TOOLS|SERVER)|SANITIZE_\w+|FATAL_WARNINGS|GPROF)"
-    r"|GGML_BACKEND_DIR|LLAMA_USE_SYSTEM_GGML"
-)
-"""These belong to one commit, to debugging, or to files outside the build's folder."""
 _BACKEND_OPTIONS = {"rocm": "GGML_HIP"}
 _FOR_ANY_PROCESSOR = {
     "GGML_NATIVE": "OFF",
@@ -71,24 +58,10 @@ def recipe_like(running: Running) -> Recipe:
         options["LLAMA_BUILD_APP"] = "ON"
     if running.rig.workers:
         options["GGML_RPC"] = "ON"
-    if running.link.host and about["cpu"] != cpu_model() and options.get("GGML_NATIVE") != "OFF":
-        options |= _FOR_ANY_PROCESSOR  # "native" would mean this machine's processor
+    if running.link.host and options.get("GGML_NATIVE") != "OFF":
+        options |= _FOR_ANY_PROCESSOR  # "native" would mean this machine's processor and cards
     programs = [name for name in found["names"] if re.fullmatch(r"llama-[a-z0-9-]+", name)]
     return Recipe(options, programs, has_web_ui, basis)
-
-
-def options_in(cmake_cache: str, *, with_tools: bool) -> dict[str, str]:
-    """The options of a CMakeCache.txt that a new build takes over. `with_tools` adds the paths of the compilers."""
-    options = {}
-    for name, kind, value in _CACHE_ENTRY.findall(cmake_cache):
-        if not value or value.endswith("NOTFOUND"):
-            continue
-        is_setting = _TAKEN.fullmatch(name) and not _NOT_TAKEN.fullmatch(name) and not kind.endswith("PATH")
-        if name.endswith("_FLAGS"):  # the build type chooses the optimisation
-            value = re.sub(r"(?<!\S)(-O[0g]|-fsanitize\S*|-pg|--coverage)(?!\S)", "", value).strip()
-        if is_setting or (with_tools and _TOOLS.fullmatch(name)):
-            options[name] = value
-    return options
 
 
 def build_archive(url: str, commit: str, recipe: Recipe, archive: Path) -> None:
@@ -114,13 +87,10 @@ def _known_options(running: Running) -> tuple[dict[str, str], str]:
     """The running build's options, as far as they can be read, and where from."""
     if "cmake_options" in running.origin:
         return dict(running.origin["cmake_options"]), "the running build's options"
-    if running.found:
-        parent = posixpath.dirname(running.found["folder"])
-        paths = [f"{parent}/CMakeCache.txt", f"{parent}/build/CMakeCache.txt"]  # the second is as `setup` leaves it
-        for path, facts in zip(paths, running.link.agent.inspect(paths), strict=True):
-            if facts and facts["magic"] and posixpath.basename(running.found["folder"]).startswith("bin"):
-                text = running.link.agent.read_text(path, LIMIT)
-                return options_in(text, with_tools=running.link.host is None), f"the options in {path}"
+    if running.found and running.found["cmake_cache"]:
+        path = running.found["cmake_cache"]
+        text = running.link.agent.read_text(path, LIMIT)
+        return options_in(text, with_tools=running.link.host is None), f"the options in {path}"
     backends = _backends_of(running)
     options = {_BACKEND_OPTIONS.get(backend, f"GGML_{backend.upper()}"): "ON" for backend in backends}
     return (
