@@ -12,6 +12,8 @@ from pytest_rig import provision
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+# A test that forgets to name its own releases then fails, and does not reach GitHub.
+os.environ["PYTEST_RIG_RELEASES"] = "none-in-tests"
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from pytest_rig.core.outcomes import InputError
 from pytest_rig.decision.acceptance import Accepted
 from pytest_rig.decision.accepted_file import FILE_NAME, read_accepted
 from pytest_rig.plan.launch import with_variables
+from pytest_rig.plugin.builds import rigs_with_builds
 from pytest_rig.plugin.spelling import names_in
 from pytest_rig.tools.upgrade.sides import with_production_on_both_sides
 
@@ -97,7 +98,7 @@ class Settings:
         if option.rig_upgrade:
             builds = {BASELINE: option.rig_baseline, CANDIDATE: option.rig_candidate}
             loaded = with_production_on_both_sides(loaded, option.rig, builds)
-        rigs = loaded.select(option.rig, {BASELINE: option.rig_baseline, CANDIDATE: option.rig_candidate})
+        rigs = rigs_with_builds(config, loaded)
         if option.rig_candidate_args is not None or option.rig_candidate_model is not None:
             rigs = [with_changed_candidate(rig, option.rig_candidate_args, option.rig_candidate_model) for rig in rigs]
         wanted = [name for names in option.rig_gate or () for name in names.split(",")]
