@@ -51,7 +51,8 @@ class Image:
             message = f"{rig.where(plan.bin_key)}: {fault.finding.message}"
             raise unfit(fault.finding.cause or Cause.RIG_UNFIT, message, plan.name) from None
         self._programs: dict[tuple[str, ...], str | None] = {}
-        self._inspected: set[tuple[str, ...]] = set()
+        self._inspected: set[str] = set()
+        """The programs, cards and files that a container has been seen to get."""
 
     def find(self, names: Sequence[str]) -> str | None:
         """Return the path in the image of the first of these programs that it has."""
@@ -108,8 +109,9 @@ class Image:
         and has the host's network and our files. Returns a line for `pytest-rig check`.
         """
         engine = self._facts["engine"]
-        key = (plan.name, *files, *plan.more_files)
-        if key in self._inspected:
+        cards = [gpu["uuid"] for gpu in self._devices.gpus_of(plan.config)]
+        needs = {command.argv[0], *cards, *files, *plan.more_files}
+        if needs <= self._inspected:
             return engine
         fifo = None
         if plan.flags.worker:
@@ -133,7 +135,7 @@ class Image:
             raise self._unfit(plan, f"{engine} does not give a container this host's network", _HOST_NETWORK)
         if inside["unshared"]:
             raise self._unshared(plan, inside["unshared"][0])
-        self._inspected.add(key)
+        self._inspected |= needs
         return engine
 
     def _why_not_inspected(self, plan: ProcessPlan, process: Process, fifo: str | None, fault: RigFault) -> RigFault:
