@@ -109,7 +109,7 @@ class Image:
         and has the host's network and our files. Returns a line for `pytest-rig check`.
         """
         engine = self._facts["engine"]
-        cards = [gpu["uuid"] for gpu in self._devices.gpus_of(plan.config)]
+        cards = [gpu["uuid"] for gpu in self._devices.shown_to(plan.config)]
         needs = {command.argv[0], *cards, *files, *plan.more_files}
         if needs <= self._inspected:
             return engine
@@ -175,7 +175,7 @@ class Image:
                 del env[name]  # it would not outlast the container, so the agent gives one that does
         spec: Json = {
             "image": self._facts,
-            "gpus": self._devices.gpus_of(plan.config),
+            "gpus": self._devices.shown_to(plan.config),
             "mounts": self._mounts(plan, flags),
             "args": [expand(self._rig, "containers.args", word) for word in self._rig.containers.args],
             "fifo": fifo,

@@ -20,6 +20,7 @@ from pytest_rig.plan.launch import Launch, ProcessPlan, Request, resolve
 from pytest_rig.runtime import builds, inputs
 from pytest_rig.runtime.arguments import refuse_config_that_writes, refused_flags
 from pytest_rig.runtime.containers import require_working_container
+from pytest_rig.runtime.downloads import require_downloads, resolve_with_cache
 from pytest_rig.runtime.rpc_support import missing_rpc
 
 LEAST_DISK = 256 * MIB
@@ -63,7 +64,7 @@ def attempt(subject: str, check: Callable[[], str]) -> Check:
 
 def resolve_with_model(rig: RigConfig, request: Request) -> Launch:
     """Like `resolve`, but first tries to download a built-in model. Only then is it known whether one must stand in."""
-    launch = resolve(rig, request)
+    launch = resolve_with_cache(rig, request)
     if not launch.builtin_model or launch.server.attached:
         return launch
     provision.try_download(launch.builtin_model)
@@ -139,6 +140,9 @@ def _check_host(hosts: Hosts, launches: Sequence[Launch], host: str | None) -> l
             if process.host == host:
                 checks += _check_program(hosts, launch, process)
         if not launch.server.attached and launch.server.host == host:
+            if launch.missing_download:
+                checks.append(attempt("model", partial(require_downloads, launch)))
+                continue
             for path, flag in inputs.files_of(hosts, launch).items():
                 subject = "model" if flag == "-m" else flag
                 checks.append(attempt(subject, partial(_check_file, hosts, launch, flag, path)))
