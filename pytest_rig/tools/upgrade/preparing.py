@@ -108,7 +108,7 @@ class Production:
         return launcher.contents(program) if program else None
 
     def plan(self, new: Build, folder: str | None) -> Plan:
-        """The plan for moving to the build in a folder, or staying. It finds out where each host's link must then lead."""
+        """The plan for moving to the build in a folder, with where each host's link must lead. None keeps the build."""
         old = Build(name=self.name, targets={host_key(host): str(each.target) for host, each in self.states.items()})
         trusted = self.states[self._rig.server.host].trusted if self.states else None
         if trusted and trusted.new.targets == old.targets:
@@ -124,10 +124,9 @@ class Production:
         )
         if folder is None or folder.startswith(IMAGE_PREFIX):
             return plan
-        # Its error names the place in rigs.toml, and this folder has come from the command line.
         try:
             self._hosts.programs.locate(dataclasses.replace(self.launch.server, bin=folder))
-        except RigFault:
+        except RigFault:  # its message would blame rigs.toml
             raise InputError(f"{folder} holds no {SERVER[0]} that can be run; name the folder that does") from None
         if self.states:
             plan.by_hand = self._why_the_link_will_not_do(folder)
@@ -196,7 +195,7 @@ def switch_of(hosts: Hosts, plan: Plan, record: RunRecord, folder: Path) -> Swit
 
 
 def _outdated(problem: str) -> RigFault:
-    return RigFault.of(Cause.WRONG_BUILD, f"{problem}; test the upgrade again")
+    return RigFault.of(Cause.WRONG_BUILD, problem)
 
 
 def _as_tested(build: Build, boots: list[BootRecord], states: dict[str | None, LinkState], folder: Path) -> Build:

@@ -108,7 +108,10 @@ class Steps:
             retry = self.command("rollback") if switch.is_rollback else self.switch_command(Path(switch.new.run))
             next_rows = [("next", following), ("", retry)]
         elif ending.outcome is Outcome.SWITCHED:
-            rows = [(label, f"production runs {new}, and answers; the restart took {duration(ending.seconds)}"), *undo]
+            rows = [
+                (label, f"production runs {new}, and answers; the restart took {duration(max(1, ending.seconds))}"),
+                *undo,
+            ]
             next_rows = [("next", "nothing: it is done")]
         elif can_restart(self.rig):
             rows = [(label, f"the link leads to {new}; production was down, and is left down"), *undo]

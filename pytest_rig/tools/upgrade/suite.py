@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.record.contents import RECORD
 from pytest_rig.record.folder import read_record
 from pytest_rig.record.model import RunRecord
-from pytest_rig.tools.upgrade.trust import Plan
+from pytest_rig.tools.upgrade.trust import PLAN, Plan
 
 _SUITE = "rigtests"
 _QUIETLY = ("-q", "--no-header", "--no-summary", "--tb=no", "-p", "no:cacheprovider")
@@ -63,6 +64,9 @@ def run_release(rig: RigConfig, plan: Plan, folder: Path, wait: float) -> RunRec
             raise
     record = read_record(folder) if (folder / RECORD).exists() else None
     if record is None or record.started < began:
+        with contextlib.suppress(OSError):
+            (folder / PLAN).unlink()
+            folder.rmdir()
         raise InputError(f"pytest could not begin the test (exit status {status}); production was not touched")
     if record.verdict is not Verdict.INTERRUPTED and status and record.succeeded:
         raise InputError(f"pytest ended with status {status} although its tests passed; see the lines above")

@@ -52,7 +52,8 @@ def unit_files(rig: RigConfig, at: str, notify: str | None) -> dict[str, str]:
     if not folder.isprintable() or folder != folder.rstrip("\\ "):
         raise InputError(f"a systemd unit cannot name the folder {folder!r}; rename it")
 
-    words = ["-m", "pytest_rig.cli", "upgrade", f"--rig={rig.name}", f"--config={rig.file}", "--skip-refused"]
+    words = ["-m", "pytest_rig.cli", "upgrade", f"--rig={rig.name}", f"--config={rig.file}"]
+    words += ["--wait=30min", "--skip-refused"]
     if switches(rig):
         words.append("--switch")
     if notify:
