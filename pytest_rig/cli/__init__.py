@@ -18,6 +18,8 @@ from pytest_rig.core.outcomes import InputError, RigFault
 _COMMANDS = {
     "init": "init",
     "import": "importing",
+    "upgrade": "upgrade",
+    "rollback": "rollback",
     "setup": "setup",
     "guard": "guard",
     "plan": "plan",
