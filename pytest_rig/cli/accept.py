@@ -21,7 +21,7 @@ from pytest_rig.decision.account import decide_again
 from pytest_rig.decision.release import decide, unexcused
 from pytest_rig.record.contents import RECORD
 from pytest_rig.record.folder import folder_of, read_record, try_lock, write_atomically
-from pytest_rig.record.model import RunRecord
+from pytest_rig.record.model import BootRecord, RunRecord
 from pytest_rig.report import terminal, write_reports
 from pytest_rig.report.digest import first_line, printable
 
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         add_accepted(file, entries)
 
         for test in record.tests:
-            apply_accepted(test, entries, _builds(record, test.rig))
+            apply_accepted(test, entries, _boots(record, test.rig))
         decide_again(record)
         write_atomically(folder / RECORD, record.model_dump_json(indent=1) + "\n")
         if unwritten := write_reports(record, folder):
@@ -61,10 +61,10 @@ def run(args: argparse.Namespace) -> int:
     return 0 if record.succeeded else 1
 
 
-def _builds(record: RunRecord, rig: str) -> str | None:
-    """The digest of the rig's pair of builds. A resumed run may have booted a side only in the run before it."""
+def _boots(record: RunRecord, rig: str) -> list[BootRecord]:
+    """The boots on which the rig's results rest. A resumed run may have booted a side only in the run before it."""
     carried = [boot for test in record.tests_of(rig) for boot in test.rested_on]
-    return pair_of_builds([*record.rigs[rig].launches, *carried])
+    return [*record.rigs[rig].launches, *carried]
 
 
 def _chosen(record: RunRecord, keys: Sequence[str]) -> list[Accepted]:
@@ -76,8 +76,8 @@ def _chosen(record: RunRecord, keys: Sequence[str]) -> list[Accepted]:
     chosen = []
     others = []
     for rig in releases:
-        builds = _builds(record, rig)
         for test in decide(record, rig).worse:
+            builds = pair_of_builds(_boots(record, rig), on_stand_in=test.stand_in)
             for finding in filter(can_be_accepted, unexcused(test)):
                 if not finding.key or builds is None:
                     raise InputError("this run does not say which builds had which findings; run it again")

@@ -52,6 +52,9 @@ def _placeholder_binding(process: ProcessPlan) -> commands.Binding:
     names = programs.WORKER if process.flags.worker else programs.SERVER
     present = [name for name in names if is_local and Path(process.bin, name).exists()]
     name = (present or names)[0]
+    subcommand = None
+    if getattr(process.config, "program", None) == "llama serve":
+        name, subcommand = "llama", "serve"
 
     address = commands.LOOPBACK
     if process.is_away_from_server:
@@ -60,6 +63,8 @@ def _placeholder_binding(process: ProcessPlan) -> commands.Binding:
     gpu_env = {}
     if process.config.gpu or not process.config.memory:
         uuids = [gpu if gpu.startswith("GPU-") else f"<UUID of {gpu}>" for gpu in process.config.gpu]
+        if process.config.gpu == ("all",):
+            uuids = ["<all cards, in CUDA's order>"]
         gpu_env["CUDA_VISIBLE_DEVICES"] = ",".join(uuids)
 
     return commands.Binding(
@@ -67,6 +72,7 @@ def _placeholder_binding(process: ProcessPlan) -> commands.Binding:
         address=address,
         port=str(commands.fixed_port(process) or f"<port of {process.name}>"),
         scratch="<scratch>",
+        subcommand=subcommand,
         gpu_env=gpu_env,
         home=str(Path.home()) if is_local else "~",
     )
@@ -88,7 +94,10 @@ def _describe_launch(launch: Launch) -> dict[str, Any]:
     secrets = Secrets()
     secrets.learn(launch.rig.model_dump())
     processes = [dataclasses.asdict(command.masked(secrets)) for command in found]
-    return {"variant": launch.variant, "cell": launch.cell, "processes": processes}
+    described = {"variant": launch.variant, "cell": launch.cell, "processes": processes}
+    if launch.missing_download:
+        described["missing_download"] = launch.missing_download
+    return described
 
 
 def _collect_tests(rig: RigConfig, args: argparse.Namespace) -> list[dict[str, Any]] | None:
@@ -145,8 +154,19 @@ def _expected_time(rig: RigConfig, entries: list[dict[str, Any]], runs: Path) ->
 
 def _expected_boots(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The boots that these tests cause, in order, each with the ids of the tests that use it."""
+    shared = [entry for entry in entries if entry["shares_boots"] and entry["boots"]]
+    if not any(len(entry["boots"]) > 1 for entry in shared):  # there is no baseline
+        shared = []
     boots: list[dict[str, Any]] = []
+    if shared:
+        sides = {boot["variant"]: boot for entry in shared for boot in entry["boots"]}
+        old, new = sides[BASELINE], sides[CANDIDATE]
+        boots += [_shared_boot(old, shared), _shared_boot(new, shared)]
     for entry in entries:
+        if shared and entry["shares_boots"]:
+            if entry is shared[0]:
+                boots += [_shared_boot(new, shared), _shared_boot(old, shared)]
+            continue
         live = boots[-1] if boots and not entry["fresh"] else None
         live_key = live["key"] if live else None
         # A test that needs several launches begins with the one that is alive.
@@ -161,6 +181,10 @@ def _expected_boots(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
             else:
                 boots.append(wanted | {"tests": [entry["test"]["id"]]})
     return boots
+
+
+def _shared_boot(launch: dict[str, Any], entries: list[dict[str, Any]]) -> dict[str, Any]:
+    return launch | {"tests": [entry["test"]["id"] for entry in entries]}
 
 
 def _plan(rig: RigConfig, args: argparse.Namespace) -> dict[str, Any]:
@@ -188,6 +212,8 @@ def _show(plan: dict[str, Any]) -> None:
     print(f"# rig {plan['rig']}")
     for launch in plan["launches"]:
         print(f"\n## {_label(launch)}")
+        if "missing_download" in launch:
+            print(f"# {launch['missing_download']}")
         for process in launch["processes"]:
             command = commands.Command(**process)
             print(f"# {command.process}, on {command.host or 'this machine'}\n{command}")
@@ -216,7 +242,7 @@ def _show_time(time: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    plans = [_plan(rig, args) for rig in rigs_of(args)]
+    plans = [_plan(rig, args) for rig in rigs_of(args, fetch=False)]
     if args.json:
         print(json.dumps(plans[0] if len(plans) == 1 else plans, indent=2))
     else:

@@ -54,24 +54,38 @@ def can_be_accepted(finding: FindingRecord) -> bool:
     return finding.verdict is Verdict.FAIL and finding.cause != Cause.FLOOR_BREACHED
 
 
-def pair_of_builds(boots: Iterable[BootRecord]) -> str | None:
-    """A digest of what the baseline and the candidate ran in their first boots. None unless both have booted."""
+def pair_of_builds(boots: Iterable[BootRecord], *, on_stand_in: bool) -> str | None:
+    """A digest of what the baseline and the candidate ran in their first boots. None unless both have booted.
+
+    The boots are those of the rehearsal, or else those of the real launch.
+    """
     sides: dict[str, object] = {}
     for boot in boots:
-        if boot.files and boot.variant not in sides:
+        if boot.files and boot.rehearsal == on_stand_in and boot.variant not in sides:
             code = sorted(str(digest) for process in boot.files.values() for digest in process["sha256"].values())
             inputs = [each.get("sampled_sha256") for each in (boot.model, *boot.inputs)]
-            sides[boot.variant] = [code, boot.shape, inputs]
+            # A stand-in's shape holds the path of its model, which is another in each run.
+            sides[boot.variant] = [code, "" if on_stand_in else boot.shape, inputs]
     if BASELINE not in sides or CANDIDATE not in sides:
         return None
     return fingerprint([sides[BASELINE], sides[CANDIDATE]])
 
 
-def apply_accepted(test: TestRecord, accepted: Sequence[Accepted], builds: str | None) -> None:
-    """Notes in a failed test what has been accepted of it. If that leaves nothing new, it is a known failure."""
+def apply_accepted(test: TestRecord, accepted: Sequence[Accepted], boots: Sequence[BootRecord]) -> None:
+    """Notes in a failed test what has been accepted of it. If that leaves nothing new, it is a known failure.
+
+    `boots` are those of the test's rig. What was accepted of the rehearsal is accepted of the real launch too.
+    """
     if test.verdict is not Verdict.FAIL or test.pre_existing:
         return
-    entries = [entry for entry in accepted if (entry.rig, entry.builds, entry.test) == (test.rig, builds, test.name)]
+    builds = pair_of_builds(boots, on_stand_in=test.stand_in)
+    rehearsed = None if test.stand_in else pair_of_builds(boots, on_stand_in=True)
+    keys = {finding.key for finding in test.findings}
+    entries = []
+    for entry in accepted:
+        is_its_own = entry.builds == builds and entry.test == test.name
+        if entry.rig == test.rig and (is_its_own or (entry.builds == rehearsed and entry.key in keys)):
+            entries.append(entry)
     test.accepted_findings += [entry.as_finding() for entry in entries]
     if entries and not any(finding.verdict is not Verdict.INCONCLUSIVE for finding in unexcused(test)):
         test.verdict = Verdict.KNOWN_FAILURE

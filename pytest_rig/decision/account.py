@@ -37,6 +37,7 @@ class Selected(BaseModel):
     boots: list[LaunchRecord] = []
     fresh: bool = False
     any_boot: bool = False
+    shares_boots: bool = False
     skipped: str | None = None
     seconds: float | None = None
     """How long it will take, where the rig says so."""

@@ -56,23 +56,27 @@ class EarlyEnd:
     The stage of the first regression still finishes, as its other tests say more about what broke.
     """
 
-    def __init__(self, stages: Mapping[str, int]) -> None:
-        """`stages` has each gate's place in the release."""
-        self._stages = stages
-        self._regressions: list[TestRecord] = []
+    def __init__(self) -> None:
+        self._causes: list[str | None] = []
+        """Of the regressions so far."""
+        self._first_stage = 0
+        self._found_in_rehearsal: str | None = None
 
-    def note(self, test: TestRecord) -> None:
-        if is_regression(test):
-            self._regressions.append(test)
+    def note(self, test: TestRecord, stage: int, *, is_a_trade: bool) -> None:
+        """Takes in a test that has ended. A trade ends nothing, except that production is not stopped for it."""
+        if not is_regression(test):
+            return
+        if test.stand_in:
+            self._found_in_rehearsal = self._found_in_rehearsal or test.cause
+        if not is_a_trade:
+            if not self._causes:
+                self._first_stage = stage
+            self._causes.append(test.cause)
 
-    def reason(self, gates: Sequence[str]) -> str | None:
-        """Why a test of these gates need not run, or None."""
-        if not self._regressions:
-            return None
-        first = self._regressions[0]
-        if len(self._regressions) >= _ENOUGH_REGRESSIONS or self._stage(gates) > self._stage(first.gates):
-            return f"the answer is already no ({first.cause})"
+    def reason(self, stage: int, *, on_stand_in: bool) -> str | None:
+        """Why a test of this stage need not run, or None."""
+        if self._found_in_rehearsal and not on_stand_in:
+            return f"the answer is already no ({self._found_in_rehearsal})"
+        if self._causes and (len(self._causes) >= _ENOUGH_REGRESSIONS or stage > self._first_stage):
+            return f"the answer is already no ({self._causes[0]})"
         return None
-
-    def _stage(self, gates: Sequence[str]) -> int:
-        return max((self._stages[gate] for gate in gates), default=0)

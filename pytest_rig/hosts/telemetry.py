@@ -139,10 +139,10 @@ class Telemetry:
         self._windows: list[Window] = []
         self._lock = threading.Lock()
 
-    def open(self) -> Window:
-        """Return a window that gets every sample from now until it is closed."""
+    def open(self, window: Window | None = None) -> Window:
+        """Return a window, a new one unless it is given, that gets every sample from now until it is closed."""
         with self._lock:
-            self._windows.append(Window(self.idle_free))
+            self._windows.append(window or Window(self.idle_free))
             return self._windows[-1]
 
     def close(self, window: Window) -> None:

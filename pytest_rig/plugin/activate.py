@@ -45,6 +45,8 @@ def activate(config: pytest.Config) -> None:
         register(Runner(config, settings, run, collection, earlier, worker), "rig-runner")
         return
 
+    if settings.is_release:
+        _leave_failures_to_the_screen(config)
     recorder = Recorder(config, settings, run, collection)
     register(recorder, "rig-recorder")
     if config.getoption("dist", "no") != "no" and config.getoption("tx", None):
@@ -53,6 +55,17 @@ def activate(config: pytest.Config) -> None:
         register(XdistController(settings, run, recorder), "rig-xdist")
     else:
         register(Runner(config, settings, run, collection, earlier, recorder.ledger), "rig-runner")
+
+
+def _leave_failures_to_the_screen(config: pytest.Config) -> None:
+    """Turns off pytest's own lists of failures, unless the user has asked for them. They repeat a release's screen."""
+    if config.option.tbstyle == "auto":
+        config.option.tbstyle = "no"
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if config.option.reportchars == "fE":
+        config.option.reportchars = "N"
+        if reporter:
+            reporter.reportchars = ""
 
 
 def _new_run(config: pytest.Config, settings: Settings, earlier: PreviousRun | None) -> Run:

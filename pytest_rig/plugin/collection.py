@@ -2,76 +2,38 @@
 
 from __future__ import annotations
 
-import inspect
-import os
+import dataclasses
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from pytest_rig.agent.secrets import encodable
-from pytest_rig.config.gates import release_stages
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.decision.account import Manifest, Selected, configured_bars
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.plugin.markers import Requirements, requirements_of
+from pytest_rig.plugin.rig_test import PARAMETER, Parameter, RigTest, uses_our_fixtures
 from pytest_rig.plugin.settings import Settings, as_usage_error, path_option
 from pytest_rig.plugin.spelling import refuse_gates_without_tests, refuse_misspelt_bars, refuse_misspelt_markers
 from pytest_rig.plugin.suite import Suite
 from pytest_rig.record.folder import write_atomically
-from pytest_rig.record.model import LaunchRecord, TestRecord
+from pytest_rig.record.model import LaunchRecord
 from pytest_rig.runtime.preflight import resolve_with_model
 
-PARAMETER = "_rig_case"
-"""The parameter of every rig test: the rig's name, and the reason for a skip if `each` has no case on that rig."""
 
-
-@dataclass(frozen=True)
-class RigTest:
-    """A test on one rig."""
-
-    item: pytest.Item
-    rig: RigConfig
-    gates: list[str]
-    """Its gate markers, in running order."""
-    needs: Requirements
-
-    @property
-    def cell(self) -> str | None:
-        return self.needs.request.cell
-
-    @property
-    def expected_launches(self) -> Sequence[Request]:
-        """What preflight checks. A test that picks its launches as it goes still starts from its marker's."""
-        if self.needs.skip_reason:
-            return ()
-        if self.needs.boots:
-            return self.needs.boots
-        return [self.needs.request] if _uses_our_fixtures(self.item) else ()
-
-    @property
-    def boot_cost(self) -> int:
-        """0 for a test that takes the live server, 1 if it boots, 2 for a comparison, 3 for one on fresh boots."""
-        if len(self.needs.boots) > 1:
-            return 3 if self.needs.fresh else 2
-        takes_the_live_server = "llama_server" in getattr(self.item, "fixturenames", ()) and not self.needs.fresh
-        return 0 if takes_the_live_server else 1
-
-    def blank(self) -> TestRecord:
-        """Its entry in the record before it has run."""
-        test = TestRecord(id=self.item.nodeid, rig=self.rig.name, gates=self.gates, cell=self.cell)
-        test.description = encodable(inspect.getdoc(getattr(self.item, "function", None)) or "")
-        file = os.path.relpath(self.item.path, self.item.config.invocation_params.dir)
-        selector = f"{encodable(file)}::{test.id.partition('::')[2]}"
-        if selector != test.id:
-            test.selector = selector
-        return test
-
-
-def _uses_our_fixtures(node: pytest.Item | pytest.Metafunc) -> bool:
-    return "_rig_test" in getattr(node, "fixturenames", ())
+def _rows(each: pytest.Mark | None, rig: RigConfig) -> list[tuple[str, Parameter, tuple[object, ...]]]:
+    """A test's cases on one rig: for each the end of its id, our parameter, and the `each` marker's value if any."""
+    if each is None:
+        return [("", Parameter(rig.name), ())]
+    argument, cases_of = each.args
+    cases = cases_of(rig)
+    if not isinstance(cases, Mapping):
+        cases = {str(case): case for case in cases}
+    if not cases:
+        reason = each.kwargs.get("reason", f"the rig defines no {argument}")
+        return [("", Parameter(rig.name, reason), (None,))]
+    return [(f"-{label}", Parameter(rig.name), (case,)) for label, case in cases.items()]
 
 
 class Collection:
@@ -98,28 +60,22 @@ class Collection:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         """Makes one test for each rig, or with the `each` marker, for each of that rig's cases."""
-        if not _uses_our_fixtures(metafunc) and not self._gates_of(metafunc.definition):
+        if not uses_our_fixtures(metafunc) and not self._gates_of(metafunc.definition):
             return
         each = metafunc.definition.get_closest_marker("each")
-        if each is None:
-            rows = [pytest.param((name, None), id=f"rig={name}") for name in self._settings.rigs]
-            metafunc.parametrize(PARAMETER, rows, indirect=True)
-            return
-
-        if len(each.args) != 2 or not callable(each.args[1]):
+        if each and (len(each.args) != 2 or not callable(each.args[1])):
             pytest.fail(f"{metafunc.definition.nodeid}: write each(NAME, lambda rig: CASES)", pytrace=False)
-        argument, cases_of = each.args
-        reason = each.kwargs.get("reason", f"the rig defines no {argument}")
+        is_rehearsed = self._settings.is_release and metafunc.definition.get_closest_marker("rehearsed")
+
         rows = []
         for name, rig in self._settings.rigs.items():
-            cases = cases_of(rig)
-            if not isinstance(cases, Mapping):
-                cases = {str(case): case for case in cases}
-            for label, case in cases.items():
-                rows.append(pytest.param((name, None), case, id=f"rig={name}-{label}"))
-            if not cases:
-                rows.append(pytest.param((name, reason), None, id=f"rig={name}"))
-        metafunc.parametrize([PARAMETER, argument], rows, indirect=[PARAMETER])
+            for label, parameter, values in _rows(each, rig):
+                rows.append(pytest.param(parameter, *values, id=f"rig={name}{label}"))
+                if is_rehearsed and not rig.server.attached and not parameter.skip_reason:
+                    twin = parameter._replace(on_stand_in=True)
+                    rows.append(pytest.param(twin, *values, id=f"rig={name}{label}-rehearsal"))
+        names = [PARAMETER, each.args[0]] if each else [PARAMETER]
+        metafunc.parametrize(names, rows, indirect=[PARAMETER])
 
     def _cases(self, item: pytest.Item) -> list[RigTest]:
         """The item as a rig test, or nothing if it is none.
@@ -127,20 +83,26 @@ class Collection:
         One that pytest cannot parametrise, such as a unittest's, gives a case for every rig. Only the first runs.
         """
         gates = self._gates_of(item)
+        declared = self._settings.gates
         parameter = getattr(getattr(item, "callspec", None), "params", {}).get(PARAMETER)
         if parameter is not None:
-            name, skip_reason = parameter
-            rigs = [self._settings.rigs[name]]
-            if skip_reason:
-                return [RigTest(item, rigs[0], gates, Requirements(Request(), (), skip_reason))]
-        elif gates or _uses_our_fixtures(item):
+            rigs = [self._settings.rigs[parameter.rig]]
+            if parameter.skip_reason:
+                return [RigTest(item, rigs[0], gates, Requirements(Request(), (), parameter.skip_reason), declared)]
+        elif gates or uses_our_fixtures(item):
             rigs = list(self._settings.rigs.values())
         else:
             return []
-        try:
-            return [RigTest(item, rig, gates, requirements_of(item, rig)) for rig in rigs]
-        except InputError as error:
-            raise InputError(f"{error} (for {item.nodeid})") from None
+        on_stand_in = parameter is not None and parameter.on_stand_in
+        cases = []
+        for rig in rigs:
+            try:
+                # A stand-in has no cells.
+                needs = requirements_of(item, rig.model_copy(update={"cells": {}}) if on_stand_in else rig)
+            except InputError as error:
+                raise InputError(f"{error} (for {item.nodeid})") from None
+            cases.append(RigTest(item, rig, gates, needs, declared, on_stand_in))
+        return cases
 
     def _whole_suite(self, collected: Sequence[pytest.Item]) -> list[RigTest]:
         """The rig tests among these items, and those beside them that pytest has left uncollected."""
@@ -195,26 +157,25 @@ class Collection:
     def _with_models(self, case: RigTest) -> RigTest:
         """Fetches the test's built-in models. Where a stand-in replaces one, the test's needs are read again."""
         if any(resolve_with_model(case.rig, request).stand_in for request in case.expected_launches):
-            return RigTest(case.item, case.rig, case.gates, requirements_of(case.item, case.rig))
+            return dataclasses.replace(case, needs=requirements_of(case.item, case.rig))
         return case
 
     def _in_order(self, cases: Sequence[RigTest]) -> list[RigTest]:
-        """Rig by rig and gate by gate. Within a gate, tests with the same launch go together."""
+        """Rig by rig, the rehearsal first, and gate by gate. Within a gate, tests with the same launch go together."""
         settings = self._settings
         rig_names = list(settings.rigs)
         gate_names = list(settings.gates)
-        stages = {name: release_stages(settings.gates, rig) for name, rig in settings.rigs.items()}
         groups: dict[object, int] = {}
 
-        def place(case: RigTest) -> tuple[int, bool, int, int, int]:
+        def place(case: RigTest) -> tuple[int, bool, bool, int, int, int]:
             if settings.is_release:
-                stage = max(stages[case.rig.name][gate] for gate in case.gates)
+                stage = case.stage
                 boot_cost = case.boot_cost
             else:
                 stage = gate_names.index(case.gates[-1]) if case.gates else len(gate_names)
                 boot_cost = 0
             group = groups.setdefault((case.rig.name, stage, repr(case.needs.boots)), len(groups))
-            return rig_names.index(case.rig.name), case.needs.runs_last, stage, boot_cost, group
+            return rig_names.index(case.rig.name), not case.on_stand_in, case.needs.runs_last, stage, boot_cost, group
 
         return sorted(cases, key=place)
 
@@ -248,10 +209,11 @@ class Collection:
     def _selected_entry(self, case: RigTest) -> Selected:
         needs = case.needs
         entry = Selected(test=case.blank(), fresh=needs.fresh, any_boot=needs.any_boot, skipped=needs.skip_reason)
-        if not needs.skip_reason:
+        entry.shares_boots = self._settings.is_release and case.shares_boots
+        if not needs.skip_reason and not case.on_stand_in:
             for request in needs.boots:
                 launch = resolve(case.rig, request)
                 entry.boots.append(LaunchRecord(variant=launch.variant, cell=launch.cell, key=launch.key))
-        for name in case.gates:
+        for name in () if case.on_stand_in else case.gates:
             entry.seconds = entry.seconds or self._settings.gates[name].fixed_seconds(case.rig)
         return entry

@@ -20,11 +20,17 @@ class Deadline:
 
     def __init__(self, rig: RigConfig, origin: float, seconds: float | None) -> None:
         """The rig must be given back `seconds` after `origin`. None sets no deadline."""
+        restore = rig.timeouts.restore if rig.production and rig.production.stop else 0
+        self._to_give_back = rig.timeouts.stop + _AGENT_GRACE + restore
+        self._origin = origin
         self.at: float | None = None
         if seconds is not None:
-            restore = rig.timeouts.restore if rig.production and rig.production.stop else 0
-            to_give_back = rig.timeouts.stop + _AGENT_GRACE + restore
-            self.at = origin + seconds - min(to_give_back, seconds / 2)  # the tests get at least half
+            self.at = origin + seconds - min(self._to_give_back, seconds / 2)  # the tests get at least half
+
+    def needed_for(self, seconds: float) -> float:
+        """The shortest `--rig-deadline` under which a run like this one would now have that many seconds left."""
+        for_tests = time.monotonic() - self._origin + seconds
+        return for_tests + min(self._to_give_back, for_tests)
 
     @property
     def for_agents(self) -> float | None:

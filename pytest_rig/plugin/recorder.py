@@ -62,6 +62,7 @@ class Recorder:
         self._complaints: list[str] = []
         self._has_ended = False
         self._has_broken_hook = False
+        self._reporter: pytest.TerminalReporter | None = None
 
     def pytest_report_header(self) -> str:
         return f"rig: {', '.join(self._settings.rigs)}; seed {self.ledger.record.seed}"
@@ -125,12 +126,27 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
-        """Prints the verdict, after everything else that pytest has to say."""
+        """Prints the verdict after pytest's summaries. That of a release waits for pytest's very last line."""
         yield
-        if self._has_ended:
-            terminalreporter.section("rig verdict")
-            colour = self._config.get_terminal_writer().hasmarkup
-            width = self._config.get_terminal_writer().fullwidth
-            terminalreporter.write(terminal.summary(self.ledger.record, self.ledger.folder, width=width, colour=colour))
-            for complaint in dict.fromkeys(self._complaints):
-                terminalreporter.line(complaint, red=True)
+        if self._settings.is_release:
+            self._reporter = terminalreporter
+        else:
+            self._print_verdict(terminalreporter)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_unconfigure(self) -> None:
+        if self._reporter:
+            self._print_verdict(self._reporter)
+
+    def _print_verdict(self, reporter: pytest.TerminalReporter) -> None:
+        if not self._has_ended:
+            return
+        for complaint in dict.fromkeys(self._complaints):
+            reporter.line(complaint, red=True)
+        if self._config.option.rig_upgrade and self._config.option.no_summary:  # that command prints the screen
+            return
+        reporter.section("rig verdict")
+        writer = self._config.get_terminal_writer()
+        ledger = self.ledger
+        reporter.write(terminal.summary(ledger.record, ledger.folder, width=writer.fullwidth, colour=writer.hasmarkup))
+        reporter.flush()

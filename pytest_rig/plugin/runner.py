@@ -19,20 +19,21 @@ from pytest_rig.config.variables import expand_path
 from pytest_rig.core.outcomes import Cause, DeadlineReached, InputError, NotApplicable, RigFault, Verdict
 from pytest_rig.plan.launch import resolve
 from pytest_rig.plugin.allure_api import AllureCalls
-from pytest_rig.plugin.collection import Collection, RigTest
+from pytest_rig.plugin.collection import Collection
 from pytest_rig.plugin.fixtures import RUNNING
 from pytest_rig.plugin.ledger import Ledger
 from pytest_rig.plugin.progress import Progress
+from pytest_rig.plugin.release_steps import ReleaseSteps
 from pytest_rig.plugin.rig_run import RigRun
-from pytest_rig.plugin.running import Decided, RunningTest
+from pytest_rig.plugin.rig_test import RigTest
+from pytest_rig.plugin.running import Decided, DecidedElsewhere, RunningTest
 from pytest_rig.plugin.settings import Run, Settings, as_usage_error
 from pytest_rig.plugin.verdicts import failed_in_its_last_statement, findings_in, restate
-from pytest_rig.record.contents import file_name
 from pytest_rig.record.folder import write_atomically
+from pytest_rig.record.model import TestRecord
 from pytest_rig.record.resume import PreviousRun
 from pytest_rig.record.sources import Sources
 from pytest_rig.report.digest import printable
-from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.preflight import make_builtins
 from pytest_rig.runtime.session import Hooks
 
@@ -115,7 +116,7 @@ class Runner:
 
     def _new_rig_run(self, rig: RigConfig) -> RigRun:
         cases = [case for case in self._collection.selected.values() if case.rig is rig]
-        rig_run = RigRun(rig, self._settings, self._run, cases, self._progress.announce)
+        rig_run = RigRun(rig, self._settings, self._run, cases, self._progress.announce, self._progress.doing)
         rig_run.session.lease.before_stop = functools.partial(self._record_the_stop, rig_run)
         rig_run.session.hooks = Hooks(
             lambda launch: self._config.hook.pytest_rig_before_boot(launch=launch),
@@ -149,14 +150,7 @@ class Runner:
             raise
 
     def _new_running_test(self, case: RigTest, rig_run: RigRun) -> RunningTest:
-        item = case.item
-        if item.nodeid not in self._failed:  # a rerun keeps its number
-            rig_run.tests_begun += 1
-        function_name = file_name(item.name.partition("[")[0])
-        folder = rig_run.session.hosts.folder / f"test-{rig_run.tests_begun:03}-{function_name}"
-        test = TestContext(item.name, self._run.seed, folder, self._run.origin, self._progress.doing)
-        test.gates = frozenset(case.gates)
-        test.time_share = rig_run.time_share(case)
+        test = rig_run.context_of(case)
         return RunningTest(case, rig_run.rules_for(case), rig_run.session, test, self._run.folder, self._sources)
 
     def begin(self, case: RigTest) -> None:
@@ -174,19 +168,46 @@ class Runner:
             raise NotApplicable(case.needs.skip_reason)
         if reason := rig_run.why_blocked(case):
             raise Decided(Verdict.BLOCKED, reason)
+        if rig_run.is_rehearsed(case):
+            raise DecidedElsewhere("the stand-in has decided it")
         if rig_run.deadline.has_passed:
             raise Decided(Verdict.NOT_RUN, "no time was left before --rig-deadline")
-        if self._earlier:
-            item = case.item
-            if carried := self._earlier.carry(item.nodeid, item.path, self._run.seed, self._sources, rig_run.session):
-                running.record = carried
-                raise Decided(Verdict.PASS, "")
-            if why_not := self._earlier.refusals.get(item.nodeid):
-                running.record.notes.append(why_not)
+        if carried := self._carried(case, rig_run):
+            running.record = carried
+            raise Decided(Verdict.PASS, "")
+        if self._earlier and (why_not := self._earlier.refusals.get(case.item.nodeid)):
+            running.record.notes.append(why_not)
         for flag in case.needs.build_flags:
             rig_run.session.abilities(running.rig.plan(case.needs.request.variant)).require(flag)
-        rig_run.session.take()
+        if rig_run.release:
+            self._prepare_in_release(rig_run, rig_run.release, running)
+        else:
+            rig_run.session.take()
         running.has_begun = True
+
+    def _prepare_in_release(self, rig_run: RigRun, release: ReleaseSteps, running: RunningTest) -> None:
+        """Puts a test on the stand-in, or gets the rig's own launch ready for it."""
+        case = running.case
+        if case.on_stand_in:
+            try:
+                running.move_to(release.stand_in(case))
+            except NotApplicable as reason:
+                raise DecidedElsewhere(f"it is left to the real launch: {reason}") from None
+            return
+
+        def is_settled(other: RigTest) -> bool:
+            return rig_run.is_rehearsed(other) or self._carried(other, rig_run) is not None
+
+        release.prepare(case, running.rig, is_settled)
+        running.take_over_shared_boots()
+        running.tests_ahead = lambda: release.tests_ahead(case, is_settled)
+
+    def _carried(self, case: RigTest, rig_run: RigRun) -> TestRecord | None:
+        """The test's pass in the run of `--rig-resume`, if that still stands."""
+        if self._earlier is None:
+            return None
+        item = case.item
+        return self._earlier.carry(item.nodeid, item.path, self._run.seed, self._sources, rig_run.session)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -239,7 +260,7 @@ class Runner:
         report.rig_facts = rig_run.news()  # type: ignore[attr-defined]
         if running.findings and running.record.verdict in (Verdict.FAIL, Verdict.ERROR):
             self._failed.setdefault(item.nodeid, running)
-        rig_run.note(running.record)
+        rig_run.note(running.case, running.record)
         running.leave_for_baseline()
         self._current = self._allure.running = None
         del item.stash[RUNNING]

@@ -6,19 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
 from pytest_rig.checks.common.baseline import on_the_baseline
 from pytest_rig.config.protocol import KnownFailure
-from pytest_rig.config.rig import BASELINE, CANDIDATE
+from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
 from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, InputError, NotApplicable, RigFault, Verdict
-from pytest_rig.decision.acceptance import apply_accepted, pair_of_builds
+from pytest_rig.decision.acceptance import apply_accepted
 from pytest_rig.decision.failures import Rules, confirmed_doubts
 from pytest_rig.decision.known_failures import entry_for
-from pytest_rig.plugin.collection import RigTest
+from pytest_rig.decision.release import is_regression
 from pytest_rig.plugin.repeating import repeatable
+from pytest_rig.plugin.rig_test import RigTest
 from pytest_rig.plugin.verdicts import findings_in
 from pytest_rig.record.evidence import Evidence, boot_record, masked
 from pytest_rig.record.model import FindingRecord, SkippedBy, TestRecord
@@ -26,9 +28,12 @@ from pytest_rig.record.resume import set_basis
 from pytest_rig.record.sources import Sources
 from pytest_rig.runtime.ceilings import memory_result
 from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.repeatable import RepeatableTest
 from pytest_rig.runtime.rig import Rig, SafetyFloor
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.session import RigSession
+
+_LEFT = "it is left to the real launch: "
 
 
 class Decided(Exception):
@@ -37,6 +42,10 @@ class Decided(Exception):
     def __init__(self, verdict: Verdict, reason: str) -> None:
         super().__init__(reason)
         self.verdict = verdict
+
+
+class DecidedElsewhere(NotApplicable):
+    """The test's twin decides: that on the stand-in for one on the real launch, or the other way round."""
 
 
 class RunningTest:
@@ -48,10 +57,10 @@ class RunningTest:
         self.case = case
         self.session = session
         self.test = test
-        self.rig = Rig(session, test, case.cell)
-        self.judge = self.rig.judge
-        # In a release, a failure may turn out to be the baseline's too, and must not hide the rest of its test.
-        self.judge.goes_on = rules.is_release
+        self._rules = rules
+        self.move_to(session.config)
+        self.tests_ahead: Callable[[], list[RepeatableTest]] = list
+        """Gives the later tests that the baseline should run too, should it boot for this one."""
         self.evidence = Evidence(run_folder, test, session.hosts.secrets)
         self.record = case.blank()
         self.record.started = time.time()
@@ -61,14 +70,32 @@ class RunningTest:
         self.has_finished = False
         """It reached its last statement."""
         self.is_a_rerun = False
-        self._rules = rules
         self._sources = sources
         self._known_failure = entry_for(case.rig.known_failures, self.record.id)
         self._baseline_findings: list[Finding] | None = None
         self._remarks: list[str] = []
         self._window = session.hosts.telemetry.open()
         self._is_measuring = True
+        self._has_shared_boots = False
         self.safety_floor = SafetyFloor(session, self._window)
+
+    def move_to(self, config: RigConfig) -> None:
+        """Has the test run on this rig, which is the session's own or its stand-in."""
+        self.rig = Rig(self.session, self.test, self.case.cell, config)
+        self.judge = self.rig.judge
+        # In a release, a failure may turn out to be the baseline's too, and must not hide the rest of its test.
+        self.judge.goes_on = self._rules.is_release
+        if config.is_stand_in:
+            self.test.can_be_carried = False  # its model lasts for one run
+
+    def take_over_shared_boots(self) -> None:
+        """If the test has collected from the shared boots, makes their memory readings its own."""
+        telemetry = self.session.hosts.telemetry
+        shared = self.rig.shared_boots
+        if shared and self.test in shared:
+            self._has_shared_boots = True
+            telemetry.close(self._window)
+            self._window = self.safety_floor.window = shared.window_of(self.test)
 
     @functools.cached_property
     def server(self) -> Server:
@@ -108,7 +135,8 @@ class RunningTest:
             if self.test.deployments and not self.session.is_serving:
                 hosts.sample()
         finally:
-            hosts.telemetry.close(self._window)
+            if not self._has_shared_boots:
+                hosts.telemetry.close(self._window)
         if not self.test.deployments:
             return []
         missed = self.judge.rule(memory_result(hosts, self._window, self.test), {})
@@ -139,8 +167,10 @@ class RunningTest:
         is_a_failure = isinstance(error, RigFault | AssertionError | pytest.fail.Exception)
         if not is_a_failure or not self.has_begun or self._known_failure:
             return
+        if self._has_shared_boots:  # the baseline has done the same work already
+            return
         findings = findings_in(error)
-        test = repeatable(self.case.item, self.case.needs)
+        test = self._repeatable()
         if test is None or not self._rules.wants_baseline(findings, self._variants()):
             return
         if self._baseline_is_the_same_launch():
@@ -149,10 +179,20 @@ class RunningTest:
 
         self.test.say("asking whether the baseline shares the failure")
         with contextlib.suppress(DeadlineReached), on_the_baseline(self.rig) as run:
-            self._baseline_findings = run(test)
+            on_baseline = run(test)
+            self._baseline_findings = on_baseline.findings
+            self.test.repeats.append(on_baseline.context)
+            # A fault of both lets the run go on, and each further one would cost two more boots.
+            if on_baseline.findings:
+                for later in self.tests_ahead():
+                    self.session.run_ahead[later.name] = run(later)
         if self._baseline_findings == [] and (faults := confirmed_doubts(findings)):
             self.judge.raised.clear()  # the doubts, which the faults replace
             raise RigFault(*faults)
+
+    def _repeatable(self) -> RepeatableTest | None:
+        test = repeatable(self.case.item, self.case.needs)
+        return test and dataclasses.replace(test, allowance=self.test.allowance, on_stand_in=self.case.on_stand_in)
 
     def _variants(self) -> set[str]:
         return {launch.variant for launch in self.test.launches}
@@ -171,11 +211,12 @@ class RunningTest:
         record = self.record
         if not self._rules.repeats_passes or self._variants() != {CANDIDATE} or self._baseline_findings is not None:
             return
-        test = repeatable(self.case.item, self.case.needs)
+        test = self._repeatable()
         if test and record.verdict is Verdict.PASS:
             self.session.left_for_baseline.append(test)
-        elif test and record.verdict is Verdict.SKIPPED:
-            self.session.left_for_baseline.append(dataclasses.replace(test, skip_reason=record.message))
+        elif test and record.verdict is Verdict.SKIPPED and not self.findings:
+            reason = record.message.removeprefix(_LEFT)
+            self.session.left_for_baseline.append(dataclasses.replace(test, skip_reason=reason))
 
     def take_in(self, report: pytest.TestReport, error: BaseException | None) -> None:
         """Updates the record with the outcome of one phase: setup, call or teardown."""
@@ -198,8 +239,35 @@ class RunningTest:
             self._end_without_findings(Verdict.PASS, "")
             if self._known_failure:
                 self.record.notes.append(f"passes now, but is listed as a known failure: {self._known_failure.reason}")
+        if error is not None and self._is_for_the_real_launch():
+            self._leave_to_the_real_launch()
+
+    def _is_for_the_real_launch(self) -> bool:
+        """Whether the test has run on the stand-in's server and decided nothing, which may be the stand-in's fault."""
+        record = self.record
+        if not (self.case.on_stand_in and self.case.takes_the_live_server and self.has_begun):
+            return False
+        if record.skipped_by is SkippedBy.REHEARSAL or record.verdict is Verdict.INTERRUPTED:
+            return False
+        if any(finding.cause is Cause.HOST_LOST for finding in self.findings):
+            return False
+        if record.verdict is Verdict.KNOWN_FAILURE:
+            return record.cut_short and record.pre_existing
+        # Production shares the host's memory, so it may be what breached the floor. The baseline is not asked then.
+        return not is_regression(record) or self._baseline_findings is None
+
+    def _leave_to_the_real_launch(self) -> None:
+        record = self.record
+        self._end_without_findings(Verdict.SKIPPED, _LEFT + record.message)
+        record.skipped_by = SkippedBy.REHEARSAL
+        record.findings = []
+        record.baseline_findings = []
+        record.cause = record.process = None
+        record.cut_short = record.pre_existing = False
 
     def _skipped_by(self, error: BaseException) -> SkippedBy:
+        if isinstance(error, DecidedElsewhere):
+            return SkippedBy.REHEARSAL
         if isinstance(error, NotApplicable):
             return SkippedBy.LAUNCH
         return SkippedBy.MARKER if self.case.item.get_closest_marker("skip") else SkippedBy.TEST
@@ -232,7 +300,7 @@ class RunningTest:
         else:  # each finding only said that the test does not apply
             record.skipped_by = SkippedBy.LAUNCH
         if self._rules.accepted:
-            apply_accepted(record, self._rules.accepted, pair_of_builds(map(boot_record, self.session.boots)))
+            apply_accepted(record, self._rules.accepted, [boot_record(boot) for boot in self.session.boots])
 
     def finish(self) -> TestRecord:
         """The test's entry in the record, with its evidence, and with secrets masked."""

@@ -17,7 +17,7 @@ from pytest_rig.judge.bars import kind_of
 from pytest_rig.judge.results import MEASURES
 from pytest_rig.record.model import ConfiguredBar
 
-_OF_RIG_TESTS = ("launch", "requires", "each", "smoke")
+_OF_RIG_TESTS = ("launch", "requires", "each", "smoke", "rehearsed", "shares_boots")
 
 
 def names_in(expression: str) -> list[str]:

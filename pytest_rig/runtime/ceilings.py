@@ -16,7 +16,9 @@ def memory_result(hosts: Hosts, window: Window, test: TestContext) -> Result:
     """The memory and device readings of a test's `window`, to be judged against each process's `ceiling`."""
     result = Result("Memory and devices", window.metrics(test.tokens), notes=list(window.xids))
     result.launch = test.launches[-1] if test.launches else None
-    ran = {name for deployment in test.deployments for name in deployment.processes}
+    # A ceiling is for the rig's own launch. During a rehearsal, what fills a card is production.
+    real = [deployment for deployment in test.deployments if not deployment.launch.rehearsal]
+    ran = {name for deployment in real for name in deployment.processes}
     for process in hosts.rig.processes:
         if process.ceiling and process.name in ran:
             _add_ceiling(result, hosts, process, process.ceiling / MIB)

@@ -1,4 +1,4 @@
-"""Boots the two sides of some comparisons, and gathers what each collects."""
+"""Boots the two sides of one test's comparisons, and gathers what each collects."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_rig.plan.launch import Launch
-from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.server import Server
-from pytest_rig.runtime.visits import Position, RepeatedComparison, Visit
+from pytest_rig.runtime.session import RigSession
+from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison, Visit
 
 
 @dataclass
@@ -22,11 +23,19 @@ class Collected:
     reference: list[Any] = field(default_factory=list)
     candidate: list[Any] = field(default_factory=list)
 
+    @classmethod
+    def begin(cls, comparison: RepeatedComparison[Any], test: TestContext) -> Collected:
+        return cls(comparison, test.random("comparison").random())
+
     def lacks(self, is_reference: bool) -> bool:
         """Whether it has had fewer boots of that side than it asks for."""
         if is_reference:
             return len(self.reference) < self.comparison.reference_boots
         return len(self.candidate) < self.comparison.candidate_boots
+
+    def more(self) -> Sequence[ExtraBoot]:
+        """The further boots that it needs to settle its result."""
+        return self.comparison.more(self.reference, self.candidate)
 
     def visit(self, server: Server, is_reference: bool) -> None:
         """Collects from one boot."""
@@ -36,10 +45,10 @@ class Collected:
 
 
 def collect_alone(
-    rig: Rig, comparisons: Sequence[RepeatedComparison[Any]], old: Launch, new: Launch
+    session: RigSession, test: TestContext, comparisons: Sequence[RepeatedComparison[Any]], old: Launch, new: Launch
 ) -> list[Collected]:
     """Boots the sides for these comparisons alone, in the order A, B, B, A."""
-    all_collected = [Collected(each, rig.test.random("comparison").random()) for each in comparisons]
+    all_collected = [Collected.begin(comparison, test) for comparison in comparisons]
     in_order = sorted(all_collected, key=lambda collected: collected.comparison.position)
     used: set[str] = set()
 
@@ -47,8 +56,9 @@ def collect_alone(
         # A boot that has served once is not used again, or it would be compared with itself.
         is_new_boot = launch.key in used
         for collected in waiting:
-            fresh = is_new_boot or collected.comparison.position is Position.FRESH
-            collected.visit(rig.serve(launch, fresh=fresh), is_reference)
+            fresh = is_new_boot or collected.comparison.position <= Position.FRESH
+            deployment = session.deploy(launch, test, fresh=fresh)
+            collected.visit(Server(deployment, launch, test, session.issued), is_reference)
             used.add(launch.key)
             is_new_boot = False
 
@@ -59,7 +69,7 @@ def collect_alone(
             boot(old if is_reference else new, is_reference, waiting)
         order.reverse()
     for collected in in_order:
-        while rig.time_allowed > 0 and (more := collected.comparison.more(collected.reference, collected.candidate)):
+        while session.time_left > 0 and (more := collected.more()):
             for extra in more:
                 boot(extra.launch or (old if extra.is_reference else new), extra.is_reference, [collected])
     return all_collected

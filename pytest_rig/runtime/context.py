@@ -41,6 +41,10 @@ class TestContext:
         self.notes: list[str] = []
         self.deployments: dict[Deployment, dict[str, int]] = {}
         """Those that the test has used, with the size of each log when it began to."""
+        self._left: set[Deployment] = set()
+        """Those that went on to serve others in good health. What becomes of them is not this test's doing."""
+        self.repeats: list[TestContext] = []
+        """The same test's runs on the baseline."""
         self.launches: list[Launch] = []
         self.exchanges: collections.deque[Exchange] = collections.deque(maxlen=50)
         """The last requests of the official clients."""
@@ -66,11 +70,37 @@ class TestContext:
     def use(self, deployment: Deployment) -> None:
         """Notes that the test uses a deployment. What that logs from now on belongs to the test."""
         self.deployments.setdefault(deployment, {name: log.size for name, log in deployment.logs.items()})
+        self._left.discard(deployment)
+
+    def leave_all(self) -> None:
+        """Notes that the test is done with its deployments for now. A later fault of one is not the test's."""
+        self._left.update(deployment for deployment in self.deployments if not deployment.fault)
+
+    def share_boots_of(self, other: TestContext) -> None:
+        """Notes that this test rests on another's boots too."""
+        for deployment, log_sizes in other.deployments.items():
+            self.deployments.setdefault(deployment, log_sizes)
+            if deployment in other._left:
+                self._left.add(deployment)
+            else:
+                self._left.discard(deployment)
+        known = {launch.key for launch in self.launches}
+        self.launches += [launch for launch in other.launches if launch.key not in known]
+
+    def begin_again(self) -> None:
+        """Forgets a trial run of the test's function, so that the real one gets the same random numbers."""
+        self.results.clear()
+        self.notes.clear()
+        self.draws.clear()
 
     @property
     def faults(self) -> list[Finding]:
         """What ended the deployments that it used."""
-        return [finding for each in self.deployments if each.fault for finding in each.fault.findings]
+        found: list[Finding] = []
+        for deployment in self.deployments:
+            if deployment.fault and deployment not in self._left:
+                found += deployment.fault.findings
+        return found
 
     def progress(self, kind: str, **facts: object) -> None:
         """Writes a line to progress.jsonl at once, so that a run that is killed still shows how far it came."""

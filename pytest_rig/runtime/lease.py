@@ -20,6 +20,7 @@ from pytest_rig.hosts.link import Link
 from pytest_rig.runtime.ports import port_checks
 from pytest_rig.runtime.preflight import Preflight, raise_problems
 
+_OF_PRODUCTION = (Cause.RESTORE_FAILED, Cause.PRODUCTION_UNHEALTHY)
 _WORTH_VERIFYING = 256 * MIB
 """If production holds less of a device than this, it is not required to hold it again after a restore."""
 
@@ -49,14 +50,12 @@ def _is_busy(error: BaseException) -> bool:
 
 
 class Lease:
-    """A run's hold on a rig. `take` locks it and stops production; `release` undoes both."""
+    """A run's hold on a rig. `hold` locks it and `clear` stops production; `release` undoes both."""
 
     def __init__(self, hosts: Hosts, say: Callable[[str], None] = lambda _: None) -> None:
         self.hosts = hosts
         self.before_stop: Callable[[], None] = lambda: None
         """Called just before production is stopped, to put that on record. If it raises, nothing is stopped."""
-        self.has_restored = False
-        """Whether production was found healthy again, so that it must be cleared before another boot."""
         self.notes: list[str] = []
         self.problems: list[Finding] = []
         """What went wrong in giving the rig back."""
@@ -76,14 +75,34 @@ class Lease:
         self._must_stay_healthy = False
         """Whether production was healthy when we came, and so must be when we leave."""
         self._restore_failed = False
+        self._has_restored = False
+        """Whether production was found healthy again."""
+        self._cleared_at: float | None = None
+        self._earlier_downtime = 0.0
 
-    def take(self, passed: Preflight, wait: float = 0, deadline: float | None = None) -> None:
-        """Lock the rig and clear it of production. At the `deadline` the agents give it back by themselves."""
+    @property
+    def is_cleared(self) -> bool:
+        """Whether the rig's own launch may boot: `clear` has run, and `restore` has not since."""
+        return self._cleared_at is not None
+
+    @property
+    def downtime(self) -> float:
+        """Seconds for which the rig has been cleared so far, from before production's stop until after its start."""
+        if self._cleared_at is None:
+            return self._earlier_downtime
+        return self._earlier_downtime + time.monotonic() - self._cleared_at
+
+    @property
+    def can_stop_production(self) -> bool:
+        return bool(self._rig.production and self._rig.production.stop)
+
+    def hold(self, passed: Preflight, wait: float = 0, deadline: float | None = None) -> None:
+        """Lock the rig and watch its memory, with production up. At the `deadline` the agents give it back."""
         self.lock(wait)
         raise_problems(port_checks(self.hosts, passed.launches))
         if deadline is not None:
             side_by_side(lambda link: link.agent.set_deadline(deadline - time.monotonic()), self.hosts.reachable)
-        self.clear(self.hosts.devices.floors(passed.launches[0]) if passed.launches else {})
+        self.watch()
 
     def lock(self, wait: float = 0, *, forget: bool = False) -> None:
         """Take every lock of the rig, and finish any clean-up that an earlier run left, which may start production.
@@ -114,7 +133,7 @@ class Lease:
             for link in sorted(self.hosts.links.values(), key=_locking_order):
                 keys = lock_keys(self.hosts, link.host)
                 can_start_production = production and production.start and production.host == link.host
-                spec = self._production_spec() if can_start_production else None
+                spec = self.production_spec() if can_start_production else None
                 self.notes += link.agent.lock(keys=keys, holder=self._holder, forget=forget, spec=spec)
                 taken.append(link)
         except RigFault:
@@ -140,7 +159,7 @@ class Lease:
             lambda link: link.agent.drain(floors=self.hosts.devices.floors_on(link.host, floors), seconds=seconds)
         )
 
-    def _production_spec(self) -> Json:
+    def production_spec(self) -> Json:
         """All that an agent needs to stop, start and probe production."""
         assert self._rig.production
         timeouts = {"timeout": self._rig.timeouts.restore, "drain": self._rig.timeouts.drain}
@@ -152,14 +171,15 @@ class Lease:
 
     def clear(self, floors: Mapping[str, int]) -> None:
         """Take production out of the way, if it is up and the rig says how."""
-        if self.has_restored:
+        if self._has_restored:
             self.restore()  # which finds out whether it has stayed up
-        self.has_restored = False
+        self._has_restored = False
         free = self.watch()
+        self._cleared_at = time.monotonic()
         production = self._rig.production
         if production:
             link = self.hosts.links[production.host]
-            is_up, seen = link.agent.production_health(spec=self._production_spec())
+            is_up, seen = link.agent.production_health(spec=self.production_spec())
             self.production.pop("is_up", None)
             self.production["was_up"] = is_up
             self._must_stay_healthy = is_up
@@ -170,13 +190,29 @@ class Lease:
                 self.before_stop()
                 self._say("stopping production")
                 self._stopped = True
-                link.agent.stop_production(spec=self._production_spec())
+                link.agent.stop_production(spec=self.production_spec())
                 free = self._drain(floors)
                 self._note_memory("drained", free)
         self.hosts.telemetry.idle_free.update(free)
 
     def restore(self) -> None:
         """Start production if we stopped it, and raise unless it is as it was found. Our processes must be gone."""
+        try:
+            self._restore()
+        finally:
+            self._earlier_downtime = self.downtime
+            self._cleared_at = None
+
+    def restore_early(self) -> None:
+        """Like `restore`, for a run that goes on. A failure is left in `problems`, and a lost host to `release`."""
+        try:
+            self.restore()
+        except RigFault as fault:
+            if fault.finding.cause in _OF_PRODUCTION:
+                self.problems.append(fault.finding)
+                self._must_stay_healthy = False
+
+    def _restore(self) -> None:
         production = self._rig.production
         if not production or not self._must_stay_healthy:
             return
@@ -184,10 +220,10 @@ class Lease:
         was_stopped = self._stopped
         if was_stopped:
             self._start_production(link)
-        is_up, seen = link.agent.production_health(spec=self._production_spec())
+        is_up, seen = link.agent.production_health(spec=self.production_spec())
         self._stopped = False
         self.production["is_up"] = is_up
-        self.has_restored = is_up
+        self._has_restored = is_up
         self._must_stay_healthy = is_up
         if not is_up:
             cause = Cause.RESTORE_FAILED if was_stopped else Cause.PRODUCTION_UNHEALTHY
@@ -264,7 +300,7 @@ class Lease:
             self._restore_even_if_the_agent_dies()
         except RigFault as fault:
             finding = fault.finding
-            if finding.cause not in (Cause.RESTORE_FAILED, Cause.PRODUCTION_UNHEALTHY):
+            if finding.cause not in _OF_PRODUCTION:
                 cause = Cause.RESTORE_FAILED if self._stopped else Cause.PRODUCTION_UNHEALTHY
                 finding = Finding(cause, f"production's state is unknown: {finding.message}", None, finding.lines)
             self.problems.append(finding)

@@ -16,7 +16,7 @@ from pytest_rig.hosts.devices import Device
 from pytest_rig.llama.flags import Flags, stock_flags
 from pytest_rig.llama.overrides import PLACING
 from pytest_rig.llama.programs import Estimate, estimates_in
-from pytest_rig.plan.commands import Command, environment, expand_home, model_flags
+from pytest_rig.plan.commands import Command, environment, model_flags
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.inputs import path_of
 
@@ -142,7 +142,7 @@ def predict(hosts: Hosts, launch: Launch, endpoints: Mapping[str, str]) -> Predi
     The workers at `endpoints` must be up and idle.
     """
     server = launch.server
-    if not hosts.programs.launcher(server).find(_TOOL) or not hosts.programs.abilities(server, _TOOL).knows("-fitp"):
+    if not hosts.programs.has(server, _TOOL) or not hosts.programs.abilities(server, _TOOL).knows("-fitp"):
         return None
     given = model_flags(launch, endpoints).with_variables(server.env)
     flags = _with_server_defaults(given)
@@ -265,7 +265,7 @@ def _run_tool(hosts: Hosts, launch: Launch, flags: Flags, more: Sequence[str] = 
     abilities = hosts.programs.abilities(server, _TOOL)
     binding = hosts.programs.binding(server, _TOOL)
     known = Flags(tuple(flag for flag in flags if abilities.knows(flag.spelling)))
-    argv = [binding.program, *(expand_home(word, binding.home) for word in known.argv), *more]
+    argv = [*binding.argv(known.argv), *more]
     command = Command("llama-fit-params", server.host, argv, environment(server, binding))
     return hosts.programs.run(server, command, launch.rig.timeouts.stall).output
 

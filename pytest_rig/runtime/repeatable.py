@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from pytest_rig.core.outcomes import Finding
+from pytest_rig.runtime.allowance import Allowance
+from pytest_rig.runtime.context import TestContext
 
 
 @dataclass(frozen=True)
@@ -16,3 +20,15 @@ class RepeatableTest:
     """Takes the `Rig` to run on. It raises RigFault for a failure, and NotApplicable for a skip."""
     skip_reason: str | None = None
     """Why the candidate skipped it, if it did."""
+    allowance: Allowance = field(default_factory=Allowance)
+    """The candidate's, so that both get the same work."""
+    on_stand_in: bool = False
+
+
+@dataclass(frozen=True)
+class BaselineRun:
+    """What came of a test on the baseline."""
+
+    findings: list[Finding] | None
+    """An empty list for a pass, and None for a skip."""
+    context: TestContext

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from pytest_rig.agent.health import port_of
@@ -19,20 +19,29 @@ from pytest_rig.judge.judge import Judge
 from pytest_rig.plan.launch import Launch, LaunchOptions, Request, has_variant, resolve
 from pytest_rig.plan.requirements import NOT_OURS, why_rig_cannot_run
 from pytest_rig.runtime.boot import attach
+from pytest_rig.runtime.collecting import Collected, collect_alone
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.preflight import resolve_with_model
 from pytest_rig.runtime.server import Server
-from pytest_rig.runtime.session import RigSession
+from pytest_rig.runtime.session import RigNeeded, RigSession
+from pytest_rig.runtime.shared_boots import SharedBoots
+from pytest_rig.runtime.visits import RepeatedComparison
 
 
 class Rig:
     """The `rig` fixture: plans and boots launches on behalf of one test."""
 
-    def __init__(self, session: RigSession, test: TestContext, cell: str | None = None) -> None:
+    def __init__(
+        self, session: RigSession, test: TestContext, cell: str | None = None, config: RigConfig | None = None
+    ) -> None:
+        """`config` is the session's, unless the test runs on a stand-in."""
         self.session = session
         self.test = test
-        self.judge = Judge(session.config.bars_of(cell if cell in session.config.cells else None), self.test.add)
+        self.config = config or session.config
+        self.judge = Judge(self.config.bars_of(cell if cell in self.config.cells else None), self.test.add)
+        self.shared_boots: SharedBoots | None = None
+        """In a release, the boots from which comparisons collect ahead of their tests."""
         self.cell = cell
         """Of the test's `launch` marker; `launch()` uses it unless told another."""
         self.as_candidate = CANDIDATE
@@ -44,10 +53,6 @@ class Rig:
     @property
     def name(self) -> str:
         return self.config.name
-
-    @property
-    def config(self) -> RigConfig:
-        return self.session.config
 
     @property
     def sizes(self) -> Sizes:
@@ -77,6 +82,15 @@ class Rig:
         """Makes this the live launch, and leaves it running for whoever wants it next. `beside` spares the last."""
         deployment = self.session.deploy(launch, self.test, fresh=fresh, beside=beside)
         return Server(deployment, launch, self.test, self.session.issued)
+
+    def collect(self, comparisons: Sequence[RepeatedComparison[Any]], old: Launch, new: Launch) -> list[Collected]:
+        """Each comparison's data from both sides: that of the shared boots if it is there, else from boots now."""
+        if shared := self.shared_boots:
+            if self.test in shared:
+                return shared.take(self.test)
+            if self.session.is_planning and shared.enter(self.test, comparisons, old, new):
+                raise RigNeeded
+        return collect_alone(self.session, self.test, comparisons, old, new)
 
     def serve_together(self, launches: Sequence[Launch]) -> list[Server]:
         """Boots the launches at the same time. They must have been seen to fit side by side."""

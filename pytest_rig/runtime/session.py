@@ -24,7 +24,7 @@ from pytest_rig.runtime.lease import Lease
 from pytest_rig.runtime.predict import Prediction, predict
 from pytest_rig.runtime.preflight import Preflight, preflight, resolve_with_model
 from pytest_rig.runtime.provenance import Provenance
-from pytest_rig.runtime.repeatable import RepeatableTest
+from pytest_rig.runtime.repeatable import BaselineRun, RepeatableTest
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.shared_results import SharedResults
 from pytest_rig.runtime.slots import erase_slots
@@ -34,6 +34,10 @@ from pytest_rig.runtime.stop import stop
 _TEMPORARY = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE, Cause.RIG_BUSY, Cause.HOST_LOST)
 _SPARE_BOOTS = 2
 _SECONDS_FOR_THE_AGENTS = 3
+
+
+class RigNeeded(BaseException):
+    """Ends a test's trial run where it first asks for the rig. No `except Exception` in the test may swallow it."""
 
 
 @dataclasses.dataclass
@@ -78,6 +82,9 @@ class RigSession:
         self.shared_results = SharedResults()
         self.left_for_baseline: list[RepeatableTest] = []
         """Tests that the candidate has passed or skipped, and that the baseline is to be given later."""
+        self.run_ahead: dict[str, BaselineRun] = {}
+        """By name: tests that the baseline has been given before they asked, as it was up anyway."""
+        self.is_planning = False
         self.broken: RigFault | None = None
         """Why no test can run on this rig any more."""
         self._expected = [resolve_with_model(rig, request) for request in expected]
@@ -86,7 +93,8 @@ class RigSession:
         self._deadline = deadline
         self._compares_builds = compares_builds
         self._preflight: Preflight | None = None
-        self._taken = False
+        self._is_held = False
+        self._is_taken = False
         # The rest goes by each launch's key.
         self._checked = {launch.key for launch in self._expected}
         self._booted: dict[str, Deployment] = {}
@@ -97,6 +105,10 @@ class RigSession:
     def is_serving(self) -> bool:
         return self.live is not None and not self.live.stopped
 
+    def is_running(self, launch: Launch) -> bool:
+        """Whether this launch is the live one, and has not been stopped."""
+        return self.live is not None and not self.live.stopped and self.live.launch.key == launch.key
+
     @property
     def time_left(self) -> float:
         """Seconds until the deadline, less the grace that the agents get."""
@@ -105,7 +117,7 @@ class RigSession:
         return max(0.0, self._deadline - time.monotonic() - _SECONDS_FOR_THE_AGENTS)
 
     @contextlib.contextmanager
-    def _or_broken(self) -> Iterator[None]:
+    def or_broken(self) -> Iterator[None]:
         """Around a step that the whole run needs. Its fault is the rig's, and is raised again for each later test."""
         if self.broken:
             raise self.broken
@@ -117,7 +129,7 @@ class RigSession:
 
     def inspect(self) -> Preflight:
         """Runs the preflight, which changes nothing on any host, if it has not run yet."""
-        with self._or_broken():
+        with self.or_broken():
             if self._preflight is None:
                 self._preflight = preflight(self.hosts, self._expected, compares_builds=self._compares_builds).passed()
             return self._preflight
@@ -136,23 +148,53 @@ class RigSession:
         self._preflight_launch(launch)
         return self.hosts.programs.abilities(launch.server)
 
-    def take(self) -> None:
-        """Locks the rig and stops production, if that is not done yet. The preflight must pass first."""
+    @contextlib.contextmanager
+    def only_planning(self) -> Iterator[None]:
+        """In this block, whatever asks for the rig raises RigNeeded."""
+        self.is_planning = True
+        try:
+            yield
+        finally:
+            self.is_planning = False
+
+    def lock(self) -> None:
+        """Locks the rig, if that is not done yet, and leaves production up. The preflight must pass first."""
+        if self.is_planning:
+            raise RigNeeded
         passed = self.inspect()
         alarm = self.hosts.alarm.finding
-        with self._or_broken():
+        with self.or_broken():
             if alarm and alarm.cause is Cause.HOST_LOST:
                 raise RigFault(alarm)
-            if not self._taken:
-                self.lease.take(passed, self._wait, self._deadline)
-                self._taken = True
+            if not self._is_held:
+                self.lease.hold(passed, self._wait, self._deadline)
+                self._is_held = True
+
+    def take(self) -> None:
+        """Locks the rig and stops production, if that is not done yet."""
+        self.lock()
+        if not self._is_taken:
+            with self.or_broken():
+                self.lease.clear(self.hosts.devices.floors(self._expected[0]) if self._expected else {})
+            self._is_taken = True
+
+    def _take_for(self, launch: Launch) -> None:
+        if launch.rehearsal:
+            self.lock()
+        else:
+            self.take()
+
+    def give_back(self, test: TestContext) -> None:
+        """Stops our processes and restores production. The rig stays locked, and a later boot clears it again."""
+        self.stop_live(test)
+        self.lease.restore_early()
 
     def deploy(self, launch: Launch, test: TestContext, *, fresh: bool = False, beside: bool = False) -> Deployment:
         """A ready deployment of this launch: the live one with its slots erased if that will do, or else a new one.
 
         `fresh` always boots. With `beside`, the live launch is left running next to the new one.
         """
-        self.take()
+        self._take_for(launch)
         test.launches.append(launch)
         live = self.live
         if live and not fresh and not live.stopped and live.launch.key == launch.key:
@@ -185,14 +227,14 @@ class RigSession:
 
     def _prepare(self, launch: Launch, test: TestContext, *, fresh: bool, beside: bool = False) -> Deployment:
         """Clears the rig for a boot, and makes the new deployment the live one. No process is started yet."""
-        self.take()
+        self._take_for(launch)
         if launch.key in self._unbootable:
             raise self._unbootable[launch.key]
         if not beside:
             self.stop_live(test)
         test.say(f"booting {launch}")
         self._preflight_launch(launch)
-        if self.lease.has_restored:  # an earlier test has asked for production, which must now stop again
+        if not launch.rehearsal and not self.lease.is_cleared:  # production is back, and must stop again
             self.lease.clear(self.hosts.devices.floors(launch))
         self.hooks.before_boot(launch)
         if not test.deployments:  # production's memory and the last test's launch are none of this test's
@@ -210,7 +252,7 @@ class RigSession:
         with self._booting(deployment):
             self.provenance.before_boot(deployment)
             boot.start_workers(deployment)
-            if loads_model and self.config.predict and not launch.server.attached:
+            if loads_model and launch.rig.predict and not launch.server.attached:
                 self._refuse_if_too_large(deployment)
         return deployment
 

@@ -18,8 +18,10 @@ Data = TypeVar("Data")
 class Position(IntEnum):
     """When a comparison collects, among those that share a boot."""
 
+    ALONE = -1
+    """It shares no boot with another test, as it needs a server that has answered nothing, or leaves it unfit."""
     FRESH = 0
-    """Before any other request, as for a peak of memory."""
+    """Before any other check's request, as for a peak of memory."""
     ANY = 1
     LAST = 2
     """After the others, as for the memory that all their requests have left behind."""

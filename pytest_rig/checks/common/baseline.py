@@ -9,37 +9,49 @@ from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Cause, Finding, NotApplicable, RigFault, Verdict
 from pytest_rig.judge.results import Result
 from pytest_rig.runtime.context import TestContext
-from pytest_rig.runtime.repeatable import RepeatableTest
+from pytest_rig.runtime.repeatable import BaselineRun, RepeatableTest
 from pytest_rig.runtime.rig import Rig
 
-RunOnBaseline = Callable[[RepeatableTest], list[Finding] | None]
-"""Runs a test on the baseline, and returns its findings: an empty list for a pass, and None for a skip."""
+RunOnBaseline = Callable[[RepeatableTest], BaselineRun]
 
 _SECONDS_FOR_LATER_GATES = 600
 
 
 @contextlib.contextmanager
 def on_the_baseline(rig: Rig) -> Iterator[RunOnBaseline]:
-    """Stops the candidate, and gives a function that runs tests on the baseline. This is the only way to do that.
+    """Gives a function that runs tests on the baseline. This is the only way to do that.
 
-    The baseline's faults and memory readings are kept out of the candidate's record.
+    The candidate is stopped for the first test that the baseline has not been given ahead of time. The baseline's
+    faults and memory readings are kept out of the candidate's record.
     """
     session = rig.session
-    session.stop_live(rig.test)
-    with session.hosts.telemetry.aside():
-        try:
-            yield lambda test: _run(rig, test)
-        finally:
-            session.stop_live()
-            session.hosts.sample()
+    has_begun = False
+
+    def run(test: RepeatableTest) -> BaselineRun:
+        nonlocal has_begun
+        if test.name in session.run_ahead:
+            return session.run_ahead[test.name]
+        if not has_begun:
+            has_begun = True
+            session.stop_live(rig.test)
+            stack.enter_context(session.hosts.telemetry.aside())
+            stack.callback(session.hosts.sample)
+            stack.callback(session.stop_live)
+            if rig.shared_boots and test.cell is None:
+                rig.shared_boots.visit(is_reference=True)  # so that this boot serves the comparisons too
+        return _run(rig, test)
+
+    with contextlib.ExitStack() as stack:
+        yield run
 
 
-def _run(rig: Rig, test: RepeatableTest) -> list[Finding] | None:
+def _run(rig: Rig, test: RepeatableTest) -> BaselineRun:
     ours = rig.test
     # The same name and seed give the same prompts.
     context = TestContext(test.name, ours.seed, ours.folder / "baseline", ours.origin, ours.say)
     context.time_share = ours.time_share
-    baseline = Rig(rig.session, context, test.cell)
+    context.allowance = test.allowance
+    baseline = Rig(rig.session, context, test.cell, rig.config)
     baseline.as_candidate = BASELINE
     baseline.judge.goes_on = rig.judge.goes_on
 
@@ -50,10 +62,10 @@ def _run(rig: Rig, test: RepeatableTest) -> list[Finding] | None:
         raised = list(fault.findings)
     except NotApplicable:
         if not baseline.judge.raised:
-            return None
+            return BaselineRun(None, context)
     except Exception as error:
         raised = [Finding(Cause.HARNESS_ERROR, f"{type(error).__name__}: {error}")]
-    return list(dict.fromkeys([*raised, *baseline.judge.raised, *context.faults]))
+    return BaselineRun(list(dict.fromkeys([*raised, *baseline.judge.raised, *context.faults])), context)
 
 
 def against_the_baseline(rig: Rig) -> Result:
@@ -61,7 +73,8 @@ def against_the_baseline(rig: Rig) -> Result:
 
     What only the baseline fails has been fixed. What it passes and the candidate skips, the candidate has lost.
     """
-    if not rig.session.left_for_baseline:
+    tests = [test for test in rig.session.left_for_baseline if test.on_stand_in == rig.config.is_stand_in]
+    if not tests:
         raise NotApplicable("it belongs to a run with --rig-gate=gate_release")
     if rig.plan(BASELINE).is_twin_of(rig.plan(CANDIDATE)):
         raise NotApplicable("the baseline and the candidate are the same")
@@ -70,14 +83,15 @@ def against_the_baseline(rig: Rig) -> Result:
     fixed = []
 
     # Tests of one cell share a boot. The skipped ones go first, as only they can block the release.
-    tests = sorted(rig.session.left_for_baseline, key=lambda test: (test.cell or "", not test.skip_reason))
+    tests.sort(key=lambda test: (test.cell or "", not test.skip_reason))
     with on_the_baseline(rig) as run:
         for test in tests:
-            if not test.skip_reason and rig.session.time_left <= _SECONDS_FOR_LATER_GATES:
-                result.notes = ["--rig-deadline left no time to look for all that the candidate fixes"]
+            is_time_short = rig.test.allowance.is_limited or rig.session.time_left <= _SECONDS_FOR_LATER_GATES
+            if is_time_short and not test.skip_reason and test.name not in rig.session.run_ahead:
+                result.notes = ["to save time, it did not look for all that the candidate fixes"]
                 continue
             rig.test.say(f"running {test.name} on the baseline")
-            findings = run(test)
+            findings = run(test).findings
             if findings is None:
                 continue
             if test.skip_reason:

@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.judge.results import Result
 from pytest_rig.plan.launch import Launch
-from pytest_rig.runtime.collecting import collect_alone
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.visits import Position, RepeatedComparison
@@ -27,14 +26,14 @@ class Comparison(Generic[Data]):
     compare: Callable[[Data, Data], Result]
     """Takes the reference's data and the candidate's. It is pure: it sees no server, so a unit test can feed it."""
     fresh: bool = False
-    """It needs a server that has answered nothing yet, as for a peak of memory."""
+    """It needs a server that has answered nothing yet, so it shares no boot."""
 
     def repeated(self) -> RepeatedComparison[Data]:
         """The same comparison in the general form."""
         return RepeatedComparison(
             collect=lambda visit: self.collect(visit.server, visit.random),
             compare=lambda reference, candidate: self.compare(reference[0], candidate[0]),
-            position=Position.FRESH if self.fresh else Position.ANY,
+            position=Position.ALONE if self.fresh else Position.ANY,
         )
 
 
@@ -51,7 +50,7 @@ def compare(
     old, new = launch_of(rig, reference), launch_of(rig, candidate)
     repeated = [each.repeated() if isinstance(each, Comparison) else each for each in comparisons]
     results = []
-    for collected in collect_alone(rig, repeated, old, new):
+    for collected in rig.collect(repeated, old, new):
         result = collected.comparison.compare(collected.reference, collected.candidate)
         result.launch = new
         rig.test.add(result)

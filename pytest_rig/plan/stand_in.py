@@ -1,0 +1,101 @@
+"""The rig of a rehearsal: a user's builds and flags, on a generated model and one CPU core."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from pytest_rig.config.layers import Sizes, Variant
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.llama.flags import Flags, stock_flags
+from pytest_rig.plan.cards import without_cards
+from pytest_rig.plan.launch import Launch, Request, resolve
+
+_SLOT_CONTEXT = 16384
+"""The most tokens that a slot holds. A template with tools is long, in a vocabulary of little more than bytes."""
+
+_OF_THE_MODEL_OR_THE_HOST = re.compile(
+    r"""
+    model | ^--hf- | docker | mmproj | image | video | mtmd | lora | control-vector | lookup-cache | default$ | ^--fim-
+    | ^--rope | ^--yarn | ^--override | logit-bias | draft | ^--spec-synth | embed | embd | rerank | pooling
+    | ^--rpc | gpu | device | split | cpu | ^--fit | numa | ^--threads$ | ^--threads-batch | ^--prio | ^--poll
+    | ^--ctx-size | per-slot
+    """,
+    re.VERBOSE,
+)
+"""The names of flags that describe the real model, or where and how fast it runs."""
+
+
+def stand_in_rig(rig: RigConfig, models: Mapping[str, str], *, only_stock_flags: bool = False) -> RigConfig:
+    """The rig with these model files, by variant, and with no card, router, cell or bar.
+
+    With `only_stock_flags`, a fork's own flags and all variables are left out too, as they may need a card.
+    """
+    variants = {}
+    for name, model in models.items():
+        launch = resolve(rig, Request(name))
+        own = rig.variants.get(name, Variant())
+        changes = {
+            "model": _literal(model),
+            "args": tuple(map(_literal, _server_flags(launch, only_stock_flags).argv)),
+            "unset": launch.server.unset,
+            "env": {} if only_stock_flags else _variables(launch.server.env),
+            "worker_args": ("-t", "1"),
+            "worker_env": {},
+            "inherited": (),
+        }
+        if launch.workers and not only_stock_flags:
+            changes["worker_env"] = _variables(launch.workers[0].env)
+        variants[name] = own.model_copy(update=changes)
+
+    emptied: dict[str, object] = {"args": (), "env": {}}
+    of_the_rig: dict[str, object] = {
+        **emptied,
+        "model": None,
+        "unset": (),
+        "worker_args": (),
+        "worker_env": {},
+        "inherited": (),
+        "variants": variants,
+        "server": rig.server.model_copy(update=emptied),
+        # An attached worker serves one client, which is production.
+        "workers": tuple(worker.model_copy(update=emptied) for worker in rig.workers if not worker.attached),
+        "router": None,
+        "served_model": None,
+        "cells": {},
+        "sizes": Sizes(),
+        "bars": {},
+        "predict": False,
+        "soak": rig.soak.model_copy(update={"duration": None}),
+    }
+    return without_cards(rig.as_stand_in(of_the_rig))
+
+
+def _server_flags(launch: Launch, only_stock_flags: bool) -> Flags:
+    """The launch's flags that mean the same for any model, and those that fit the generated one to one core."""
+    settings = launch.server.settings
+    dropped = []
+    for flag in settings:
+        is_unwanted = only_stock_flags and flag.spelling not in stock_flags()
+        needs_a_draft = flag.name == "--spec-type" and not flag.value.startswith("ngram")
+        if is_unwanted or needs_a_draft or _OF_THE_MODEL_OR_THE_HOST.search(flag.name):
+            dropped.append(flag.name)
+
+    most = _SLOT_CONTEXT * max(1, settings.number("-np") or 1)
+    context = min(most, settings.number("-c") or most)
+    # A context that is short for the real model would be four times too short for this vocabulary.
+    ours = ["-c", str(max(context, most // 2)), "-t", "1"]
+    if any(not worker.attached for worker in launch.workers):
+        ours += ["-ngl", "99"]
+    return settings.without(dropped).then(Flags.parse(ours))
+
+
+def _variables(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables, but for those that stand for a flag. `_server_flags` has taken these in."""
+    for_flags = {flag.variable for flag in stock_flags().values()}
+    return {name: _literal(text) for name, text in env.items() if name not in for_flags}
+
+
+def _literal(text: str) -> str:
+    """The text has its variables filled in already, so what is left must not be expanded again."""
+    return text.replace("${", "$${")

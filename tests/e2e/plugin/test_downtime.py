@@ -1,0 +1,197 @@
+"""A release's use of the rig: the rehearsal beside production, the four shared boots, and the budget."""
+
+import json
+
+import pytest
+from support import REPOSITORY
+
+from pytest_rig.config.gates import STANDARD_GATES, Stage
+from pytest_rig.provision import rehearsal_model
+
+RIG = """
+workers = []
+unset = "-ts"
+variants.candidate.env = { IS_NEW = "1" }
+"""
+REQUIRED = [name for name, gate in STANDARD_GATES.items() if gate.required is STANDARD_GATES["gate_b"].required]
+OTHER_GATES = "".join(
+    f"@pytest.mark.{gate}\ndef test_{gate}(llama_server): pass\n"
+    for gate in REQUIRED
+    if STANDARD_GATES[gate].stage < Stage.BASELINE
+) + "".join(
+    f"@pytest.mark.{gate}\n@pytest.mark.requires('gpu')\ndef test_{gate}(llama_server): pass\n"
+    for gate in REQUIRED
+    if STANDARD_GATES[gate].stage > Stage.BASELINE
+)
+HELPERS = """
+from pytest_rig import Cause, Comparison, compare
+from pytest_rig.llama.client import Client
+from pytest_rig.runtime.visits import ExtraBoot, RepeatedComparison
+
+def is_new(server):
+    return "IS_NEW" in server.launch.server.env
+
+def note(what, server=None):
+    facts = {"what": what, "production": Client(os.environ["PRODUCTION"]).is_healthy()}
+    if server:
+        facts |= {"boot": server.deployment.number, "seconds": server.allowance.seconds, "new": is_new(server)}
+    with open("notes", "a") as file:
+        print(__import__("json").dumps(facts), file=file)
+
+def comparison(name, collect=lambda server: None, **options):
+    def noted(visit):
+        note(name, visit.server)
+        return collect(visit.server)
+
+    def judged(old, new):
+        note(f"{name} compared")
+        return Result(name)
+
+    return RepeatedComparison(noted, judged, **options)
+"""
+SHARED = """
+@pytest.mark.gate_cost
+@pytest.mark.shares_boots
+def test_shared_{name}(rig, judge):
+    judge(*compare(rig, comparison("{name}", {options})))
+"""
+TWICE = SHARED.format(name="twice", options="reference_boots=2, candidate_boots=2, weight=20, key='k'")
+API = """
+@pytest.mark.gate_api
+@pytest.mark.rehearsed
+def test_api(llama_server, judge):
+    note("api", llama_server)
+"""
+
+
+@pytest.fixture
+def release(project, production):
+    def run(tests, *options, rig=RIG):
+        project.env["PRODUCTION"] = production.url
+        project.rig(rig + production.table())
+        project.tests(HELPERS + OTHER_GATES + tests)
+        project.write("rigtests/test_gate_release.py", (REPOSITORY / "rigtests/test_gate_release.py").read_text())
+        notes = project.write("notes", "")
+        outcome = project.run("rigtests", "--rig-gate=gate_release", *options)
+        outcome.facts = outcome.record["rigs"]["t"]
+        outcome.real_boots = "".join(
+            "AB"[boot["variant"] == "candidate"] for boot in outcome.facts["launches"] if not boot["rehearsal"]
+        )
+        lines = [json.loads(line) for line in notes.read_text().splitlines()]
+        outcome.notes = lambda what: [line for line in lines if line["what"] == what]
+        assert production.is_up()
+        return outcome
+
+    return run
+
+
+def test_a_healthy_release_rehearses_beside_production_boots_four_times_and_compares_afterwards(
+    release, production, project
+):
+    model = project.folder / "model.gguf"
+    rehearsal_model.write(model, "tiny", {"tokenizer.chat_template": "{{ messages[0].content }} Over."}, "<s>", "</s>")
+    tests = """
+@pytest.mark.gate_api
+@pytest.mark.rehearsed(repeat=True)
+def test_repeated(llama_server):
+    note("repeated", llama_server)
+    assert llama_server.apply_template([{"role": "user", "content": "Hello."}]) == "Hello. Over."
+    assert llama_server.call("/props")["eos_token"] == "</s>"
+    assert (llama_server.slots, llama_server.flags.value("--top-k")) == (2, "7")
+    assert ("--rope-freq-base" in llama_server.flags) != llama_server.launch.rehearsal
+"""
+    tests += (
+        API + TWICE + SHARED.format(name="once", options="weight=5") + SHARED.format(name="same", options="key='k'")
+    )
+    run = release(tests, rig=RIG + f'model = "{model}"\nargs = "--top-k 7 --rope-freq-base 9000"\n')
+
+    assert (run.facts["release"], run.real_boots, production.steps) == ("deploy", "ABBA", ["stop", "start"])
+    assert 0 < run.facts["downtime"] < run.record["seconds"]
+    assert run.facts["depth"] >= 64
+    assert "production will be down for 15 min 0 s at most" in run.output.partition("stopping production")[0]
+
+    assert all(line["production"] for line in run.notes("api"))
+    assert run.test("test_api[rig=t]")["skipped_by"] == "rehearsal"
+    assert run.test("test_api[rig=t-rehearsal]")["stand_in"]
+    assert [line["production"] for line in run.notes("repeated") if line["new"]] == [True, False]
+
+    twice, once = run.notes("twice"), run.notes("once")
+    assert [line["new"] for line in twice] == [False, True, True, False]
+    assert [line["boot"] for line in once] == [line["boot"] for line in twice[:2]]
+    assert {line["seconds"] for line in twice} == {4 * once[0]["seconds"]}
+    assert not run.notes("same"), "it has the key of another, and so shares its data"
+    assert [run.notes(f"{name} compared")[0]["production"] for name in ("twice", "once", "same")] == [True] * 3
+
+
+def test_a_regression_in_the_rehearsal_costs_no_downtime_and_can_be_accepted(release, production, project):
+    tests = (
+        API
+        + """
+    result = Result("API")
+    if is_new(llama_server):
+        result.find(Cause.API_BROKEN, "a field is lost", key="lost")
+    judge(result)
+"""
+    )
+    tests = tests.replace("rehearsed", "rehearsed(repeat=True)") + TWICE
+    run = release(tests)
+    assert (run.facts["release"], run.facts["downtime"], run.real_boots) == ("do-not-deploy", 0, "")
+    assert production.steps == []
+
+    assert project.cli("accept", run.folder).code == 1, "the real launch has not been tested"
+    assert release(tests).facts["release"] == "deploy"
+
+
+def test_what_the_stand_in_cannot_decide_is_left_to_the_real_launch(release):
+    tests = (
+        API
+        + """
+    assert not llama_server.launch.rehearsal or pytest.skip("it needs the real model")
+    assert not is_new(llama_server)
+"""
+    )
+    run = release(tests + TWICE)
+    assert run.test("test_api[rig=t-rehearsal]")["skipped_by"] == "rehearsal"
+    assert (run.facts["release"], run.test("test_api[rig=t]")["verdict"]) == ("do-not-deploy", "fail")
+
+
+def test_without_a_stand_in_the_tests_run_on_the_real_launch(release):
+    run = release(API + TWICE, rig=RIG + 'args = "--embeddings --pooling mean"\n')
+    assert "nothing was rehearsed" in " ".join(run.facts["notes"])
+    assert {line["production"] for line in run.notes("api")} == {False}
+
+
+def test_faults_of_both_builds_cost_no_further_boot(release):
+    failing = "".join(
+        f"\n@pytest.mark.gate_g\ndef test_old_fault_{number}(llama_server):\n    pytest.fail('old')\n"
+        for number in range(3)
+    )
+    run = release(API + TWICE + failing)
+    assert (run.facts["release"], run.real_boots) == ("deploy", "ABAB")
+    assert [run.verdicts[f"test_old_fault_{number}"] for number in range(3)] == ["known-failure"] * 3
+
+
+def test_a_crash_while_collecting_is_its_own_tests_and_a_comparison_may_ask_for_more(release):
+    kills = "lambda server: is_new(server) and os.kill(server.pid, signal.SIGSEGV) or server.complete('Hi', 1)"
+    more = "more=lambda old, new: [ExtraBoot(True)] * (len(old) < 3)"
+    run = release(API + SHARED.format(name="crashing", options=kills) + SHARED.format(name="more", options=more))
+    assert run.facts["release"] == "do-not-deploy"
+    assert run.ending("test_shared_crashing")[:2] == ("fail", "server-died")
+    assert run.verdicts["test_shared_more"] == "pass"
+    assert [line["new"] for line in run.notes("more")] == [False, True, False, False]
+
+
+def test_a_budget_that_is_too_small_is_refused_at_once_and_next_time_before_production_stops(
+    release, production, project
+):
+    tests = API + SHARED.format(name="heavy", options="weight=1e7")
+    first = release(tests)
+    assert (first.facts["release"], first.real_boots) == ("not-shown", "A")
+    assert "--rig-deadline=" in first.test("test_gate_b[")["message"]
+
+    (project.folder / "rig-runs").mkdir(exist_ok=True)
+    first.folder.rename(project.folder / "rig-runs" / "earlier")
+    second = release(tests)
+    assert (second.facts["release"], second.facts["downtime"]) == ("not-shown", 0)
+    assert "going by its last run" in second.test("test_gate_b[")["message"]
+    assert production.steps == ["stop", "start"]

@@ -1,0 +1,41 @@
+"""The rig of a rehearsal."""
+
+from pathlib import Path
+
+from support import toml
+
+from pytest_rig.config.load import parse_config
+from pytest_rig.plan.launch import Request, resolve
+from pytest_rig.plan.stand_in import stand_in_rig
+
+RIG = """
+model = "/models/big.gguf"
+args = '''-c 262144 -t 16 -ot exps=CPU -dev CUDA0 -md /models/draft.gguf --spec-type draft-mtp --mmproj /models/eye.gguf
+  --lora /models/a.gguf --rope-scale 4 -ncmoe 8 -ctk q8_0 --jinja --reasoning-format none --fork-flag 3'''
+env = { LLAMA_ARG_N_GPU_LAYERS = "9", LLAMA_ARG_CACHE_REUSE = "64", FORK_SETTING = "$${literal}" }
+server = { gpu = 0, ceiling = "1 GiB" }
+workers = [{ name = "ours", gpu = 1, args = "-d CUDA0" }, { name = "theirs", endpoint = "192.0.2.1:50052" }]
+variants.candidate.args = "--top-k 7"
+"""
+
+
+def stand_in(variant, **options):
+    rig = parse_config(toml(RIG), Path("/project/rigs.toml")).rig("t")
+    models = {"baseline": "/scratch/old.gguf", "candidate": "/scratch/new.gguf"}
+    return resolve(stand_in_rig(rig, models, **options), Request(variant))
+
+
+def test_it_keeps_what_holds_for_any_model_and_names_no_card_or_file_of_the_real_one():
+    launch = stand_in("candidate")
+    kept = "--cache-reuse 64 -np 2 -ctk q8_0 --jinja --reasoning-format none --fork-flag 3 --top-k 7"
+    assert " ".join(launch.server.flags.argv) == f"{kept} -c 32768 -t 1 -ngl 99"
+    assert (launch.model, launch.server.env) == ("/scratch/new.gguf", {"FORK_SETTING": "${literal}"})
+    assert [(worker.name, worker.flags.argv) for worker in launch.workers] == [("ours", ["-t", "1"])]
+    assert not any(process.config.gpu or process.config.ceiling for process in launch.owned)
+    assert (launch.rehearsal, launch.writes_language) == (True, False)
+    assert "--top-k" not in stand_in("baseline").server.flags
+
+
+def test_the_cautious_one_has_nothing_of_a_forks_own():
+    launch = stand_in("candidate", only_stock_flags=True)
+    assert ("--fork-flag" in launch.server.flags, launch.server.env) == (False, {})
