@@ -10,6 +10,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.shares_boots
 def test_no_costlier_than_the_baseline(rig, judge):
     """RPC round trips and bytes for each worker, graph splits and reuse, buffers for each device, and peak memory."""
     judge(cost(rig))

@@ -8,6 +8,7 @@ pytestmark = [pytest.mark.gate_promote, pytest.mark.launch(cell_if_defined="prom
 
 
 @pytest.mark.launch(variants=["baseline", "candidate"])
+@pytest.mark.shares_boots
 def test_answers_equal_the_baselines_cold_warm_and_at_every_length(rig, judge):
     """TTFT, prefill, decode and the outputs of both are recorded. A rank that falls under its floor ends the test."""
     judge(parity(rig, warm=True, cold_lengths=rig.sizes.lengths))
@@ -15,6 +16,7 @@ def test_answers_equal_the_baselines_cold_warm_and_at_every_length(rig, judge):
 
 @pytest.mark.launch(variants=["baseline", "candidate"], fresh=True)
 @pytest.mark.requires(setting="perf.in_cells")
+@pytest.mark.shares_boots
 def test_the_candidate_is_not_slower(rig, judge):
     judge(speed(rig, "baseline", ["candidate"]))
 

@@ -11,6 +11,8 @@ pytestmark = [
 ]
 
 
+@pytest.mark.rehearsed(repeat=True)
+@pytest.mark.shares_boots
 def test_nothing_grows_or_decays(rig, judge):
     """Memory, open files and threads stay level; a fixed probe keeps its answer and its speed; no request fails."""
     judge(soak(rig))

@@ -13,14 +13,17 @@ def test_markers_are_recalled_from_the_cache(llama_server, judge):
     judge(recall(llama_server))
 
 
+@pytest.mark.rehearsed(repeat=True)
 def test_two_conversations_overlap(llama_server, judge):
     judge(multiturn(llama_server))
 
 
+@pytest.mark.rehearsed(repeat=True)
 def test_a_cold_prompt_is_prefilled_and_a_warm_one_reused(llama_server, judge):
     judge(prefill(llama_server))
 
 
 @pytest.mark.launch(variants=["baseline", "candidate"])
+@pytest.mark.shares_boots
 def test_greedy_output_equals_the_baselines(rig, judge):
     judge(parity(rig))
