@@ -12,7 +12,7 @@ from pytest_rig.config.rig import SERVER
 from pytest_rig.config.variables import expand
 from pytest_rig.core.outcomes import Cause, unfit
 from pytest_rig.hosts.processes import Process
-from pytest_rig.llama.client import Disconnected, Refused
+from pytest_rig.llama.client import Client, Disconnected, Refused
 from pytest_rig.llama.router_log import ChildLog
 from pytest_rig.plan.launch import BUILTIN
 from pytest_rig.runtime.deployment import Deployment
@@ -46,30 +46,45 @@ def name_the_model(deployment: Deployment) -> None:
     """Tells the client of an attached server which model to ask for, in case that server is a router or a proxy."""
     client = deployment.client
     rig = deployment.launch.rig
-    client.model = expand(rig, "served_model", rig.served_model or "") or _only_model_of_router(deployment)
+    client.has_upstream = _is_llama_swap(client)
+    client.model = expand(rig, "served_model", rig.served_model or "") or _only_model(deployment)
     try:
         client.call("/props")
     except Refused as refusal:
-        # llama-swap serves a model's own endpoints only under /upstream/NAME.
-        client.has_upstream = refusal.status == 404 and client.model is not None
-        if refusal.status == 400 and client.model:
+        is_unknown_model = refusal.status in (400, 404) if client.has_upstream else refusal.status == 400
+        # Another proxy may have llama-swap's routes for a model, and none of its own.
+        client.has_upstream = client.has_upstream or (refusal.status == 404 and client.model is not None)
+        if is_unknown_model and client.model:
             raise unfit(Cause.RIG_UNFIT, f"{rig.where('served_model')}: {refusal}", SERVER) from None
     except Disconnected:
         pass  # the next request reports it
 
 
-def _only_model_of_router(deployment: Deployment) -> str | None:
-    """The one model of an attached router, or None if the server is no router. Raises if it has more, or none."""
+def _is_llama_swap(client: Client) -> bool:
+    """Whether the server is llama-swap, which has most of a model's own endpoints only under /upstream/NAME.
+
+    Its /props does not tell: from v234 on, that answers as a router's does.
+    """
+    with contextlib.suppress(Refused, Disconnected, TypeError):
+        return "running" in client.call("/running")
+    return False
+
+
+def _only_model(deployment: Deployment) -> str | None:
+    """The one model of an attached router or llama-swap, or None for a plain server. Raises if it has more, or none."""
     client = deployment.client
     names = None
     # A server that does not answer as a router does is taken for none. Whatever else is wrong shows later.
     with contextlib.suppress(Refused, Disconnected, LookupError, TypeError, AttributeError):
-        if client.call("/props").get("role") == "router":
+        if client.has_upstream:
+            names = [str(model["id"]) for model in client.call("/v1/models")["data"]]
+        elif client.call("/props").get("role") == "router":
             names = [str(model["id"]) for model in client.call("/models")["data"]]
     if names is None:
         return None
     if len(names) != 1:
-        problem = f"{deployment.launch.rig.where('served_model')} is missing, and the server is a router"
+        kind = "llama-swap" if client.has_upstream else "a router"
+        problem = f"{deployment.launch.rig.where('served_model')} is missing, and the server is {kind}"
         raise unfit(Cause.RIG_UNFIT, problem, SERVER, fix=f"name one of its models: {', '.join(names)}")
     return names[0]
 

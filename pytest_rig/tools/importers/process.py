@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -260,6 +261,7 @@ class Process:
         if container and not container.has_gpus and "NVIDIA_VISIBLE_DEVICES" not in variables:
             self.note("the container is given no GPU, so this process is shown NONE; else add gpu = 0 to its table")
             return cards.Cards()
+        self._inherit_cuda_order()
         if visible:
             return visible
         if not self.program.is_worker:
@@ -268,6 +270,15 @@ class Process:
         if offered and offered.names:  # it will be shown only these cards, and a worker offers all that it sees
             self.pop_flag("--device")
         return offered
+
+    def _inherit_cuda_order(self) -> None:
+        """Take CUDA_DEVICE_ORDER from this shell, as a script that the user starts here does."""
+        program = self.program
+        order = os.environ.get("CUDA_DEVICE_ORDER")
+        has_own_environment = program.host or program.container or program.service or program.user
+        if order and not has_own_environment and "CUDA_DEVICE_ORDER" not in self.env:
+            self.env["CUDA_DEVICE_ORDER"] = order
+            self.note("CUDA_DEVICE_ORDER is taken from this shell; remove it from `env` if production does not have it")
 
 
 def _is_port_number(text: str) -> bool:

@@ -68,6 +68,11 @@ def test_the_cards_are_productions_in_its_order(shown, script, expected):
     assert shown(script) == expected
 
 
+def test_a_script_has_the_order_that_its_users_shell_sets(shown, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert shown(f"{SERVE} -ts 3,1") == [[SLOW, FAST]]
+
+
 def test_different_cards_in_an_unknown_order_are_refused(shown, sandbox):
     found = ending(shown, f"{SERVE} -ts 3,1", build_cuda(sandbox, "-DINIT_RESULT=999"))
     assert found.cause is Cause.FLOOR_UNMEASURABLE
