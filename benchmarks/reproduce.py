@@ -56,6 +56,7 @@ def find_fault(folder, binaries, fault):
     (folder / "rigs.toml").write_text(tomlkit.dumps({"rigs": {"r": rig}}))
     argv = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "rig", "-p", "no:cacheprovider"]
     argv += ["rigtests", "-k", TESTS[fault.name], "--rig=r", f"--rig-config={folder}/rigs.toml"]
+    argv += ["--rig-gate=gate_release"]
     env = os.environ | {"PYTEST_RIG_STATE_DIR": f"{folder}/state"}
     with (folder / "pytest.log").open("w") as log:
         subprocess.run([*argv, f"--rig-out={folder}/run"], cwd=ROOT, env=env, stdout=log, stderr=log)

@@ -87,7 +87,7 @@ class Rule(StrEnum):
     """The last value is a number of at least `value`."""
     AT_MOST = "at-most"
     NEAR = "near"
-    """The values differ from the numbers in `value` by at most `limit` on average."""
+    """The first values differ from the numbers in `value` by at most `limit` on average."""
     SAME_AS = "same-as"
     """The joined values equal those in the reply to the request whose index is `value`."""
     DIFFERS_FROM = "differs-from"

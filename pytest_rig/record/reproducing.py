@@ -44,6 +44,8 @@ _CHANGES_NOTHING = re.compile(r"/(tokenize|detokenize|apply-template|props|healt
 _END_OF_A_STREAM = re.compile(rb'"stop":\s*true|\[DONE\]|message_stop|response\.completed|"error"')
 _LARGEST = 1 << 20
 """The most characters of requests that a reproduction holds. The earliest ones are left out."""
+_LONG_PREFACE = 50_000
+"""Characters. A request that uses no cache is sent on its own, if those before it are longer than this."""
 _MOST_PAIRS = 300
 _TIMED_REQUESTS = 5
 _REQUESTS_FOR_GROWTH = 240
@@ -69,6 +71,7 @@ class _Pair:
     """A request that both builds were sent."""
 
     boot: Boot
+    good_boot: Boot
     good: Entry
     bad: Entry
 
@@ -174,16 +177,17 @@ def _up_to_the_end(boot: Boot) -> Reproduction:
 
 def _pairs(bad: Sequence[Boot], good: Sequence[Boot]) -> list[_Pair]:
     """The requests to which both builds gave a whole reply, in the candidate's order."""
-    waiting: dict[tuple[str, Request], collections.deque[Entry]] = collections.defaultdict(collections.deque)
+    waiting: dict[tuple[str, Request], collections.deque[tuple[Boot, Entry]]]
+    waiting = collections.defaultdict(collections.deque)
     for boot in good:
         for entry in boot.entries:
-            waiting[boot.kind, entry.request].append(entry)
+            waiting[boot.kind, entry.request].append((boot, entry))
     pairs = []
     for boot in bad:
         for entry in boot.entries:
             twins = waiting[boot.kind, entry.request]
             if twins and entry.request.path != "/health":  # its replies during a boot depend on the moment
-                pairs.append(_Pair(boot, twins.popleft(), entry))
+                pairs.append(_Pair(boot, *twins.popleft(), entry))
     return [pair for pair in pairs if _is_whole(pair.good) and _is_whole(pair.bad)]
 
 
@@ -217,7 +221,7 @@ def _all_differences(pairs: Sequence[_Pair]) -> Iterator[tuple[_Pair, Difference
     bad = [fields_of(pair.bad.answer) for pair in steady]
     texts = [[telling_apart.generated_text(fields) for fields in side] for side in (good, bad)]
     for later, rule, earlier in telling_apart.relations(*texts):
-        if steady[later].boot is steady[earlier].boot:
+        if steady[later].good_boot is steady[earlier].good_boot:
             replies = (good[earlier], good[later], bad[earlier], bad[later])
             paths = dict.fromkeys(path for fields in replies for path in telling_apart.text_fields(fields))
             yield steady[later], Difference(Expectation("|".join(paths), rule), Weight.RELATION), steady[earlier]
@@ -240,30 +244,36 @@ def _different_reply(finding: FindingRecord, pairs: Sequence[_Pair]) -> Reproduc
         pair, difference, _ = found
         name = difference.expectation.field.rpartition(".")[2]
         score = int(difference.weight)
-        if name in telling:
+        if name in telling or (name in words and "_" in name):
             score -= 5
-        elif name in words:
+        elif name in words:  # which may be an ordinary word there
             score -= 2
         if pair in quoted:
             score -= 2
-        elif _CHANGES_NOTHING.search(pair.bad.request.path):
+        elif _CHANGES_NOTHING.search(pair.bad.request.path) or "?action=" in pair.bad.request.path:
             score += 3
         return score
 
     best = min(_all_differences(pairs[-_MOST_PAIRS:]), key=misfit, default=None)
-    if best is None:
-        return None
-    pair, difference, earlier = best
-    target = pair.bad
-    before = [entry for entry in pair.boot.entries if entry.sent <= (target.ended or 0) and entry is not target]
-    entries = _last_that_fit(sorted([*_that_matter(before), target], key=lambda entry: entry.sent))
-    entries = [entry for entry in entries if not entry.broke_off]
-    if target not in entries or (earlier and earlier.bad not in entries):
+    return _leading_up_to(*best) if best else None
+
+
+def _leading_up_to(pair: _Pair, difference: Difference, earlier: _Pair | None) -> Reproduction | None:
+    """All that the good build was sent until it gave this reply, so that a fresh one gives the same reply again."""
+    target = pair.good
+    needed = [earlier.good, target] if earlier else [target]
+    before = [entry for entry in _that_matter(pair.good_boot.history) if entry.sent <= (target.ended or 0)]
+    is_cold = all(re.search(r'"cache_prompt": ?false', entry.request.body) for entry in needed)
+    if is_cold and sum(len(entry.request.body) for entry in before) > _LONG_PREFACE:
+        before = []
+    entries = sorted({*before, *needed}, key=lambda entry: entry.sent)
+    entries = _last_that_fit([entry for entry in entries if not entry.broke_off])
+    if not set(needed) <= set(entries):
         return None
     expectation = dataclasses.replace(difference.expectation, request=entries.index(target))
     if earlier:
-        expectation = dataclasses.replace(expectation, value=entries.index(earlier.bad))
-    return Reproduction(_requests(entries), (expectation,), pair.good.answer, target.answer, boot=pair.boot.number)
+        expectation = dataclasses.replace(expectation, value=entries.index(earlier.good))
+    return Reproduction(_requests(entries), (expectation,), target.answer, pair.bad.answer, boot=pair.boot.number)
 
 
 def _refusal(finding: FindingRecord, boot: Boot) -> Reproduction | None:

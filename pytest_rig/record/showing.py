@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
-from pytest_rig.core.outcomes import RigFault, Verdict
+from pytest_rig.core.outcomes import Cause, RigFault, Verdict
 from pytest_rig.core.reproduction import Answer, Reproduction
 from pytest_rig.provision.cache import cache_dir
 from pytest_rig.record.contents import REPRODUCE, model_name
@@ -20,6 +20,8 @@ from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
 
 _LARGEST_MODEL = 64 << 20
+_PATIENCE = 600
+"""Seconds. Whoever runs a script may have a far slower machine."""
 _PIECE = 1 << 20
 _LONGEST_REPLY = 6000
 """Characters. A report shows no more of one."""
@@ -45,7 +47,7 @@ def add_reproductions(test: TestRecord, context: TestContext, run_folder: Path) 
     for finding in findings:
         shown = _reproduction(finding, own, bad_boots, good_boots)
         deployment = next(each for each in own if each.number == shown.boot)
-        timeout = shown.timeout or _timeout(deployment, [*bad_boots, *good_boots])
+        timeout = shown.timeout or _timeout(finding, deployment, [*bad_boots, *good_boots])
         good_reply, bad_reply = _shortened(shown.good), _shortened(shown.bad)
         finding.reproduction = dataclasses.replace(shown, timeout=timeout, good=good_reply, bad=bad_reply)
         _keep_generated_models(deployment, run_folder / REPRODUCE)
@@ -73,11 +75,13 @@ def _reproduction(
     return dataclasses.replace(with_expectations(given), boot=boot.number)
 
 
-def _timeout(deployment: Deployment, boots: Sequence[Boot]) -> float:
+def _timeout(finding: FindingRecord, deployment: Deployment, boots: Sequence[Boot]) -> float:
     """Far longer than any healthy request has taken."""
     answered = [entry for boot in boots for entry in boot.history if entry.status and not entry.broke_off]
     longest = max((entry.ended - entry.sent for entry in answered if entry.ended), default=0)
-    return round(max(deployment.launch.rig.timeouts.stall, 3 * longest))
+    if finding.cause == Cause.STALLED:  # the script will have to wait that long
+        return round(max(deployment.launch.rig.timeouts.stall, 3 * longest))
+    return round(max(_PATIENCE, 10 * longest))
 
 
 def _shortened(answer: Answer | None) -> Answer | None:

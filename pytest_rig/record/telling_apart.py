@@ -17,7 +17,7 @@ Fields = dict[str, list[object]]
 
 _VOLATILE = re.compile(
     r"(^|[._])(id|ids|created|at|ms|second|model|alias|path|fingerprint|info|slot|task|seed|marker|filename)$"
-    r"|prompt_progress|generation_settings\.(?!n_ctx)"
+    r"|prompt_progress"
 )
 """The fields whose values differ between two boots of one build, or name the build or its files."""
 _CACHE_COUNTS = {"cache_n": Rule.AT_LEAST, "cached_tokens": Rule.AT_LEAST, "prompt_n": Rule.AT_MOST}
@@ -178,12 +178,15 @@ def _in_cache_use(path: str, rule: Rule, good: float, bad: float) -> Iterator[Di
 
 
 def _in_numbers(path: str, good: Sequence[float], bad: Sequence[float]) -> Iterator[Difference]:
-    """For logprobs or an embedding: the good reply's numbers, with half the bad one's distance as the limit."""
-    if len(good) != len(bad):
+    """For logprobs, an embedding or a setting: the good reply's numbers, with half the bad one's distance as the limit."""
+    gaps = [abs(ours - theirs) for ours, theirs in zip(good, bad, strict=False)]
+    if not any(gaps):
         return
-    distance = fmean(abs(ours - theirs) for ours, theirs in zip(good, bad, strict=True))
-    if distance > 0:
-        yield Difference(Expectation(path, Rule.NEAR, tuple(good), distance / 2), Weight.TEXT)
+    weight = Weight.TEXT
+    if not re.search("prob|embedding|score", path):  # a setting, which rounding does not touch
+        weight = Weight.VALUE
+        gaps = gaps[: next(index for index, gap in enumerate(gaps) if gap) + 1]
+    yield Difference(Expectation(path, Rule.NEAR, tuple(good[: len(gaps)]), fmean(gaps) / 2), weight)
 
 
 def relations(good: Sequence[str], bad: Sequence[str]) -> Iterator[tuple[int, Rule, int]]:

@@ -100,8 +100,8 @@ def _build(record: RunRecord, rig: str, title: str, variant: str, folder: Path) 
     for loaded in boot.files.values():
         if image := loaded.get("image"):
             lines.append(f"image: {image.get('name')} ({image.get('digest')})")
-    if options := record.rigs[rig].upgrade.get("cmake", {}).get(variant):
-        lines.append(f"cmake {' '.join(options)}")
+    if made_from := record.rigs[rig].upgrade.get("made_from", {}).get(variant):
+        lines.append(digest.clipped(made_from, _LONGEST_BODY))
     if lines:
         yield fenced("\n".join(dict.fromkeys(lines)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import shlex
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -14,7 +15,7 @@ from pytest_rig.core.outcomes import Verdict
 from pytest_rig.core.reproduction import API_KEY, Reproduction
 from pytest_rig.decision.release import is_regression, unexcused
 from pytest_rig.llama.programs import commit_in
-from pytest_rig.record.contents import REPRODUCE, file_name, model_name
+from pytest_rig.record.contents import REPRODUCE, model_name
 from pytest_rig.record.model import BootRecord, FindingRecord, RunRecord, TestRecord
 from pytest_rig.report.files import file_inside
 from pytest_rig.report.provenance import COMMON_VARIABLES
@@ -23,6 +24,7 @@ _ANY_HOME = r"(?:/var)?/home/[^/\s\"'\\]+|/Users/[^/\s\"'\\]+|/root(?![\w.-])|[A
 _ABSOLUTE = re.compile(r"(?<![^=,])(?:~?/|[A-Za-z]:\\)[^,]*")
 """A path in a flag's value: the whole value, what follows `=`, or an item of a list."""
 _NO_PATHS = ("--api-prefix", "--chat-template", "--grammar", "--json-schema", "--chat-template-kwargs")
+_NO_CARD = ("CUDA_VISIBLE_DEVICES", "")
 _FIRST_WORKER_PORT = 50052
 
 
@@ -75,7 +77,8 @@ def fault_identity(finding: FindingRecord) -> tuple[object, ...]:
 
 def _free_name(finding: FindingRecord, taken: set[str]) -> str:
     key = finding.key if finding.key != finding.cause else ""
-    stem = file_name(f"{finding.cause}-{key}".lower())[:60].rstrip("-.")
+    words = re.findall(r"[a-z0-9_]+", f"{finding.cause} {key}".lower())
+    stem = textwrap.shorten(" ".join(words), 48, placeholder="").replace(" ", "-")
     name = stem
     number = 1
     while name in taken:
@@ -150,7 +153,9 @@ def launch_lines(regression: Regression, folder: Path) -> list[str]:
         scratch = {env["XDG_CONFIG_HOME"]: "."} if "XDG_CONFIG_HOME" in env else {}
         words = []
         for name, value in env.items():
-            if name not in COMMON_VARIABLES and not (name.endswith(("_DEVICES", "_ORDINAL")) and value):
+            # Which cards a process may see is the user's business, unless it must see none.
+            picks_cards = name.endswith(("_VISIBLE_DEVICES", "_ORDINAL")) and (name, value) != _NO_CARD
+            if name not in COMMON_VARIABLES and not picks_cards:
                 words.append(f"{name}={_word('', value, replacements, ports)}")
         for flag, word in zip(["", *argv], argv, strict=False):
             words.append(_word(flag, word, replacements | scratch, ports))

@@ -213,8 +213,9 @@ check() {
         else if (rule == "near") {
             n = split(wanted, reference, " ")
             for (i = 1; i <= n; i++) { gap = number[i] - reference[i]; sum += gap < 0 ? -gap : gap }
-            holds = numbers == n && (!n || sum / n <= ENVIRON["LIMIT"] + 0)
-            found = numbers == n && n ? "off by " sum / n " on average" : (numbers + 0) " numbers, not " n
+            holds = numbers >= n && (!n || sum / n <= ENVIRON["LIMIT"] + 0)
+            if (numbers < n) found = (numbers + 0) " numbers, not " n
+            else found = n > 1 ? "off by " sum / n " on average" : number[1]
         }
         print ENVIRON["WHAT"] " is " found
         exit holds ? 0 : 10

@@ -57,6 +57,8 @@ def good_behaviour(expectation: Expectation, reproduction: Reproduction) -> str:
         value = str(expectation.value)
     elif isinstance(expectation.value, float):
         value = f"{expectation.value:.4g}"
+    elif isinstance(expectation.value, tuple) and len(expectation.value) == 1:
+        return f"it is within {expectation.limit:.3g} of {expectation.value[0]:.6g}"
     unit = _GROWTH_UNITS.get(expectation.field, "")
     return _PHRASES[expectation.rule].format(value=f"{clipped(value, 200)} {unit}".strip(), limit=expectation.limit)
 

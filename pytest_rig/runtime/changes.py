@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import RigFault
+from pytest_rig.hosts.link import Link
 from pytest_rig.llama import programs
 from pytest_rig.llama.abilities import Abilities, Option
 from pytest_rig.llama.flags import Flags
+from pytest_rig.provision.cmake_cache import options_in
 from pytest_rig.runtime import watch
 from pytest_rig.runtime.deployment import Deployment
 from pytest_rig.runtime.slots import save_state
 
 UNUSED_FLAGS = "flags gone, which this launch does not use"
+_LONGEST_CACHE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class BuildFacts:
     variables: frozenset[str] = frozenset()
     """The names in the server's environment."""
     of_stand_in: bool = False
+    made_from: str | None = None
+    """The release's archive or the CMake options, where the build's folder says."""
 
     @classmethod
     def of(cls, boot: Deployment) -> BuildFacts:
@@ -61,6 +68,7 @@ class BuildFacts:
             state_version=state_version,
             variables=frozenset(identity.env),  # a wrapper or an image may have added some
             of_stand_in=boot.launch.rig.is_stand_in,
+            made_from=_made_from(boot.hosts.links[server.host], posixpath.dirname(identity.executable)),
         )
 
     def sets(self, option: Option) -> bool:
@@ -70,12 +78,31 @@ class BuildFacts:
         return not self.variables.isdisjoint(_variables_of(option))
 
 
+def _made_from(link: Link, folder: str) -> str | None:
+    """Return how the build in a folder was made, in one line for a bug report. None if nothing there says."""
+    with contextlib.suppress(RigFault):
+        found = link.agent.describe_build(folder, []) or {}
+        origin = found.get("origin") or {}
+        if origin.get("tag") and origin.get("platform"):
+            return f"upstream's archive of {origin['tag']} for {origin['platform']}"
+        options = origin.get("cmake_options")
+        if not options and found.get("cmake_cache"):
+            values = options_in(link.agent.read_text(found["cmake_cache"], _LONGEST_CACHE), with_tools=False)
+            options = [f"-D{name}={value}" for name, value in values.items() if value not in ("", "OFF")]
+        if options:
+            return shlex.join(["cmake", *options])
+    return None
+
+
 def upgrade(old: BuildFacts, new: BuildFacts) -> Json:
     """Return the record's `upgrade`: the two commits and a sentence for each change. Empty if they are one build."""
     if old.code == new.code:
         return {}
     changes = [*_rpc_change(old, new), *_state_change(old, new), *_removals(old, new), *_changed_defaults(old, new)]
-    return {"baseline": old.name, "candidate": new.name, "changes": changes}
+    facts: Json = {"baseline": old.name, "candidate": new.name, "changes": changes}
+    if old.made_from or new.made_from:
+        facts["made_from"] = {"baseline": old.made_from, "candidate": new.made_from}
+    return facts
 
 
 def _rpc_change(old: BuildFacts, new: BuildFacts) -> Iterator[str]:
