@@ -57,6 +57,7 @@ class BuildFacts:
         server = boot.launch.server
         (command,) = (command for command in boot.commands if command.process == SERVER)
         identity = boot.identity(SERVER)
+        folder = posixpath.dirname(identity.executable)
         rpc_versions = [reading.rpc_version for reading in boot.readings.values() if reading.rpc_version]
         return cls(
             name=programs.commit_in(boot.build or "") or f"an unknown commit in {server.bin}",
@@ -68,7 +69,7 @@ class BuildFacts:
             state_version=state_version,
             variables=frozenset(identity.env),  # a wrapper or an image may have added some
             of_stand_in=boot.launch.rig.is_stand_in,
-            made_from=_made_from(boot.hosts.links[server.host], posixpath.dirname(identity.executable)),
+            made_from=None if identity.image else _made_from(boot.hosts.links[server.host], folder),
         )
 
     def sets(self, option: Option) -> bool:
@@ -87,10 +88,10 @@ def _made_from(link: Link, folder: str) -> str | None:
             return f"upstream's archive of {origin['tag']} for {origin['platform']}"
         options = origin.get("cmake_options")
         if not options and found.get("cmake_cache"):
-            values = options_in(link.agent.read_text(found["cmake_cache"], _LONGEST_CACHE), with_tools=False)
-            options = [f"-D{name}={value}" for name, value in values.items() if value not in ("", "OFF")]
+            options = options_in(link.agent.read_text(found["cmake_cache"], _LONGEST_CACHE), with_tools=False)
+            options = {name: value for name, value in options.items() if value != "OFF"}  # there are over a hundred
         if options:
-            return shlex.join(["cmake", *options])
+            return shlex.join(["cmake", *(f"-D{name}={value}" for name, value in options.items())])
     return None
 
 
