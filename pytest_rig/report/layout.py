@@ -124,8 +124,9 @@ def _wrapped(words: Sequence[str], room: int) -> list[str]:
 def _cut(words: Sequence[str], room: int, most: int, ending: str = "") -> list[str]:
     """As many whole words as fit in `most` lines, followed by `ending`."""
     last = [ending] if ending else []
-    lines = _wrapped([*words, *last], room)
-    kept = list(words[: most * room])
+    fitting = len(" ".join(_wrapped(words[: most * room], room)[:most]).split())
+    kept = list(words[: fitting + 1])  # one more than fits, if there are more
+    lines = _wrapped([*kept, *last], room)
     while len(lines) > most and kept:
         kept.pop()
         lines = _wrapped([*kept, _ELLIPSIS, *last], room)
