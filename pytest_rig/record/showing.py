@@ -39,7 +39,7 @@ def add_reproductions(test: TestRecord, context: TestContext, run_folder: Path) 
     others = [each for each in context.deployments if each not in own]
     # A comparison may have collected from its boots before its test began.
     since = 0.0 if others else test.started or 0.0
-    repeats = [each for repeat in getattr(context, "repeats", ()) for each in repeat.deployments]
+    repeats = [each for repeat in context.repeats for each in repeat.deployments]
     good = [each for each in (*others, *repeats) if each.launch.variant == BASELINE] or others
     bad_boots = [_boot(each, since) for each in own]
     good_boots = [_boot(each, since) for each in good]

@@ -163,7 +163,7 @@ def _steps(regression: Regression) -> Iterator[str]:
         return
     yield "require_server"
     growths = [each for each in reproduction.expectations if each.field in _GROWTH_UNITS]
-    if growths and regression.finding.process != SERVER:
+    if growths and regression.finding.process not in (None, SERVER):
         yield '[ -n "${LLAMA_PID:-}" ] || cannot_tell "set LLAMA_PID to the process id of the worker"'
     # Memory is judged after a warm-up, in which the server's buffers reach their size.
     first_rounds = max(reproduction.rounds // 3, 1) if growths else reproduction.rounds

@@ -25,7 +25,7 @@ from pytest_rig.report import note_first_bad
 
 KEY = "sk-the-servers-key"
 RIG = f'workers = []\nunset = "-ts"\nargs = "-t 1 -np 2 -c 8192 --api-key {KEY}"'
-AWKWARD = "$(touch hacked) `touch hacked` ' \" \\ \\\\n \\\" %s \t\n {[,:]} café \x1b[2J \u202e"
+AWKWARD = '$(touch hacked) `touch hacked` \' " \\ \\\\n \\" %s \t\n {[,:]} café \x1b[2J \u202e'
 
 
 def write(folder, reproduction, message="it is wrong", boot=BOOT):

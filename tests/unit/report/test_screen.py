@@ -34,7 +34,9 @@ def timed(folder):
         row = {"metric": metric, "ratio": 1.01, "low": 0.94, "high": 1.08, "verdict": "equivalent"}
         rows.append(row | {"unit": "s" if metric == "ttft" else "t/s", "depth": 24576 if "depth" in metric else 0})
     costs = [{"counter": "peak_rss_mib[server]", "baseline": 100, "candidate": 110}]
-    return case("speed", steps=[Step(title="Speed", attachments=[table(folder, "ratios", rows), table(folder, "costs", costs)])])
+    return case(
+        "speed", steps=[Step(title="Speed", attachments=[table(folder, "ratios", rows), table(folder, "costs", costs)])]
+    )
 
 
 def run_of(*tests, **facts):
@@ -73,7 +75,11 @@ def test_a_deploy_gives_every_ratio_what_is_open_and_the_cost_of_the_run(tmp_pat
 def test_the_fullest_screen_fits_and_keeps_the_speeds_and_the_callers_rows(tmp_path, width):
     long = "a very long account of what went wrong " * 20
     tests = [failing(f"test_{n}", message=f"{long}{HOSTILE} 漢字 {'x' * 300}", key=str(n)) for n in range(30)]
-    tests += [timed(tmp_path), case("old", "known-failure", message=long), case("new", steps=[Step(title="", changes=[long])])]
+    tests += [
+        timed(tmp_path),
+        case("old", "known-failure", message=long),
+        case("new", steps=[Step(title="", changes=[long])]),
+    ]
     record = run_of(*tests, differences=[long] * 5, downtime=1, first_bad="b8000", last_good="b7990")
     steps = [("switched", "no"), ("next", "try the release before it:"), ("", "pytest-rig upgrade b7990 --rig=t")]
     text = screen(record, "t", tmp_path, width=width, steps=steps)
@@ -120,7 +126,9 @@ def test_only_what_limits_this_launch_is_on_the_screen_and_the_rest_is_in_the_su
         "the launch has no -ot rule": "launch",
         "the model's twin has decided": "rehearsal",
     }
-    skipped = [case(f"s{n}", "skipped", message=why, skipped_by=by, gates=["g"]) for n, (why, by) in enumerate(reasons.items())]
+    skipped = [
+        case(f"s{n}", "skipped", message=why, skipped_by=by, gates=["g"]) for n, (why, by) in enumerate(reasons.items())
+    ]
     record = run_of(case("a", gates=["g"]), *skipped)
     assert [why for why in reasons if why in words(record, tmp_path)] == ["the chat template leaves tools out"]
     assert sorted(release.sections(record, "t", tmp_path)["not tested"]) == list(reasons)[:2]
