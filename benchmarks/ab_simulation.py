@@ -15,6 +15,9 @@ from statistics import fmean, median
 
 import numpy as np
 
+from pytest_rig.checks.speed.shared import shared_terms
+from pytest_rig.config.checks import Workload
+from pytest_rig.stats.occasional import Certainty
 from pytest_rig.stats.ratio import Speed, Terms, boot_order
 from pytest_rig.stats.sequential import Race, Track, typical
 from pytest_rig.stats.trend import shifts
@@ -29,7 +32,7 @@ class SimulatedRig:
     bias: float
     """The standard deviation of a boot's own log speed, drawn anew for each metric."""
     jitter: float
-    """That of a request. One in 20 also takes half as long again."""
+    """That of a request."""
     drift: bool = False
     """Each boot is 0.5% slower than the one before, on top of a random walk of 1% a boot."""
     outliers: bool = False
@@ -37,31 +40,106 @@ class SimulatedRig:
     luck: float = 0
     """What one boot in four gains in every metric."""
     budget: float = 1800
+    bursts: bool = False
+    """In one boot of three the host is busy: a fifth of the requests take twice as long."""
+    hiccups: float = 0.05
+    """The share of requests that take half as long again."""
+    pairs: int = 0
+    """Those that a release has time for, if they are not to follow from `boot`."""
+    is_cpu: bool = False
+    """A release allows for lucky boots only where a CPU computes."""
 
     def __str__(self) -> str:
         parts = [f"bias {self.bias:.1%}", f"jitter {self.jitter:.0%}", self.drift and "drift"]
-        return ", ".join(filter(None, [*parts, self.outliers and "outliers", self.luck and "lucky boots"]))
+        parts += [self.outliers and "outliers", self.luck and "lucky boots", self.bursts and "bursts"]
+        return ", ".join(filter(None, [*parts, self.is_cpu and "CPU", self.pairs and f"time for {self.pairs} pairs"]))
 
 
 @dataclass(frozen=True)
 class Outcome:
     verdict: str
     seconds: float
+    boots: int
 
 
-def run_once(rig: SimulatedRig, truths: list[float], rng: np.random.Generator) -> Outcome:
+@dataclass(frozen=True)
+class Fault:
+    """The shares of the candidate's requests, and of its boots, that run at half speed."""
+
+    requests: float = 0
+    boots: float = 0
+
+
+NO_FAULT = Fault()
+HALF_SPEED = math.log(0.5)
+
+
+def draw_boots(
+    rig: SimulatedRig, fault: Fault, pair: int, level: float, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """The log speed that the baseline's boot and the candidate's have in every metric, and the drift after them."""
+    speeds = np.zeros(2)
+    for side in boot_order(pair, (0, 1)):
+        level += rng.normal(-0.005, 0.01) * rig.drift
+        speeds[side] = level + (math.log(rng.uniform(0.5, 0.8)) if rng.random() < 0.05 * rig.outliers else 0)
+        speeds[side] += rig.luck and rig.luck * (rng.random() < 0.25)
+    speeds[1] += fault.boots and HALF_SPEED * (rng.random() < fault.boots)
+    return speeds, level
+
+
+def draw_halved(rig: SimulatedRig, fault: Fault, rng: np.random.Generator) -> np.ndarray:
+    """The share of each side's requests that run at half speed in one pair."""
+    busy = rng.random(2) < 1 / 3 if rig.bursts else np.zeros(2)
+    return (0.2 * busy + [0, fault.requests])[:, None]
+
+
+def draw_requests(rig: SimulatedRig, halved: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The noise of each side's requests."""
+    noise = rng.normal(0, rig.jitter, (2, count)) - 0.4 * (rng.random((2, count)) < rig.hiccups)
+    return noise + HALF_SPEED * (rng.random((2, count)) < halved) if halved.any() else noise
+
+
+def verdict_of(race: Race) -> str:
+    found = {track.ratio.verdict for track in race.tracks.values()}
+    certainties = {slowdown.certainty for slowdown in race.occasional[""]}
+    if Speed.SLOWER in found or Certainty.SHOWN in certainties:
+        return Speed.SLOWER
+    return Speed.INCONCLUSIVE if Speed.INCONCLUSIVE in found or Certainty.LIKELY in certainties else "pass"
+
+
+def run_release(rig: SimulatedRig, truths: list[float], rng: np.random.Generator, fault: Fault = NO_FAULT) -> Outcome:
+    """As `run_once`, by a release's rules. Boots of a second get two minutes, and slow boots three pairs."""
+    is_slow = rig.boot > 10
+    terms = shared_terms(Workload(), len(truths), on_cpu=rig.is_cpu or bool(rig.luck))
+    race = Race({str(n): Track(n) for n in range(len(truths))}, terms, math.inf, repeats=1)
+    seconds_a_pair = 2 * (rig.boot + (65 if is_slow else 1.5))
+    most_pairs = rig.pairs or (3 if is_slow else 120 // seconds_a_pair)
+    level = 0.0
+    while not race.is_over:
+        speeds, level = draw_boots(rig, fault, race.pairs, level, rng)
+        halved = draw_halved(rig, fault, rng)
+        logs, levels = {}, {}
+        for n in race.requests:
+            rounds = draw_requests(rig, halved, 10, rng) + (speeds + rng.normal(0, rig.bias, 2))[:, None]
+            logs[str(n)] = (math.log(truths[n]) + rounds[1] - rounds[0]).tolist()
+            levels[str(n)], _ = typical(rounds[0].tolist())
+        race.add(logs, {}, seconds_a_pair, levels)
+        if not race.is_over and race.pairs >= most_pairs:
+            race.finish()
+    return Outcome(verdict_of(race), race.pairs * seconds_a_pair, 2 * race.pairs)
+
+
+def run_once(rig: SimulatedRig, truths: list[float], rng: np.random.Generator, fault: Fault = NO_FAULT) -> Outcome:
     """`truths` has the true ratio of each metric."""
     race = Race({str(n): Track(n) for n in range(len(truths))}, Terms(family=len(truths)), rig.budget)
     level = clock = 0.0
     while not race.is_over:
-        common = 0.0
-        for sign in boot_order(race.pairs, (-1, 1)):
-            level += rng.normal(-0.005, 0.01) * rig.drift
-            common += sign * (level + (math.log(rng.uniform(0.5, 0.8)) if rng.random() < 0.05 * rig.outliers else 0))
-            common += rig.luck and sign * rig.luck * (rng.random() < 0.25)
+        speeds, level = draw_boots(rig, fault, race.pairs, level, rng)
+        common = speeds[1] - speeds[0]
+        halved = draw_halved(rig, fault, rng)
         logs, spent = {}, {}
         for n in race.requests:
-            noise = rng.normal(0, rig.jitter, (2, 500)) - 0.4 * (rng.random((2, 500)) < 0.05)
+            noise = draw_requests(rig, halved, 500, rng)
             bias = rng.normal(0, rig.bias * math.sqrt(2))
             drawn, count = (math.log(truths[n]) + common + bias + noise[1] - noise[0]).tolist(), 1
             while not race.has_enough(
@@ -71,13 +149,14 @@ def run_once(rig: SimulatedRig, truths: list[float], rng: np.random.Generator) -
             logs[str(n)], spent[n] = drawn[:count], 2 * count * rig.request
         clock += (seconds := 2 * rig.boot + sum(spent.values()))
         race.add(logs, spent, seconds)
-    found = {track.ratio.verdict for track in race.tracks.values()}
-    return Outcome(next((each for each in (Speed.SLOWER, Speed.INCONCLUSIVE) if each in found), "pass"), clock)
+    return Outcome(verdict_of(race), clock, 2 * race.pairs)
 
 
-def simulate(rig: SimulatedRig, truths: list[float], runs: int, seed: int) -> list[Outcome]:
+def simulate(
+    rig: SimulatedRig, truths: list[float], runs: int, seed: int, run=run_once, fault: Fault = NO_FAULT
+) -> list[Outcome]:
     rng = np.random.default_rng(seed)
-    return [run_once(rig, truths, rng) for _ in range(runs)]
+    return [run(rig, truths, rng, fault) for _ in range(runs)]
 
 
 def share(outcomes: list[Outcome], verdict: str) -> float:
@@ -111,6 +190,52 @@ def verdicts(runs: int, seed: int) -> Iterator[Iterable[object]]:
             f"{share(loss, Speed.SLOWER):.0%}",
             times[1],
         )
+
+
+RELEASE_RIGS = [
+    *RIGS,
+    SimulatedRig(60, 2, 0.005, 0.01, hiccups=0, is_cpu=True),
+    SimulatedRig(60, 2, 0.005, 0.01, hiccups=0, luck=0.12),
+    SimulatedRig(60, 2, 0.01, 0.03, pairs=2),
+    SimulatedRig(2.5, 0.05, 0.007, 0.025, pairs=4),
+    SimulatedRig(1, 0.05, 0.05, 0.10, is_cpu=True),
+    SimulatedRig(1, 0.05, 0.09, 0.15, is_cpu=True),
+    SimulatedRig(1, 0.05, 0.02, 0.05, bursts=True, is_cpu=True),
+]
+
+
+def release(runs: int, seed: int) -> Iterator[Iterable[object]]:
+    """A release has six ratios. A loss is in one alone, and a false pass is likeliest if only that one is judged."""
+    yield "Boot", "Noise", "A/A passes", "boots", "refused", "15% loss passes", "10% loss found", "passes", "20% found"
+    for rig in RELEASE_RIGS:
+        same = simulate(rig, [1.0] * 6, runs, seed, run_release)
+        edge = simulate(rig, [0.85], runs, seed, run_release)
+        tenth, fifth = (simulate(rig, [ratio] + [1.0] * 5, runs // 10, seed, run_release) for ratio in (0.9, 0.8))
+        yield (
+            f"{rig.boot:g} s",
+            rig,
+            f"{share(same, 'pass'):.0%}",
+            f"{median(each.boots for each in same):.0f}",
+            f"{share(same, Speed.SLOWER):.2%}",
+            f"{share(edge, 'pass'):.2%}",
+            f"{share(tenth, Speed.SLOWER):.0%}",
+            f"{share(tenth, 'pass'):.0%}",
+            f"{share(fifth, Speed.SLOWER):.0%}",
+        )
+
+
+def occasional(runs: int, seed: int) -> Iterator[Iterable[object]]:
+    """How often a candidate is refused (and passed) if some of its requests or boots run at half speed."""
+    faults = {"1 request in 10": Fault(requests=0.1), "1 in 5": Fault(requests=0.2), "1 boot in 5": Fault(boots=0.2)}
+    yield "Rules", "Boot", "Noise", *faults
+    cases = [("gate_perf", run_once, rig) for rig in (RIGS[0], RIGS[2])]
+    cases += [("release", run_release, rig) for rig in (RIGS[0], RIGS[2], RIGS[4], RELEASE_RIGS[len(RIGS)])]
+    for rules, run, rig in cases:
+        row = [rules, f"{rig.boot:g} s", rig]
+        for fault in faults.values():
+            outcomes = simulate(rig, [1.0] * 6, runs // 10, seed, run, fault)
+            row.append(f"{share(outcomes, Speed.SLOWER):.0%} ({share(outcomes, 'pass'):.0%})")
+        yield row
 
 
 @dataclass(frozen=True)
@@ -153,7 +278,7 @@ def trends(runs: int, seed: int) -> Iterator[Iterable[object]]:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (verdicts, trends)}
+    tables = {table.__name__: table for table in (verdicts, release, occasional, trends)}
     parser = argparse.ArgumentParser(description="Error rates of the A/B verdicts and of the history flags.")
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(tables)}; default: all")
     parser.add_argument("--runs", type=int, default=2000, help="a row")

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
+from statistics import variance
 from typing import TypeVar
 
 ALPHA = 0.008
@@ -20,6 +21,14 @@ _EACH_LOOK = 0.00075
 """The chance of an error at each of the first looks."""
 _FOR_OUTLIERS = 0.2
 """The part of a look's chance that the trimmed mean gets."""
+_FEW_PAIRS = 5
+"""Up to so many pairs say too little of their own spread. `_bounds_of_few_boots` says what helps them out."""
+_LAST_LOOK_AT_FEW = 0.003
+"""The chance of an error at such a look, if it is the last. It is kept low, as those bounds rest on an assumption."""
+_LEAST_BOOT_NOISE = 0.015
+"""The standard deviation that a boot's speed is assumed to have even where its requests are perfectly steady."""
+_ASSUMED_BOOTS = 2
+"""The degrees of freedom that the assumed noise counts for."""
 _NO_SPREAD = 1e-9
 _TELLS_NOTHING = math.log(10)
 """A bound that lies this far from the estimate is not worth showing."""
@@ -45,10 +54,50 @@ class Terms:
     max_pairs: int = 200
     family: int = 1
     """How many ratios share the chance of a false loss. A pass needs each of them, and so shares nothing."""
+    tolerated: float | None = None
+    """If set, a loss that is shown fails if it is estimated at over this share, and otherwise never.
+
+    A pass with a worse estimate is then not settled. The margin remains what a pass must rule out.
+    """
+    pursues_gains: bool = True
+    """Whether a pass that looks like a gain is worth the further pairs that would show it."""
+    luck: float = 0.0
+    """The share of speed that one boot in four may gain, with no sign of it in its requests."""
+
+    @property
+    def what_matters(self) -> float:
+        """The smallest share of speed whose loss is to fail."""
+        return self.margin if self.tolerated is None else self.tolerated
 
     def log_margin(self, higher_is_better: bool) -> float:
         """The margin, as a loss in the logarithm."""
-        return -math.log1p(-self.margin) if higher_is_better else math.log1p(self.margin)
+        return _as_log(self.margin, higher_is_better)
+
+
+def _as_log(loss: float, higher_is_better: bool) -> float:
+    """A share by which a rate falls or a time rises, as a distance in the logarithm."""
+    return -math.log1p(-loss) if higher_is_better else math.log1p(loss)
+
+
+@dataclass(frozen=True)
+class Boots:
+    """What is known of the boots behind some pairs, besides each pair's ratio."""
+
+    levels: Sequence[float]
+    """The logarithm of the baseline's own value in each pair, up to a constant."""
+    variance: float
+    """What the noise among a boot's requests suggests for the variance between boots."""
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """An estimate in the logarithm, and how far from it the truth may lie."""
+
+    centre: float
+    to_worst: float
+    to_best: float
+    spread: float
+    """The standard deviation of one pair."""
 
 
 @dataclass(frozen=True)
@@ -146,47 +195,99 @@ def variance_of_a_pair(logs: Sequence[float]) -> float:
     return min(variance_of_mean(logs, 0), variance_of_mean(logs, _pairs_to_trim(len(logs))))
 
 
-def judge_ratio(logs: Sequence[float], terms: Terms, *, higher_is_better: bool = True, last: bool = False) -> Ratio:
+def judge_ratio(
+    logs: Sequence[float],
+    terms: Terms,
+    *,
+    higher_is_better: bool = True,
+    last: bool = False,
+    boots: Boots | None = None,
+) -> Ratio:
     """The verdict and the interval after the pairs so far. `logs` has the logarithm of each pair's ratio.
 
     `last` says that no pair will follow, for a reason other than the results (the time is up).
+    With `boots`, two pairs can be enough.
     """
     pairs = len(logs)
     last = last or pairs >= terms.max_pairs
     if not all(map(math.isfinite, logs)):  # never dropped: the boot that measured nothing may be the regression
         return Ratio(Speed.INCONCLUSIVE, pairs, settled=True, reason="a boot measured no positive number")
-    too_few = f"too few pairs of boots ({pairs}) to measure the noise"
     if not logs:
-        return Ratio(Speed.INCONCLUSIVE, pairs, reason=too_few)
+        return Ratio(Speed.INCONCLUSIVE, pairs, reason=_too_few(pairs))
     mean = sum(logs) / pairs
+    if boots and 2 <= pairs <= _FEW_PAIRS:
+        return _verdict(_bounds_of_few_boots(logs, boots, terms, last), pairs, terms, higher_is_better, last)
     if math.isinf(_half_width(pairs, last)):
-        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(mean), reason=too_few)
+        return Ratio(Speed.INCONCLUSIVE, pairs, _exp(mean), reason=_too_few(pairs))
     cut = _best_cut(logs, last)
     if cut is None:
         reason = "every pair gave the very same ratio, so the noise is unknown (a coarse clock, or reused samples?)"
         return Ratio(Speed.INCONCLUSIVE, pairs, _exp(mean), reason=reason)
-
-    # From here on a gain is positive and a loss negative, whichever way the metric is better.
     centre, spread = centre_and_spread(logs, cut)
+    to_worst = _half_width(pairs, last, cut=cut) * spread
+    to_best = _half_width(pairs, last, terms.family, cut) * spread
+    return _verdict(_Bounds(centre, to_worst, to_best, spread), pairs, terms, higher_is_better, last)
+
+
+def _too_few(pairs: int) -> str:
+    return f"too few pairs of boots ({pairs}) to measure the noise"
+
+
+def _bounds_of_few_boots(logs: Sequence[float], boots: Boots, terms: Terms, last: bool) -> _Bounds:
+    """Two-sample t bounds. The variance is that among each side's own boots, pooled with an assumed one.
+
+    Comparing each side with itself doubles the degrees of freedom that the pairs' ratios would have.
+    """
+    from scipy.special import stdtrit
+
+    pairs = len(logs)
+    candidates = [level + log for level, log in zip(boots.levels, logs, strict=True)]
+    squares = (pairs - 1) * (variance(boots.levels) + variance(candidates))
+    squares += _ASSUMED_BOOTS * (_LEAST_BOOT_NOISE**2 + boots.variance)
+    freedom = 2 * (pairs - 1) + _ASSUMED_BOOTS
+    spread = math.sqrt(2 * squares / freedom)
+    error = spread / math.sqrt(pairs)
+
+    # If one side's boots were all lucky and the other's were not, both look steady. That happens in one run of 28
+    # with two pairs, and in one of 150 with three, which is too often only while another pair can be had.
+    least = 0.0
+    if terms.luck and (pairs == 2 or (pairs == 3 and not last)):
+        least = math.log1p(terms.luck) + 1.5 * error
+
+    alpha = _LAST_LOOK_AT_FEW if last else _EACH_LOOK
+    to_worst = -float(stdtrit(freedom, alpha)) * error
+    to_best = -float(stdtrit(freedom, alpha / terms.family)) * error
+    return _Bounds(sum(logs) / pairs, max(least, to_worst), max(least, to_best), spread)
+
+
+def _verdict(bounds: _Bounds, pairs: int, terms: Terms, higher_is_better: bool, last: bool) -> Ratio:
+    """What these bounds mean under the terms."""
+    # From here on a gain is positive and a loss negative, whichever way the metric is better.
     sign = 1 if higher_is_better else -1
     margin = terms.log_margin(higher_is_better)
-    gain = sign * centre
-    least_gain = gain - _half_width(pairs, last, cut=cut) * spread
-    most_gain = gain + _half_width(pairs, last, terms.family, cut) * spread
-    ratio = _exp(centre)
+    matters = _as_log(terms.what_matters, higher_is_better)
+    gain = sign * bounds.centre
+    least_gain = gain - bounds.to_worst
+    most_gain = gain + bounds.to_best
+    ratio = _exp(bounds.centre)
     low, high = sorted((_exp(sign * least_gain), _exp(sign * most_gain)))
 
-    if least_gain > 0 and most_gain > margin:
+    looks_too_slow = terms.tolerated is not None and gain < -matters
+    if looks_too_slow and most_gain < 0:
+        return Ratio(Speed.SLOWER, pairs, ratio, low, high, settled=True)
+    if least_gain > 0 and most_gain > matters:
         return Ratio(Speed.FASTER, pairs, ratio, low, high, settled=True)
-    if least_gain > -margin:  # it passes, but an estimated gain beyond the margin is worth the pairs that show it
-        return Ratio(Speed.EQUIVALENT, pairs, ratio, low, high, settled=last or gain < margin)
-    if most_gain < 0:  # a small loss must not fail just because one bound cleared 1 before the other cleared the margin
-        may_prove_small = not last and _half_width(terms.max_pairs, True) * spread < gain + margin
+    if least_gain > -margin:
+        is_worth_more_pairs = looks_too_slow or (terms.pursues_gains and gain >= margin)
+        return Ratio(Speed.EQUIVALENT, pairs, ratio, low, high, settled=last or not is_worth_more_pairs)
+    if most_gain < 0 and terms.tolerated is None:
+        # A small loss must not fail just because one bound cleared 1 before the other cleared the margin.
+        may_prove_small = not last and _half_width(terms.max_pairs, True) * bounds.spread < gain + margin
         return Ratio(Speed.SLOWER, pairs, ratio, low, high, settled=not may_prove_small)
-    if gain - least_gain > _TELLS_NOTHING:
-        return Ratio(Speed.INCONCLUSIVE, pairs, ratio, reason=too_few)
-    pairs_to_pass = pairs_needed((gain + margin) / spread, pairs + 1)
-    pairs_to_fail = pairs_needed(-gain / spread, pairs + 1, terms.family)
+    if bounds.to_worst > _TELLS_NOTHING:
+        return Ratio(Speed.INCONCLUSIVE, pairs, ratio, reason=_too_few(pairs))
+    pairs_to_pass = pairs_needed((gain + margin) / bounds.spread, pairs + 1)
+    pairs_to_fail = pairs_needed(-gain / bounds.spread, pairs + 1, terms.family)
     more_pairs = min(pairs_to_pass, pairs_to_fail) - pairs
     return Ratio(Speed.INCONCLUSIVE, pairs, ratio, low, high, more_boots=2 * more_pairs)
 

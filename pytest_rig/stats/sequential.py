@@ -11,7 +11,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from pytest_rig.stats.occasional import Certainty, Occasional, SlowRequests, slow_boots
 from pytest_rig.stats.ratio import (
+    Boots,
     Ratio,
     Speed,
     Terms,
@@ -32,6 +34,8 @@ _SAFE = 0.7
 _MOST_SAMPLING = 10
 """A pair's rounds take at most this many times as long as its boots."""
 _PAIRS_TO_LEAVE_TIME_FOR = 5
+_INDEPENDENT_ROUNDS = 4
+"""What disturbs a request may last, so a boot's rounds are assumed to tell no more of it than so many would."""
 
 
 def log_ratios(old: Sequence[float], new: Sequence[float]) -> list[float]:
@@ -61,12 +65,29 @@ class Track:
     request: Hashable
     """What its rounds send. Several tracks may be read from the same."""
     higher_is_better: bool = True
+    candidate: str = ""
     ratio: Ratio = field(default_factory=lambda: Ratio(Speed.INCONCLUSIVE, 0))
     logs: list[float] = field(default_factory=list)
     """The typical log ratio of the pair's rounds."""
     variances: list[float] = field(default_factory=list)
     """Of one of its rounds."""
     rounds: list[int] = field(default_factory=list)
+    pairs: list[int] = field(default_factory=list)
+    """The pair's number in the race."""
+    levels: list[float] = field(default_factory=list)
+    """The logarithm of the baseline's own value, up to a constant. Empty if the race is not told."""
+
+    @property
+    def boots(self) -> Boots | None:
+        """What helps to judge few pairs, if the levels are known."""
+        if not self.levels:
+            return None
+        of_a_request = fmean(self.variances) / 2
+        return Boots(self.levels, of_a_request / min(_INDEPENDENT_ROUNDS, *self.rounds))
+
+    def as_gains(self, logs: Sequence[float]) -> list[float]:
+        """Log ratios, turned so that a loss is negative for a time too."""
+        return list(logs) if self.higher_is_better else [-log for log in logs]
 
     def noise(self, unit: float) -> tuple[float, float]:
         """The variance of one round, and that which the boots add to a pair, both in squares of `unit`."""
@@ -93,7 +114,10 @@ class Race:
         self.tracks = tracks
         self.pairs = 0
         self.is_over = False
-        self._terms = terms
+        self.occasional: dict[str, list[Occasional]] = {}
+        """By candidate: slowdowns that strike only some of its requests or boots."""
+        self._slow_requests = {track.candidate: SlowRequests(terms.what_matters) for track in tracks.values()}
+        self.terms = terms
         self._seconds_left = budget
         self._repeats = repeats
         self._ends_at_a_loss = ends_at_a_loss
@@ -107,7 +131,12 @@ class Race:
     @property
     def open(self) -> dict[str, Track]:
         """The tracks that need more pairs."""
-        return {name: track for name, track in self.tracks.items() if not track.ratio.settled}
+        suspects: set[str] = set()
+        for slowdowns in self.occasional.values():
+            for slowdown in slowdowns:
+                if slowdown.certainty is not Certainty.SHOWN:
+                    suspects.update(slowdown.tracks)
+        return {name: track for name, track in self.tracks.items() if name in suspects or not track.ratio.settled}
 
     @property
     def requests(self) -> list[Hashable]:
@@ -125,38 +154,76 @@ class Race:
         if rounds < _LEAST_ROUNDS:
             return False
         allowed = min(boot_seconds, self._seconds_left / 8) / len(self.requests)
-        is_exact = rounds >= _ENOUGH_FOR_A_VARIANCE and variance / rounds < (_FINE * self._terms.margin) ** 2
+        is_exact = rounds >= _ENOUGH_FOR_A_VARIANCE and variance / rounds < (_FINE * self.terms.margin) ** 2
         return is_exact or seconds >= allowed or rounds >= _MOST_ROUNDS
 
-    def add(self, logs: Mapping[str, Sequence[float]], sampling: Mapping[Hashable, float], seconds: float) -> None:
+    def add(
+        self,
+        logs: Mapping[str, Sequence[float]],
+        sampling: Mapping[Hashable, float],
+        seconds: float,
+        levels: Mapping[str, float] | None = None,
+    ) -> None:
         """Adds a pair: each round's log ratio by track, the seconds of each request's rounds, and those of it all.
 
+        `levels` has each track's next `Track.levels`. An open track that `logs` lacks stays as it is.
         The race is over if another pair would, at the pace so far, end after the budget.
         """
         self.pairs += 1
         self._seconds_left -= seconds
         self._boot_seconds = max(0.0, seconds - sum(sampling.values()))
-        sampled = self.open
+        for request in self.requests:
+            self._round_seconds.setdefault(request, 0.0)
+        sampled = {name: track for name, track in self.open.items() if name in logs}
         for name, track in sampled.items():
             centre, variance = typical(logs[name])
             track.logs.append(centre)
             track.variances.append(variance)
             track.rounds.append(len(logs[name]))
-            self._round_seconds[track.request] = sampling[track.request] / len(logs[name])
-        self._judge(sampled, last=False)
+            track.pairs.append(self.pairs)
+            if levels:
+                track.levels.append(levels[name])
+            self._round_seconds[track.request] = sampling.get(track.request, 0.0) / len(logs[name])
+        self._count_slow_requests(sampled, logs)
+        self._judge(sampled, last=self.pairs >= self.terms.max_pairs)
 
-        has_lost = any(track.ratio.settled and track.ratio.verdict is Speed.SLOWER for track in sampled.values())
-        if not self.open or (has_lost and self._ends_at_a_loss) or self.pairs >= self._terms.max_pairs:
-            self.is_over = True
+        self.is_over = not self.open or (self._has_lost and self._ends_at_a_loss) or self.pairs >= self.terms.max_pairs
+        if self.is_over:
             return
         self._plan = dict.fromkeys(self.requests, self._repeats) if self._repeats else self._best_plan()
         if self._seconds_of(self._plan) > self._seconds_left:
-            self._judge(self.open, last=True)
-            self.is_over = True
+            self.finish()
+
+    def finish(self) -> None:
+        """Takes the last look, as there is no time for another pair."""
+        self._judge(self.open, last=True)
+        self.is_over = True
+
+    @property
+    def _has_lost(self) -> bool:
+        for slowdowns in self.occasional.values():
+            if any(slowdown.certainty is Certainty.SHOWN for slowdown in slowdowns):
+                return True
+        return any(track.ratio.settled and track.ratio.verdict is Speed.SLOWER for track in self.tracks.values())
+
+    def _count_slow_requests(self, sampled: Mapping[str, Track], logs: Mapping[str, Sequence[float]]) -> None:
+        for candidate, counter in self._slow_requests.items():
+            # A request counts once, by the last of its tracks.
+            names = {track.request: name for name, track in sampled.items() if track.candidate == candidate}
+            counter.add({name: sampled[name].as_gains(logs[name]) for name in names.values()})
 
     def _judge(self, tracks: Mapping[str, Track], *, last: bool) -> None:
         for track in tracks.values():
-            track.ratio = judge_ratio(track.logs, self._terms, higher_is_better=track.higher_is_better, last=last)
+            track.ratio = judge_ratio(
+                track.logs, self.terms, higher_is_better=track.higher_is_better, last=last, boots=track.boots
+            )
+        for candidate, counter in self._slow_requests.items():
+            gains = {}
+            for name, track in self.tracks.items():
+                if track.candidate == candidate:
+                    gains[name] = dict(zip(track.pairs, track.as_gains(track.logs), strict=True))
+            found = [counter.judge(last=last), slow_boots(gains, self.terms.what_matters)]
+            self.occasional[candidate] = [slowdown for slowdown in found if slowdown]
 
     def _seconds_of(self, plan: Mapping[Hashable, int]) -> float:
         """How long a pair with these rounds takes."""
@@ -169,7 +236,7 @@ class Race:
         """
         noises = []
         for track in self.open.values():
-            of_a_round, of_boots = track.noise(self._terms.log_margin(track.higher_is_better))
+            of_a_round, of_boots = track.noise(self.terms.log_margin(track.higher_is_better))
             noises.append(_Noise(track.request, of_a_round, of_boots))
         pairs_to_come = max(1, _PAIRS_TO_LEAVE_TIME_FOR - self.pairs)
         longest = min((1 + _MOST_SAMPLING) * self._boot_seconds, self._seconds_left / pairs_to_come)
@@ -190,7 +257,7 @@ class Race:
         """The seconds that pairs of this length and variance need, with a steep penalty beyond the limit on pairs."""
         pairs = pairs_needed(_SAFE / math.sqrt(variance))
         pairs_in_budget = self.pairs + self._seconds_left / max(seconds_a_pair, 1e-9)
-        excess = min(pairs, pairs_in_budget) / self._terms.max_pairs
+        excess = min(pairs, pairs_in_budget) / self.terms.max_pairs
         return pairs * seconds_a_pair * max(1, excess) ** 3
 
 

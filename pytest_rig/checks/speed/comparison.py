@@ -10,21 +10,23 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import ValidationError
 
+from pytest_rig.checks.common.comparison import compare
 from pytest_rig.checks.parity.answers import Strictness
 from pytest_rig.checks.speed.one_core import wants_one_core
 from pytest_rig.checks.speed.pairs import Pairs, bench_once
-from pytest_rig.checks.speed.samples import Side, SpeedCase, cases_of
+from pytest_rig.checks.speed.samples import Side, SpeedCase, cases_of, within_context
+from pytest_rig.checks.speed.shared import SharedSpeed
 from pytest_rig.checks.speed.side_by_side import Crowded, Neighbours, why_apart
-from pytest_rig.checks.speed.summary import SpeedResult, conclude, sample_rows, track_name
-from pytest_rig.checks.speed.workload import LEAD_IN
+from pytest_rig.checks.speed.summary import SpeedResult, conclude, sample_rows, track_name, tracks_of
 from pytest_rig.config.checks import Workload
 from pytest_rig.config.rig import BASELINE
 from pytest_rig.core.outcomes import InputError, NotApplicable
+from pytest_rig.judge.bars import kind_of
 from pytest_rig.plan.launch import Launch, fingerprint
 from pytest_rig.plan.requirements import NOT_OURS
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.stats.ratio import Terms, boot_order
-from pytest_rig.stats.sequential import Race, Track, log_ratios
+from pytest_rig.stats.sequential import Race, log_ratios
 
 _FOR_PAIRS = 0.9
 """Of the time allowed. The rest is for a last pair that takes longer than the others."""
@@ -74,6 +76,12 @@ def speed(
         settings["metrics"] = [metrics] if isinstance(metrics, str) else metrics
     work = _workload(settings)
 
+    if perf.shared_boots and _can_share_boots(reference, launches, work):
+        comparison = SharedSpeed(launches, _sides(launches), work).comparison()
+        (shared,) = compare(rig, comparison, reference=launches[0], candidate=launches[1])
+        assert isinstance(shared, SpeedResult)
+        return shared
+
     # Several gates may ask for the same comparison, which can take half an hour.
     key = fingerprint([[launch.key for launch in launches], work.model_dump()])
     known = rig.session.shared_results.get(key, rig.test)
@@ -85,6 +93,16 @@ def speed(
     return result
 
 
+def _can_share_boots(reference: str | Launch, launches: Sequence[Launch], work: Workload) -> bool:
+    """Whether this asks only if one candidate's server is slower than the baseline's.
+
+    Any other question, such as a bar on the interval, needs as many boots as it takes.
+    """
+    bars = launches[1].rig.bars_of(launches[1].cell)
+    has_bar_on_interval = any(kind_of(name) in ("speed_ratio_low", "speed_ratio_high") for name in bars)
+    return reference == BASELINE and len(launches) == 2 and work.source == "server" and not has_bar_on_interval
+
+
 def _compare(rig: Rig, launches: Sequence[Launch], work: Workload) -> SpeedResult:
     """Times the launches against the first of them, until every ratio is decided or a limit is reached."""
     perf = rig.config.perf
@@ -92,8 +110,6 @@ def _compare(rig: Rig, launches: Sequence[Launch], work: Workload) -> SpeedResul
     one_core = wants_one_core(work, launches)
     work = _within_context(rig, candidate, work)
     cases = cases_of(work)
-    if perf.deep_decode:
-        cases += _deep_decode(rig, candidate, work)
 
     sides = _sides(launches)
     title = f"Speed of {', '.join(side.name for side in sides[1:])} against {sides[0].name}"
@@ -123,7 +139,7 @@ def _compare(rig: Rig, launches: Sequence[Launch], work: Workload) -> SpeedResul
         result.tables["samples"] = sample_rows(sides, cases)
 
     ratios = {name: track.ratio for name, track in race.tracks.items()}
-    conclude(result, sides, cases, ratios, work.margin, _limit_reached(work, race.pairs, budget))
+    conclude(result, sides, cases, ratios, work.margin, _limit_reached(work, race.pairs, budget), race.occasional)
     result.measure("pairs_side_by_side", pairs.taken_side_by_side)
     if wants_side_by_side and not pairs.taken_side_by_side:
         result.notes.append(f"the sides were booted in turn: {why_in_turn or 'together they might breach a floor'}")
@@ -148,19 +164,7 @@ def _within_context(rig: Rig, launch: Launch, work: Workload) -> Workload:
     """
     if "prefill" in work.model_fields_set or work.source != "server":
         return work
-    room = rig.session.any_boot(launch, rig.test).slot_context - max(work.depths) - 1
-    fitting = tuple(length for length in work.prefill if length < room)
-    return work.model_copy(update={"prefill": fitting or work.prefill[:1]})
-
-
-def _deep_decode(rig: Rig, launch: Launch, work: Workload) -> list[SpeedCase]:
-    """A decode behind the longest prompt, unless the rig names its depths. On an empty cache attention is cheap."""
-    if "depths" in work.model_fields_set or "decode" not in work.metrics or work.source != "server":
-        return []
-    room = rig.session.any_boot(launch, rig.test).slot_context - work.generated - LEAD_IN - 1
-    if room <= 0:
-        return []
-    return [SpeedCase("decode", work.generated, depth=min(max(work.prefill), room))]
+    return within_context(work, rig.session.any_boot(launch, rig.test).slot_context)
 
 
 def _workload(settings: dict[str, Any]) -> Workload:
@@ -193,10 +197,7 @@ def _race(
     rig: Rig, pairs: Pairs, sides: Sequence[Side], work: Workload, cases: Sequence[SpeedCase], terms: Terms, end: float
 ) -> Race:
     """Takes pairs from the start, until the race is over. `end` is the budget's end on the monotonic clock."""
-    tracks = {}
-    for side in sides[1:]:
-        for case in cases:
-            tracks[track_name(side, case)] = Track(case.request, case.higher_is_better)
+    tracks = tracks_of(sides[1:], cases)
     for side in sides:
         side.samples.clear()
         if work.source == "llama-bench":  # it shows no output, so a server must first show that the output is sound

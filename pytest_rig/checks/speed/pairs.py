@@ -133,20 +133,14 @@ class Pairs:
     def _warm_up(self, side: Side, server: Server) -> Stopwatch:
         """Warms a server up, and notes in its side what it answers and what it is."""
         watch = Stopwatch(server, self._work, self._cases, self._prompts)
-        settings = server.log.reading.settings
-        if side.answer is None:  # this is the side's first boot
-            side.answer = watch.answer
-            side.is_unoptimised = is_unoptimised(server.deployment)
-        side.commit = (server.deployment.build or "").rpartition("-")[2]
-        side.kv_types = "/".join(settings[key] for key in ("type_k", "type_v") if key in settings)
+        describe(side, watch)
         return watch
 
     def _time(self, watches: Sequence[Stopwatch], race: Race, boot_seconds: float, like: Sample | None = None) -> None:
         """Sends each open request in as many rounds as the race wants, or as the sample `like` has."""
-        pinned = [watch.server.deployment for watch in watches] if self._one_core else []
         # The deepest request goes first, as the warm-up has left its past in the slot.
         requests = sorted(cast(list[SpeedCase], race.requests), key=lambda case: -case.depth)
-        with on_one_core(pinned), _disturbances(self._rig.session.hosts) as flags:
+        with while_timed(watches, one_core=self._one_core):
             for request in requests:
                 start = time.monotonic()
                 rounds = 0
@@ -161,9 +155,28 @@ class Pairs:
                     else:
                         is_done = race.has_enough(request, rounds, _variance(watches, request), seconds, boot_seconds)
                 self._seconds_spent[request] += seconds
-        for watch in watches:
-            watch.check()
-            watch.sample.flags |= flags | _flags_in_logs(watch.server.deployment.readings.values())
+
+
+def describe(side: Side, watch: Stopwatch) -> None:
+    """Notes in a side what its server answers and what it is."""
+    server = watch.server
+    settings = server.log.reading.settings
+    if side.answer is None:  # this is the side's first boot
+        side.answer = watch.answer
+        side.is_unoptimised = is_unoptimised(server.deployment)
+    side.commit = (server.deployment.build or "").rpartition("-")[2]
+    side.kv_types = "/".join(settings[key] for key in ("type_k", "type_v") if key in settings)
+
+
+@contextlib.contextmanager
+def while_timed(watches: Sequence[Stopwatch], *, one_core: bool) -> Iterator[None]:
+    """A block in which these servers are timed. After it their replies are checked, and their samples flagged."""
+    deployments = [watch.server.deployment for watch in watches]
+    with on_one_core(deployments if one_core else []), _disturbances(deployments[0].hosts) as flags:
+        yield
+    for watch in watches:
+        watch.check()
+        watch.sample.flags |= flags | _flags_in_logs(watch.server.deployment.readings.values())
 
 
 def _variance(watches: Sequence[Stopwatch], request: SpeedCase) -> float:

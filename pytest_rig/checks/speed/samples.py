@@ -29,16 +29,18 @@ class SpeedCase:
     """The tokens that are in the cache already."""
     streams: int = 1
     """The requests that run at once."""
+    is_fitted: bool = False
+    """Its lengths follow from the time allowed. They differ from run to run, so its name leaves them out."""
 
     @property
     def size(self) -> str:
         """Its name without the kind."""
-        text = str(self.tokens)
+        words = [] if self.is_fitted else [str(self.tokens)]
         if self.depth:
-            text += f" at {self.depth}"
+            words.append("at depth" if self.is_fitted else f"at {self.depth}")
         if self.streams > 1:
-            text += f" x{self.streams}"
-        return text
+            words.append(f"x{self.streams}")
+        return " ".join(words)
 
     @property
     def request(self) -> SpeedCase:
@@ -50,7 +52,7 @@ class SpeedCase:
         return self.kind != "ttft"
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.size}"
+        return f"{self.kind} {self.size}".rstrip()
 
 
 def cases_of(work: Workload) -> list[SpeedCase]:
@@ -67,6 +69,15 @@ def cases_of(work: Workload) -> list[SpeedCase]:
     for depth, streams, kind in itertools.product(work.depths, work.concurrency, work.metrics):
         cases += [SpeedCase(kind, tokens, depth, streams) for tokens in lengths[kind]]
     return list(dict.fromkeys(cases))
+
+
+def within_context(work: Workload, slot_context: int) -> Workload:
+    """The workload without those default prompts that a slot cannot hold. Lengths that were given stay."""
+    if "prefill" in work.model_fields_set:
+        return work
+    room = slot_context - max(work.depths) - 1
+    fitting = tuple(length for length in work.prefill if length < room)
+    return work.model_copy(update={"prefill": fitting or work.prefill[:1]})
 
 
 Rounds = dict[SpeedCase, list[float]]

@@ -13,12 +13,16 @@ from pytest_rig.checks.common.tools import untested_difference
 from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Rounds, Side, SpeedCase
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Measure, Result, measures
+from pytest_rig.stats.occasional import Certainty, Occasional
 from pytest_rig.stats.ratio import Ratio, Speed
+from pytest_rig.stats.sequential import Track
 
 measures(
     speed_ratio=Measure("ratio", Cause.SLOWER),
     speed_ratio_low=Measure("ratio", Cause.SLOWER),
     speed_ratio_high=Measure("ratio", Cause.SLOWER),
+    speed_loss_not_ruled_out=Measure(),
+    speed_depth=Measure("tokens"),
     client_prefill_rate=Measure("t/s"),
     client_decode_rate=Measure("t/s"),
     pairs=Measure(),
@@ -29,8 +33,10 @@ measures(
 Row = dict[str, Any]
 _PASSING = (Speed.FASTER, Speed.EQUIVALENT)
 _WORST_FIRST = (Speed.SLOWER, Speed.INCONCLUSIVE, Speed.FASTER, Speed.EQUIVALENT)
-_BAD_BOOT = 0.8
-"""A boot is bad if it has less than this share of the reference's speed in its pair."""
+_BOTH_UNOPTIMISED = (
+    "both builds are unoptimised (`builtin`, --quick or Debug): their kernels run at full speed, "
+    "but a change in the code around them weighs more than in an optimised build"
+)
 
 
 @dataclass
@@ -42,6 +48,15 @@ class SpeedResult(Result):
 def track_name(side: Side, case: SpeedCase) -> str:
     """The name under which a race follows one case of one candidate."""
     return f"{side.name}: {case}"
+
+
+def tracks_of(candidates: Sequence[Side], cases: Sequence[SpeedCase]) -> dict[str, Track]:
+    """An empty track for each case of each candidate."""
+    tracks = {}
+    for side in candidates:
+        for case in cases:
+            tracks[track_name(side, case)] = Track(case.request, case.higher_is_better, side.name)
+    return tracks
 
 
 def sample_rows(sides: Sequence[Side], cases: Sequence[SpeedCase]) -> list[Row]:
@@ -77,10 +92,12 @@ def conclude(
     ratios: Mapping[str, Ratio],
     margin: float,
     limit: str,
+    occasional: Mapping[str, Sequence[Occasional]] | None = None,
 ) -> None:
     """Fills in the result of a finished comparison. The first side is the reference.
 
     `ratios` are by `track_name`, and `limit` names the setting that allowed no more pairs.
+    `occasional` is by the candidate's name.
     """
     reference, *candidates = sides
     rows = []
@@ -92,13 +109,19 @@ def conclude(
             result.ratios[side.name][str(case)] = ratio
             rows.append(_ratio_row(reference, side, case, ratio, margin))
             _measure(result, side, case, ratio, suffix)
-            if ratio.verdict in _PASSING:
-                _note_bad_boots(result, reference, side, case)
+        if side.is_unoptimised and reference.is_unoptimised:
+            result.notes.append(_BOTH_UNOPTIMISED)
+        elif side.is_unoptimised:
+            result.notes.append(f"{side.name} is an unoptimised build (`builtin`, --quick or Debug), and so slower")
     result.tables["ratios"] = rows
     if len(candidates) > 1:
         result.tables["variants"] = [_variant_row(side, cases, result.ratios.get(side.name, {})) for side in sides]
     result.measure("pairs", len(reference.samples))
+    result.measure("speed_depth", max(case.depth for case in cases) or None)
     _report_flags(result, sides)
+    for side in candidates:
+        for slowdown in (occasional or {}).get(side.name, ()):
+            _report_occasional(result, reference, side, slowdown, limit)
     _add_findings(result, cases, len(reference.samples), limit)
 
 
@@ -135,8 +158,8 @@ def _doubt_about_a_pass(reference: Side, side: Side) -> str | None:
     return None
 
 
-def _one_sided_flags(side: Side, other: Side, among: set[str]) -> str:
-    """The flags that only `side` has, if that is so in half the pairs or more. The interval bears a few outliers."""
+def _one_sided_flags(side: Side, other: Side, among: set[str], least_share: float = 0.5) -> str:
+    """The flags that only `side` has, if that is so in that share of the pairs. An interval bears a few outliers."""
     flags: set[str] = set()
     pairs = 0
     for own, others in zip(side.samples, other.samples, strict=True):
@@ -144,7 +167,7 @@ def _one_sided_flags(side: Side, other: Side, among: set[str]) -> str:
         if only_own:
             flags |= only_own
             pairs += 1
-    return ", ".join(sorted(flags)) if 2 * pairs >= len(side.samples) else ""
+    return ", ".join(sorted(flags)) if pairs >= least_share * len(side.samples) else ""
 
 
 def _share_of_speed(case: SpeedCase, ratio: float) -> float:
@@ -152,21 +175,38 @@ def _share_of_speed(case: SpeedCase, ratio: float) -> float:
     return ratio if case.higher_is_better else 1 / ratio
 
 
-def _note_bad_boots(result: Result, reference: Side, side: Side, case: SpeedCase) -> None:
-    """Notes the slow boots that a pass has set aside. They may be the machine's doing, or an occasional fault."""
-    pairs = 0
-    bad = 0
-    for old, new in zip(reference.samples, side.samples, strict=True):
-        if case in new.rounds:
-            pairs += 1
-            if _share_of_speed(case, new[case] / old[case]) < _BAD_BOOT:
-                bad += 1
-    if bad:
-        result.notes.append(f"{case} of {side.name} passes, but lost over a fifth in {bad} of {pairs} pairs")
+def _loss_not_ruled_out(case: SpeedCase, ratio: Ratio) -> float | None:
+    """The largest share of its speed that the candidate may have lost."""
+    if ratio.low is None or ratio.high is None:
+        return None
+    worst = ratio.low if case.higher_is_better else ratio.high
+    return max(0.0, 1 - _share_of_speed(case, worst))
 
 
-def _median_of_boots(side: Side, case: SpeedCase) -> float:
-    return median(sample[case] for sample in side.samples if case in sample.rounds)
+def _report_occasional(result: SpeedResult, reference: Side, side: Side, slowdown: Occasional, limit: str) -> None:
+    """Fails a slowdown in some requests or boots that is shown. One that is only likely leaves the result open."""
+    message = (
+        f"{slowdown.struck} of {slowdown.among} {slowdown.of} of {side.name} were far slower than its others, "
+        f"against {slowdown.baseline_struck} of {reference.name}; that costs it {slowdown.lost:.0%} of its speed"
+    )
+    cases = [name.removeprefix(f"{side.name}: ") for name in slowdown.tracks]
+    lines = [f"seen in {', '.join(cases)}"]
+    whose = f"[{side.name}]" if len(result.ratios) > 1 else ""
+    flags = _one_sided_flags(side, reference, {THROTTLED, FOREIGN}, least_share=0)
+    if slowdown.certainty is Certainty.POSSIBLE:
+        result.notes.append(f"{message}, which may be chance")
+    elif slowdown.certainty is Certainty.SHOWN and not flags:
+        result.find(Cause.SLOWER, message, lines=lines, key=f"slow-{slowdown.of}{whose}", size=slowdown.lost)
+    else:
+        doubt = f"{side.name} alone was flagged: {flags}" if flags else f"more boots would tell (raise {limit})"
+        message += f". That may be the host's doing: {doubt}"
+        result.find(None, message, lines=lines, key=f"slow-{slowdown.of}-undecided{whose}", size=slowdown.lost)
+
+
+def _median_of_boots(side: Side, case: SpeedCase) -> float | None:
+    """None if no boot got as far as this case."""
+    values = [sample[case] for sample in side.samples if case in sample.rounds]
+    return median(values) if values else None
 
 
 def _ratio_row(reference: Side, side: Side, case: SpeedCase, ratio: Ratio, margin: float) -> Row:
@@ -176,7 +216,9 @@ def _ratio_row(reference: Side, side: Side, case: SpeedCase, ratio: Ratio, margi
         "ratio": ratio.ratio,
         "low": ratio.low,
         "high": ratio.high,
+        "not_ruled_out": _loss_not_ruled_out(case, ratio),
         "verdict": ratio.verdict,
+        "depth": case.depth,
         "pairs": ratio.pairs,
         "margin": margin,
         "more_boots": ratio.more_boots,
@@ -198,7 +240,7 @@ def _variant_row(side: Side, cases: Sequence[SpeedCase], ratios: dict[str, Ratio
             continue
         case = of_this_kind[0]
         ratio = ratios[str(case)].ratio if ratios else 1.0
-        row[f"{column}/s"] = round(_median_of_boots(side, case), 2)
+        row[f"{column}/s"] = round(_median_of_boots(side, case) or 0, 2)
         row[f"{column} ratio"] = None if ratio is None else round(ratio, 3)
     verdicts = [ratio.verdict for ratio in ratios.values()]
     row["verdict"] = min(verdicts, key=_WORST_FIRST.index) if verdicts else "reference"
@@ -210,12 +252,16 @@ def _measure(result: Result, side: Side, case: SpeedCase, ratio: Ratio, suffix: 
     result.measure("speed_ratio", ratio.ratio, of=f"{case}{suffix}")
     result.measure("speed_ratio_low", ratio.low, of=f"{case}{suffix}")
     result.measure("speed_ratio_high", ratio.high, of=f"{case}{suffix}")
+    result.measure("speed_loss_not_ruled_out", _loss_not_ruled_out(case, ratio), of=f"{case}{suffix}")
+    if case.is_fitted and case.size:  # a bar on the plain rate would cover this one too, which it was not meant for
+        return
     name = "ttft" if case.kind == "ttft" else f"{case.kind}_rate"
+    of = f"{case.size}{suffix}" or None
     # A value of 0 means that the clock could not tell, which must leave no metric.
-    result.measure(name, _median_of_boots(side, case) or None, of=f"{case.size}{suffix}")
+    result.measure(name, _median_of_boots(side, case) or None, of=of)
     if case.kind != "ttft" and case in side.samples[0].by_client:
         by_client = [median(sample.by_client[case]) for sample in side.samples if case in sample.by_client]
-        result.measure(f"client_{name}", median(by_client) or None, of=f"{case.size}{suffix}")
+        result.measure(f"client_{name}", median(by_client) or None, of=of)
 
 
 def _report_flags(result: Result, sides: Sequence[Side]) -> None:
@@ -252,7 +298,9 @@ def _add_findings(result: SpeedResult, cases: Sequence[SpeedCase], pairs: int, l
         key = f"speed[{case}]" if len(result.ratios) == 1 else f"speed[{case}, {name}]"
         loss = 1 - _share_of_speed(case, ratio.ratio)
         # The first loss ends a comparison, and leaves the other metrics open.
-        result.find(Cause.SLOWER, f"{case} of {name} is {ratio}", key=key, size=loss, cut_short=bool(undecided))
+        where = f" ({case.depth} tokens)" if case.is_fitted and case.depth else ""
+        message = f"{case}{where} of {name} is {ratio}"
+        result.find(Cause.SLOWER, message, key=key, size=loss, cut_short=bool(undecided))
 
     if undecided and not slower:
         total = len(cases) * len(result.ratios)

@@ -26,7 +26,7 @@ LEAD_IN = 32
 """The new tokens before a timed decode."""
 _LONGEST_GREEDY_REPLY = 64
 """For the warm-up. Made to go on for longer, even a sound model loops."""
-_SAMPLING = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
+SAMPLING = {"temperature": 0.8, "seed": 0, "ignore_eos": True}
 """For timed requests, which may be of any length."""
 _TRIES_TO_OVERLAP = 6
 """For requests that were to run at once, and missed each other."""
@@ -41,13 +41,17 @@ class Prompts:
         self._seed = seed
         self._made: dict[tuple[str, str, int], list[int]] = {}
 
-    def get(self, server: Server, purpose: str, length: int) -> list[int]:
-        """The prompt of this length for a purpose. Those of different purposes share no prefix."""
+    def get(self, server: Server, purpose: str, length: int, *, opens: bool = True) -> list[int]:
+        """The prompt of this length for a purpose. Those of different purposes share no prefix.
+
+        Without `opens` it is to go on from another, and so has no start token.
+        """
         if not length:
             return []
         key = (server.launch.model, purpose, length)
         if key not in self._made:
-            self._made[key] = prose.prompt(server, random.Random(f"{self._seed}/{purpose}/{length}"), length)
+            make = prose.prompt if opens else prose.filler
+            self._made[key] = make(server, random.Random(f"{self._seed}/{purpose}/{length}"), length)
         return self._made[key]
 
 
@@ -80,20 +84,51 @@ class Stopwatch:
 
     def time(self, request: SpeedCase) -> None:
         """Sends one round of this request, and adds its rates to the sample."""
-        must_overlap = request.kind == "decode" and request.streams > 1
+        # A fitted reply may be too short to overlap. Its rate is lower all the same if the streams are served in turn.
+        must_overlap = request.kind == "decode" and request.streams > 1 and not request.is_fitted
         for _ in range(_TRIES_TO_OVERLAP):
             replies = _send_round(self._result, self.server, request, self._prompts, self._rounds_sent[request])
             self._rounds_sent[request] += 1
-            if self._rounds_sent[request] <= _ROUNDS_WITH_TEXT_CHECKED:
-                self._unchecked_replies += replies
-            if self._result.findings or not must_overlap or _overlap(replies):
+            self._check_round(request, replies)
+            if not must_overlap or _overlap(replies):
                 break
         else:
             message = f"{request}: the requests were sent at once, but answered in turn"
             self._result.find(Cause.NO_OVERLAP, message, key=f"answered-in-turn[{request}]")
-        if self._result.findings:
             self.check()
         _read_clocks(self.sample, request, replies)
+
+    def record(self, request: SpeedCase, replies: Sequence[Reply]) -> None:
+        """Adds the rates of a round that the caller has sent."""
+        self._rounds_sent[request] += 1
+        self._check_round(request, replies)
+        _read_clocks(self.sample, request, replies)
+
+    def record_chunk(self, case: SpeedCase, reply: Reply, past: int) -> None:
+        """Adds a request that made a prompt of `past` tokens longer by the case's.
+
+        Only the new tokens count, so a build that prefills the old ones again is slower.
+        """
+        if reply.cached > past + CACHE_SLACK:
+            message = f"{case} was to start from {past} cached tokens, and found {reply.cached}"
+            self._result.find(Cause.NOT_COLD, message, key=f"wrong-depth[{case}]", size=reply.cached - past)
+            self.check()
+        seconds = reply.ttft or 0
+        if case.kind == "ttft":
+            self.sample.by_client[case].append(seconds)
+            return
+        self.sample.by_client[case].append(case.tokens / seconds if seconds else 0)
+        self.sample.by_server[case].append((reply.prefill_rate or 0) * case.tokens / max(1, reply.prefilled))
+
+    def _check_round(self, request: SpeedCase, replies: Sequence[Reply]) -> None:
+        """Raises if a reply is cut short, or was not what was asked for. Keeps the first rounds' for `check`."""
+        if request.kind == "decode":
+            for reply in replies:
+                _require_whole(self._result, reply, request.tokens)
+        if self._rounds_sent[request] <= _ROUNDS_WITH_TEXT_CHECKED:
+            self._unchecked_replies += replies
+        if self._result.findings:
+            self.check()
 
     def check(self) -> None:
         """Raises if the replies so far, or the log, show a fault or miss one of the rig's bars."""
@@ -133,7 +168,7 @@ def _send_round(result: Result, server: Server, case: SpeedCase, prompts: Prompt
     def send(slot: int) -> Reply:
         # Filling one slot may have moved another's past to host memory, from where only the server can choose it.
         place = {} if case.depth and case.streams > 1 else {"id_slot": slot}
-        return server.complete(prompt_of_slot[slot], generated, cache_prompt=bool(case.depth), **place, **_SAMPLING)
+        return server.complete(prompt_of_slot[slot], generated, cache_prompt=bool(case.depth), **place, **SAMPLING)
 
     replies = side_by_side(send, range(case.streams))
     for reply in replies:
@@ -141,8 +176,6 @@ def _send_round(result: Result, server: Server, case: SpeedCase, prompts: Prompt
             require_cold(result, reply)
         elif case.kind != "decode":
             _require_depth(result, reply, case)
-        if case.kind == "decode":
-            _require_whole(result, reply, generated)
     return replies
 
 
