@@ -63,8 +63,8 @@ class Perf(Workload):
     candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
     in_cells: bool = True
     """Whether cell A's prefill bar and promotion are judged by the interval, or their ratios only recorded."""
-    deep_decode: bool = False
-    """Whether decode is also timed behind the longest prompt, where no `depths` are given. A release sets it."""
+    shared_boots: bool = False
+    """Whether the baseline and the candidate are timed on few boots, which other checks share. A release sets it."""
 
     @property
     def gated_cells(self) -> dict[str, str | None]:

@@ -87,8 +87,8 @@ class Gate:
 
 def _release_defaults(rig: RigConfig) -> RigConfig:
     changes: dict[str, object] = {}
-    if "deep_decode" not in rig.perf.model_fields_set:
-        changes["perf"] = rig.perf.model_copy(update={"deep_decode": True})
+    if "shared_boots" not in rig.perf.model_fields_set:
+        changes["perf"] = rig.perf.model_copy(update={"shared_boots": True})
     if "measure_rounding" not in rig.model_fields_set:
         changes["measure_rounding"] = True
     if not {"significant_only", "tolerance"} & rig.cost.model_fields_set:

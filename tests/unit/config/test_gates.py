@@ -64,6 +64,6 @@ def test_a_release_runs_the_cheap_gates_first_and_none_before_those_that_it_need
 def test_the_releases_defaults_leave_the_users_settings_alone():
     gates, rig = load()
     plain = gates["gate_release"].defaults(rig)
-    assert (plain.perf.deep_decode, plain.quality.optional) == (True, True)
-    own = gates["gate_release"].defaults(load(rig="perf.deep_decode = false\nquality.chunks = 2")[1])
-    assert (own.perf.deep_decode, own.quality.optional) == (False, False)
+    assert (plain.perf.shared_boots, plain.quality.optional) == (True, True)
+    own = gates["gate_release"].defaults(load(rig="perf.shared_boots = false\nquality.chunks = 2")[1])
+    assert (own.perf.shared_boots, own.quality.optional) == (False, False)
