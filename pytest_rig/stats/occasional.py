@@ -28,6 +28,8 @@ _PAIRS_TO_RECUR = 10
 
 
 class Certainty(Enum):
+    UNLIKELY = auto()
+    """It has not come again."""
     POSSIBLE = auto()
     """It is worth more pairs while there is time. A noisy host often gives as much."""
     LIKELY = auto()
@@ -189,11 +191,14 @@ def slow_boots(gains: Mapping[str, Mapping[int, float]], matters: float) -> Occa
 
     odds = _odds(len(own), len(others))
     lost = _share_lost(sum(own.values()) - sum(others.values()), len(pairs)) if own else 0.0
-    if odds <= 0 or (len(own) - len(others)) * _PAIRS_TO_RECUR < len(pairs) or lost <= matters / 2:
+    if odds <= 0:
         return None
-    certainty = Certainty.POSSIBLE
-    if odds >= 2.5:
+    if (len(own) - len(others)) * _PAIRS_TO_RECUR < len(pairs) or lost <= matters / 2:
+        certainty = Certainty.UNLIKELY
+    elif odds >= 2.5:
         certainty = Certainty.SHOWN
     elif odds >= 1:
         certainty = Certainty.LIKELY
+    else:
+        certainty = Certainty.POSSIBLE
     return Occasional("boots", certainty, len(own), len(others), len(pairs), lost, tuple(tracks))

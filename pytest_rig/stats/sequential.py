@@ -134,7 +134,7 @@ class Race:
         suspects: set[str] = set()
         for slowdowns in self.occasional.values():
             for slowdown in slowdowns:
-                if slowdown.certainty is not Certainty.SHOWN:
+                if slowdown.certainty in (Certainty.POSSIBLE, Certainty.LIKELY):
                     suspects.update(slowdown.tracks)
         return {name: track for name, track in self.tracks.items() if name in suspects or not track.ratio.settled}
 

@@ -180,12 +180,12 @@ class Climb:
         self._plan.generated = min(self._plan.generated, _power_of_two_below(self._room / 16, least=8, most=math.inf))
 
         rate = _best_rate(self._server.allowance.prefill_rate, warm_up.prefill_rate)
-        tokens = min(self._room, rate * clock.seconds * _FOR_THE_CLIMB)
+        tokens = rate * clock.seconds * _FOR_THE_CLIMB
         # Two micro-batches in a request let several cards work at once, as they do on a long prompt.
-        micro_batch = max(
-            launch.server.settings.number("-ub") or 512 for launch in (self._server.launch, self._candidate)
-        )
-        self._plan.chunk = _power_of_two_below(tokens / 8, least=16, most=max(2 * micro_batch, tokens / 32))
+        launches = (self._server.launch, self._candidate)
+        wanted = 2 * max(launch.server.settings.number("-ub") or 512 for launch in launches)
+        most = max(wanted, min(tokens, self._room) / 32)
+        self._plan.chunk = _power_of_two_below(min(tokens / 24, self._room / 8), least=16, most=most)
 
     def _fill_context(self, *, to_the_top: bool) -> list[list[Reply]]:
         """Fills the first slot as far as time and room allow, and again if that was quick. Returns the replies."""

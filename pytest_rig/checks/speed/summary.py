@@ -193,10 +193,13 @@ def _report_occasional(result: SpeedResult, reference: Side, side: Side, slowdow
     lines = [f"seen in {', '.join(cases)}"]
     whose = f"[{side.name}]" if len(result.ratios) > 1 else ""
     flags = _one_sided_flags(side, reference, {THROTTLED, FOREIGN}, least_share=0)
-    if slowdown.certainty is Certainty.POSSIBLE:
+    verdicts = {ratio.verdict for ratio in result.ratios[side.name].values()}
+    if slowdown.certainty is Certainty.SHOWN and not flags:
+        key = f"slow-{slowdown.of}{whose}"
+        is_cut_short = Speed.INCONCLUSIVE in verdicts
+        result.find(Cause.SLOWER, message, lines=lines, key=key, size=slowdown.lost, cut_short=is_cut_short)
+    elif slowdown.certainty in (Certainty.UNLIKELY, Certainty.POSSIBLE):
         result.notes.append(f"{message}, which may be chance")
-    elif slowdown.certainty is Certainty.SHOWN and not flags:
-        result.find(Cause.SLOWER, message, lines=lines, key=f"slow-{slowdown.of}{whose}", size=slowdown.lost)
     else:
         doubt = f"{side.name} alone was flagged: {flags}" if flags else f"more boots would tell (raise {limit})"
         message += f". That may be the host's doing: {doubt}"
@@ -302,7 +305,7 @@ def _add_findings(result: SpeedResult, cases: Sequence[SpeedCase], pairs: int, l
         message = f"{case}{where} of {name} is {ratio}"
         result.find(Cause.SLOWER, message, key=key, size=loss, cut_short=bool(undecided))
 
-    if undecided and not slower:
+    if undecided and not any(finding.cause for finding in result.findings):
         total = len(cases) * len(result.ratios)
         message = f"{len(undecided)} of {total} ratios are undecided after {pairs} pair(s) of boots"
         message += _advice(list(undecided.values()), limit)

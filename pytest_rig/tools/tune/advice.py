@@ -10,7 +10,7 @@ import tomlkit
 from pytest_rig.config.layers import Layer
 from pytest_rig.hosts import Hosts
 from pytest_rig.llama.flags import Flags
-from pytest_rig.plan.commands import Binding, Command, expand_home, flags_as_written
+from pytest_rig.plan.commands import Binding, Command, flags_as_written
 from pytest_rig.plan.launch import Launch, ProcessPlan
 from pytest_rig.plan.listening import production_address, production_port
 from pytest_rig.tools.tune.change import Change
@@ -106,7 +106,7 @@ def command_lines(hosts: Hosts, launch: Launch) -> list[str]:
 
 def _command_line(hosts: Hosts, process: ProcessPlan, binding: Binding, flags: Flags) -> str:
     """One process's variables, program and flags, with secrets masked, and its host in a comment."""
-    argv = [binding.program, *(expand_home(word, binding.home) for word in flags.argv)]
+    argv = binding.argv(flags.argv)
     env = {**binding.gpu_env, **process.env} if process.config.gpu else dict(process.env)
     command = Command(process.name, process.host, argv, env).masked(hosts.secrets)
     return f"{command}  # on {process.host}" if process.host else str(command)

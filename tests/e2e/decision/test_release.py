@@ -349,9 +349,9 @@ def test_timed(rig):
 @pytest.mark.parametrize(
     ("rig", "timed"),
     [
-        ('args = "-c 1024"', ["decode 8", "decode 8 at 471"]),
-        ("perf.depths = [0]", ["decode 8"]),
-        ('model = "builtin:tiny-hybrid"', ["decode 8", "decode 8 at 900"]),
+        ('args = "-c 1024"', ["decode 8", "decode 8 at 471", "decode x2"]),
+        ("perf.depths = [0]", ["decode 8", "decode x2"]),
+        ('model = "builtin:tiny-hybrid"', ["decode 8", "decode 8 at 900", "decode x2"]),
     ],
 )
 def test_decode_is_also_timed_behind_the_longest_prompt_that_fits(release, rig, timed):

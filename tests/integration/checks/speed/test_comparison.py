@@ -424,7 +424,15 @@ def test_a_default_prompt_that_a_slot_cannot_hold_is_left_out_and_a_given_one_is
 def test_a_bad_boot_that_a_pass_sets_aside_is_noted(bench, scripted):
     booted = scripted(lambda variant, case: 50 if len(booted) == 2 else 100, noise=0.002)
     result = speed(bench().rig, metrics=["decode"])
-    assert (result.findings, "lost over a fifth in 1 of" in result.notes[0]) == ([], True)
+    assert result.findings == []
+    assert re.match(r"1 of 11 boots of candidate were far slower .* may be chance", result.notes[0])
+
+
+def test_a_slowdown_in_one_boot_of_five_is_not_trimmed_away(bench, scripted):
+    booted = scripted(lambda variant, case: 50 if variant == "candidate" and booted.count(variant) % 5 == 0 else 100)
+    (finding,) = speed(bench().rig, metrics=["decode"], margin=0.01).findings
+    assert (finding.cause, finding.key) == (Cause.SLOWER, "slow-boots")
+    assert finding.size == pytest.approx(1 / 6, abs=0.02)
 
 
 def test_the_rigs_bars_on_log_events_hold_while_it_is_timed(bench):

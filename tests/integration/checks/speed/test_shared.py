@@ -1,0 +1,167 @@
+"""Speed from few boots. Verdicts are asserted on scripted rates; real boots show what is timed."""
+
+import dataclasses
+import random
+
+import pytest
+
+from pytest_rig import Cause, speed
+from pytest_rig.checks.speed import fitted
+from pytest_rig.checks.speed.fitted import Plan
+from pytest_rig.checks.speed.samples import Sample, SpeedCase
+from pytest_rig.checks.speed.shared import SharedSpeed, TimedBoot
+from pytest_rig.checks.speed.workload import Stopwatch
+from pytest_rig.runtime.allowance import Allowance
+from pytest_rig.runtime.collecting import Collected
+from pytest_rig.runtime.rig import Rig
+
+RIG = 'workers = []\nunset = "-ts"\nperf.shared_boots = true\n'
+CASES = [
+    SpeedCase("prefill", 1024, is_fitted=True),
+    SpeedCase("ttft", 1024, is_fitted=True),
+    SpeedCase("decode", 16, is_fitted=True),
+    SpeedCase("decode", 16, 24576, is_fitted=True),
+]
+DEEP = "decode at depth"
+
+
+@pytest.fixture
+def scripted(bench, monkeypatch):
+    """Runs `speed` with no boot. The candidate's share of the baseline's speed is `share(case, boot, request)`."""
+
+    def run(share=lambda case, boot, request: 1, *, boots=100, noise=0.005, **changes):
+        timed, rng = [], random.Random(1)
+
+        def collect(shared, visit):
+            pair = len(visit.reference if visit.is_reference else visit.candidate)
+            cases = shared._open_cases(visit.reference[:pair], visit.candidate[:pair], Plan(CASES))
+            timed.append(("A" if visit.is_reference else "B", [str(case) for case in cases]))
+            sample = Sample(len(timed))
+            for case in cases:
+                for request in range(12):
+                    rate = 100 * rng.lognormvariate(0, noise)
+                    rate *= 1 if visit.is_reference else share(str(case), pair, request)
+                    sample.by_server[case].append(rate if case.higher_is_better else 1 / rate)
+            side = dataclasses.replace(shared._sides[not visit.is_reference], samples=[sample])
+            return TimedBoot(side, Plan(CASES), 120)
+
+        monkeypatch.setattr(SharedSpeed, "_collect", collect)
+        monkeypatch.setattr(Rig, "serve", lambda *args, **options: None)
+        monkeypatch.setattr(Rig, "time_allowed", property(lambda rig: boots - len(timed)))
+        result = speed(bench(RIG).rig, budget="10 h", **changes)
+        result.order = "".join(side for side, _ in timed)
+        result.last_cases = timed[-1][1]
+        result.keys = [finding.key for finding in result.findings]
+        return result
+
+    return run
+
+
+def losing(share, name=DEEP):
+    return lambda case, boot, request: 1 - share * (case == name)
+
+
+def test_equal_builds_pass_on_four_boots_and_say_what_was_not_ruled_out(scripted):
+    result = scripted()
+    assert (result.order, result.findings) == ("ABBA", [])
+    for row in result.tables["ratios"]:
+        assert row["low"] < 1 < row["high"]
+        assert 0.05 < row["not_ruled_out"] == result[f"speed_loss_not_ruled_out[{row['metric']}]"] < 0.15
+    assert result["speed_depth"] == 24576
+
+
+def test_a_loss_of_a_fifth_at_depth_alone_fails_on_four_boots_under_a_key_without_lengths(scripted):
+    result = scripted(losing(0.2))
+    assert (result.order, result.keys) == ("ABBA", [f"speed[{DEEP}]"])
+    assert (result.findings[0].cause, result.findings[0].size) == (Cause.SLOWER, pytest.approx(0.2, abs=0.01))
+
+
+def test_further_boots_time_only_what_is_open(scripted):
+    result = scripted(losing(0.1))
+    assert (result.order, result.last_cases, result.keys) == ("ABBABAAB", [DEEP], [f"speed[{DEEP}]"])
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "keys"),
+    [
+        (0.04, {}, []),
+        (0.07, {}, [f"speed[{DEEP}]"]),
+        (0.1, {"boots": 4}, ["speed-undecided"]),
+        (0.07, {"margin": 0.1}, []),
+        (0.04, {"margin": 0.02}, [f"speed[{DEEP}]"]),
+        (0, {"margin": 0.05, "boots": 4}, ["speed-undecided"]),
+        (0, {"noise": 0.2, "boots": 4}, ["speed-undecided"]),
+    ],
+)
+def test_the_rules_with_and_without_a_margin(scripted, loss, options, keys):
+    assert scripted(losing(loss), **options).keys == keys
+
+
+@pytest.mark.parametrize("boots", [4, 100])
+def test_one_slow_request_in_six_is_a_finding_of_its_own(scripted, boots):
+    result = scripted(lambda case, boot, request: 0.5 if request % 6 == 3 else 1, boots=boots)
+    assert result.keys == ["slow-requests"]
+    assert {row["verdict"] for row in result.tables["ratios"]} == {"equivalent"}
+
+
+def test_a_slow_boot_of_the_candidate_gets_no_pass_while_it_is_one_of_few(scripted):
+    assert "speed-undecided" in scripted(lambda case, boot, request: 0.6 if boot == 1 else 1, boots=6).keys
+
+
+def rounds_by_boot(result):
+    boots = {}
+    for row in result.tables["samples"]:
+        boots.setdefault(row["boot"], {})[row["metric"]] = row["rounds"]
+    return list(boots.values())
+
+
+@pytest.mark.parametrize("model", ["builtin:tiny?layers=1", "builtin:tiny-hybrid?layers=4"])
+def test_real_boots_all_do_the_same_work_and_prefill_each_token_once(bench, model, monkeypatch):
+    chunks, record_chunk = [], Stopwatch.record_chunk
+
+    def noted(watch, case, reply, past):
+        chunks.append((reply.prefilled - case.tokens, reply.cached - past))
+        record_chunk(watch, case, reply, past)
+
+    monkeypatch.setattr(Stopwatch, "record_chunk", noted)
+    monkeypatch.setattr(fitted, "_FULL_SIZE", 1e9)  # the context and the counts end each step, and never the clock
+    monkeypatch.setattr(fitted, "_MOST_ROUNDS", 3)
+    monkeypatch.setattr(fitted, "_ENOUGH_CHUNKS", 4)
+    result = speed(bench(f'{RIG}model = "{model}"\nargs = "-c 2048 -np 2"').rig, pairs=2)
+    first, *others = rounds_by_boot(result)
+    assert list(first) == ["prefill", "decode", "ttft", "prefill at depth", DEEP, "decode x2"]
+    assert others == [first] * 3
+    assert 600 < result["speed_depth"] < 1024
+    assert set(chunks) == {(0, 0)}
+    assert all(row["low"] < row["ratio"] < row["high"] for row in result.tables["ratios"])
+    assert {"prefill_rate", "decode_rate", "ttft"} <= result.metrics.keys()
+    assert not any(name.startswith("decode_rate[") for name in result.metrics)
+
+
+def test_with_no_time_the_least_is_done_on_what_both_launches_have(bench):
+    b = bench(f'{RIG}args = "-c 2048 -np 2"\nvariants.candidate.args = "-c 512 -np 1"')
+    b.test.allowance = Allowance(seconds=1e-3)
+    result = speed(b.rig, pairs=2)
+    assert rounds_by_boot(result) == [{"prefill": 4, "decode": 3, "ttft": 3}] * 4
+
+
+def test_a_bar_on_a_length_has_that_length_timed(bench):
+    b = bench(f'{RIG}model = "builtin:tiny?layers=1"\nargs = "-c 1200 -np 2"\nbars."prefill_rate[512]" = {{ min = 1 }}')
+    b.test.allowance = Allowance(seconds=1e-3)
+    assert "prefill_rate[512]" in speed(b.rig, pairs=2, metrics=["prefill"]).metrics
+
+
+def test_the_same_question_has_the_same_key_and_another_has_not(bench, monkeypatch):
+    keys = []
+
+    def note_the_key(collected, server, is_reference):
+        keys.append(collected.comparison.key)
+        raise InterruptedError
+
+    monkeypatch.setattr(Collected, "visit", note_the_key)
+    monkeypatch.setattr(Rig, "serve", lambda *args, **options: None)
+    rig = bench(RIG).rig
+    for ask in (lambda: speed(rig), lambda: speed(rig, "baseline", ["candidate"]), lambda: speed(rig, margin=0.05)):
+        with pytest.raises(InterruptedError):
+            ask()
+    assert keys[0] == keys[1] != keys[2]
