@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+from images import ENGINE, HAS_ENGINE, image
 from model_caches import fill_hub
 from needs import net_fixture  # noqa: F401
 from support import ending
@@ -51,7 +52,7 @@ def test_a_real_server_picks_the_same_files(bench, sandbox, llama_bin, args):
     assert ours == loaded_by_itself(llama_bin, sandbox / "cache", args)
 
 
-def test_a_model_that_is_not_cached_stops_the_run_before_production(bench, sandbox, production):
+def test_a_model_that_is_not_cached_stops_the_run_before_production(production, bench, sandbox):
     rig = bench(f'{ALONE}args = "-hf org/wren:Q2_K"\nenv.LLAMA_CACHE = "{sandbox}/cache"\n{production.table()}')
     found = ending(rig.serve)
     assert (found.cause, rig.session.boots) == (Cause.BAD_MODEL, [])
@@ -65,6 +66,14 @@ def test_a_router_serves_a_cached_model(bench, sandbox):
     server = bench(f'{ALONE}router.preset = "models.ini"\nenv.LLAMA_CACHE = "{sandbox}/cache"').serve()
     assert server.launch.router
     assert server.call("/props")["model_path"] == str(snapshot / "wren-Q8_0.gguf")
+
+
+@pytest.mark.skipif(not HAS_ENGINE, reason="podman is not installed; see .ci/install-hosts")
+def test_a_container_is_given_the_files_behind_the_caches_links(bench, sandbox):
+    fill(sandbox / "cache", ["wren-Q8_0.gguf", "mmproj-wren-F16.gguf"])
+    contained = f'server.image.candidate = "{image()}"\ncontainers.engine = "{ENGINE}"\n'
+    server = bench(f'{ALONE}{contained}args = "-hf org/wren"\nenv.LLAMA_CACHE = "{sandbox}/cache"').serve()
+    assert server.call("/props")["modalities"]["vision"]
 
 
 def test_the_cache_of_another_host_is_the_one_that_counts(net, bench):
