@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import re
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ LARGEST = 8 << 30
 """Bytes. GitHub allows a release's file 2 GiB."""
 _CHUNK = 1 << 16
 _FRUITLESS_ATTEMPTS = 3
+_KEPT_ARCHIVES = 4
 _KEPT_SECONDS = 24 * 3600
 
 
@@ -42,7 +44,6 @@ def download(github: GitHub, asset: Asset) -> Path:
         if path.exists() and asset.sha256 and not _mismatch(path, asset):
             path.touch()
             return path
-        _forget_old_downloads(path.parent)
         was_begun_earlier = partial.exists()
         _complete(github, asset, partial)
         if was_begun_earlier and _mismatch(partial, asset):
@@ -54,6 +55,7 @@ def download(github: GitHub, asset: Asset) -> Path:
             partial.unlink()
             raise WrongFile(f"{asset.name} {problem}, so it was thrown away; try again, or check the mirror or proxy")
         partial.replace(path)
+    _forget_old_downloads(path.parent)
     return path
 
 
@@ -148,8 +150,10 @@ def _mismatch(path: Path, asset: Asset) -> str | None:
 
 
 def _forget_old_downloads(folder: Path) -> None:
-    """Remove what was last used over a day ago. Builds that are in place do not need their archives."""
-    for path in folder.glob("[0-9a-f]*"):
-        with contextlib.suppress(FileNotFoundError):  # another run may be tidying too
-            if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+    """Remove all but the last few archives, and what is over a day old. Builds in place do not need their archives."""
+    with contextlib.suppress(FileNotFoundError):  # another run may be tidying too
+        newest_first = sorted(folder.glob("[0-9a-f]*"), key=os.path.getmtime, reverse=True)
+        archives = [path for path in newest_first if path.suffix in (".gz", ".zip")]
+        for path in newest_first:
+            if path in archives[_KEPT_ARCHIVES:] or path.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 path.unlink()

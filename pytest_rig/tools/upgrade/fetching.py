@@ -49,7 +49,9 @@ def fetch_release(releases: Releases, tag: str, hosts: Sequence[Running], store:
         if host.link.agent.has_build(host.link.path(folder)):
             continue
         for asset in assets:
-            if asset not in downloaded:
+            if asset in downloaded and downloaded[asset].exists():
+                downloaded[asset].touch()  # so that the next download does not tidy it away
+            else:
                 downloaded[asset] = download(releases.github, asset)
                 if not asset.sha256:
                     say(f"No digest is published for {asset.name}, so only the archive's own checksum is checked")
