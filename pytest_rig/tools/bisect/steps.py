@@ -76,7 +76,7 @@ def run_step(binaries: Path | str, folder: Path, pytest_args: Sequence[str]) -> 
         raise InputError(f"pytest ran no rig test to its end (exit status {status}); see {log}{last_lines}")
     for test in record.tests:
         if test.verdict is Verdict.ERROR and test.cause not in _ERRORS_OF_A_COMMIT:
-            raise InputError(f"the rig is at fault, not the commit: {describe(test)}; see {folder}")
+            raise InputError(f"the rig is at fault, not the build: {describe(test)}; see {folder}")
     return record
 
 

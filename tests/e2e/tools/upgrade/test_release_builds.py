@@ -32,11 +32,11 @@ def github(project, sandbox, llama_bin, monkeypatch):
         project.tests("""
             @pytest.mark.gate_r
             def test_slots(llama_server):
-                assert llama_server.client.call("/props")["total_slots"] == 2
+                assert llama_server.slots == 2
 
             @pytest.mark.gate_release
             def test_other(llama_server):
-                assert llama_server.client.call("/health")
+                assert llama_server.call("/health")
         """)
         yield server
 
