@@ -29,6 +29,8 @@ from pytest_rig.tools.upgrade.targets import Target
 
 _MOST_TESTS = 3
 """One crash can fail dozens of tests, and each try would repeat them all."""
+_LOWEST_REAL_NUMBER = 1000
+"""A build counts the commits of its clone, so that of a shallow clone or a package gives a small, false number."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def _number_of_baseline(record: RunRecord, rig: str) -> int:
     """The build number that the baseline's server gave, or 0."""
     for boot in record.rigs[rig].launches:
         number = re.match(r"b([0-9]+)-", boot.build or "")
-        if boot.variant == BASELINE and number:
+        if boot.variant == BASELINE and number and int(number[1]) >= _LOWEST_REAL_NUMBER:
             return int(number[1])
     return 0
 

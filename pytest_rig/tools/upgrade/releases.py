@@ -23,6 +23,7 @@ _POINTER = "nightly-tag.txt"
 _TAG = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 _MOST_PROBES = 1000
 """A mirror has no list of releases, so this many numbers are asked for one by one."""
+_LONGEST_RANGE = 100_000
 
 
 class NoArchive(InputError):
@@ -93,18 +94,18 @@ class Releases:
     def between(self, low: int, high: int, wanted: list[str]) -> list[str]:
         """The tags strictly between two release numbers that have archives for all these platforms, oldest first.
 
-        Beyond the end of GitHub's list every number is given, and `archives` tells which of them exist.
+        Further back than can be listed, every number is given, and `archives` tells which of them exist. With a `low`
+        of 0, those are left out.
         """
         unlisted_below = self._list_down_to(low)
         if unlisted_below is None:
-            numbers = list(range(max(low + 1, high - _MOST_PROBES), high))
-            self._assets.update(dict.fromkeys(f"b{number}" for number in numbers))
-            unlisted = []
-        else:
-            numbers = sorted(filter(None, map(release_number, self._assets)))
-            unlisted = [f"b{number}" for number in range(low + 1, min(unlisted_below, high))]
-        tags = [f"b{number}" for number in numbers if max(low + 1, unlisted_below or 0) <= number < high]
-        return unlisted + [tag for tag in tags if all(self._archive(tag, platform) for platform in wanted)]
+            unlisted_below = max(low + 1, high - _MOST_PROBES)
+            self._assets.update(dict.fromkeys(f"b{number}" for number in range(unlisted_below, high)))
+        numbers = sorted(filter(None, map(release_number, self._assets)))
+        listed = [f"b{number}" for number in numbers if max(low + 1, unlisted_below) <= number < high]
+        unlisted = range(max(low + 1, high - _LONGEST_RANGE), min(unlisted_below, high)) if low else ()
+        with_archives = [tag for tag in listed if all(self._archive(tag, platform) for platform in wanted)]
+        return [f"b{number}" for number in unlisted] + with_archives
 
     def _list_down_to(self, low: int) -> int | None:
         """Read the list of releases as far back as this number. Returns below which number it is unknown, or 0.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from fakes.github import GitHub
-from needs import net_fixture, tool  # noqa: F401
+from needs import net_fixture  # noqa: F401
 from support import toml
 
 from pytest_rig.agent.builds import ORIGIN
@@ -130,7 +130,7 @@ def test_a_full_disk_is_named_and_leaves_no_half_of_a_build(github, sandbox, sma
 
 def test_each_host_gets_the_archive_for_its_own_build(net, sandbox, monkeypatch):
     monkeypatch.setenv("PYTEST_RIG_CACHE", str(sandbox / "cache"))
-    head, worker = net.add("head"), net.add("one", python=tool("python3.9"))
+    head, worker = net.add("head"), net.add("one")
     folder_with(head.home / "old")
     folder_with(worker.home / "old", **{"libggml_vulkan.so": b""})
     large = random.Random(1).randbytes(700_000)
