@@ -56,7 +56,7 @@ def move_production(rig: RigConfig, choose: Callable[[Hosts], Switch], wait: flo
             for line in lease.notes:
                 say(line)
             switch = choose(hosts)
-            ending = Switching(hosts, switch, say).run()
+            ending = Switching(lease, switch, say).run()
             has_lost_a_host = any(link.lost for link in hosts.links.values())
         if lease.problems and not ending.alarm:
             ending = dataclasses.replace(ending, alarm=lease.problems[0].message)

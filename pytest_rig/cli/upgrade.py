@@ -30,6 +30,7 @@ from pytest_rig.report.digest import printable
 from pytest_rig.report.screen import screen
 from pytest_rig.runtime.preflight import connect, raise_problems
 from pytest_rig.tools.upgrade import log
+from pytest_rig.tools.upgrade.bisecting import bisect_releases
 from pytest_rig.tools.upgrade.fetching import fetch
 from pytest_rig.tools.upgrade.preparing import Production, name_of_folder, switch_of
 from pytest_rig.tools.upgrade.steps import Row, Steps
@@ -190,9 +191,15 @@ class _Upgrade:
         return f"{message}; there is nothing to do"
 
     def _entry(self, plan: Plan, record: RunRecord, folder: Path, outcome: str = "") -> log.Entry:
-        verdict = record.rigs[plan.rig].release
-        names = {"rig": plan.rig, "old": plan.old.name, "new": plan.new.name, "key": plan.new.key}
-        return log.Entry(**names, verdict=verdict, outcome=outcome, run=str(folder))
+        return log.Entry(
+            rig=plan.rig,
+            old=plan.old.name,
+            new=plan.new.name,
+            key=plan.new.key,
+            verdict=record.rigs[plan.rig].release,
+            outcome=outcome,
+            run=str(folder),
+        )
 
     def _conclude(self, plan: Plan, record: RunRecord, folder: Path) -> int:
         """Act on the verdict, show the last screen, and return the exit status."""
@@ -241,8 +248,6 @@ class _Upgrade:
     def _bisect(self, plan: Plan, folder: Path) -> list[Row]:
         if self._target is None:
             return [("bisect", "only the launch has changed, so there are no releases to search")]
-        from pytest_rig.tools.upgrade.bisecting import bisect_releases
-
         options = pytest_options(self._rig, plan, self._args.wait)
         try:
             found = bisect_releases(self._rig, folder, self._target, options, say=say, like=self._running_folder)

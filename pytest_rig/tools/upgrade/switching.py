@@ -141,7 +141,9 @@ def _partly_runs(hosts: Hosts, wrong: Build, right: Build) -> bool:
 class Switching:
     """One switch, on a rig that is locked."""
 
-    def __init__(self, hosts: Hosts, switch: Switch, say: Say) -> None:
+    def __init__(self, lease: Lease, switch: Switch, say: Say) -> None:
+        hosts = lease.hosts
+        self._lease = lease
         self._hosts = hosts
         self._rig = hosts.rig
         self._switch = switch
@@ -178,20 +180,13 @@ class Switching:
         outcome = Outcome.SWITCHED if restarts else Outcome.LINK_MOVED
         return Ending(outcome, alarm=self._keep_on_the_others(), seconds=seconds)
 
-    def _spec(self) -> Json:
-        """All that an agent needs to stop, start and probe production."""
-        assert self._rig.production
-        commands = self._rig.production.model_dump(include={"health", "stop", "start"})
-        timeouts = {"timeout": self._rig.timeouts.restore, "drain": self._rig.timeouts.drain}
-        return {**commands, **timeouts, "cwd": str(self._rig.file.parent)}
-
     def _must_restart(self) -> bool:
         """A switch leaves down a production that is down. A rollback starts it, as that may be why it is wanted."""
         if not can_restart(self._rig):
             return False
         if self._switch.is_rollback:
             return True
-        is_up, _ = self._first.agent.production_health(spec=self._spec())
+        is_up, _ = self._first.agent.production_health(spec=self._lease.production_spec())
         if not is_up:
             return False
         try:
@@ -213,7 +208,7 @@ class Switching:
         """Stop production, and wait until its processes have given back their ports and their memory."""
         running = [(process, running_as(self._hosts, process)) for process in self._launch.owned]
         self._say(f"stopping production, to move it to {self._switch.new.name}")
-        self._first.agent.stop_production(spec=self._spec())
+        self._first.agent.stop_production(spec=self._lease.production_spec())
         for process, programs in running:
             if not self._hosts.links[process.host].agent.wait_for_exit(programs, self._rig.timeouts.drain):
                 message = f"production's {process.name} still runs after `stop`, and would stay on its build"

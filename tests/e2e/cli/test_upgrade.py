@@ -9,6 +9,8 @@ from fakes.github import GitHub
 from linked_production import LinkedProduction, other_build, write_quick_suite
 from support import eventually, processes_of
 
+from pytest_rig.agent.threads import wait_until
+
 
 @pytest.fixture
 def github(sandbox, project):
@@ -33,7 +35,7 @@ def imported(sandbox, project, github):
         return production
 
     yield make
-    eventually(lambda: not processes_of(sandbox))
+    wait_until(lambda: not processes_of(sandbox), 30)
     for production in made:
         production.kill()
 

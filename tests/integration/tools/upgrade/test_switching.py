@@ -12,13 +12,16 @@ from support import eventually, processes_of
 
 from pytest_rig import provision
 from pytest_rig.agent import files, links
+from pytest_rig.agent.threads import wait_until
 from pytest_rig.cli import main
 from pytest_rig.cli.moving import move_production
 from pytest_rig.cli.rig_options import hosts_of
 from pytest_rig.config.load import load_config
 from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.runtime.lease import Lease
+from pytest_rig.runtime.preflight import connect, raise_problems
 from pytest_rig.tools.upgrade import switching
-from pytest_rig.tools.upgrade.switching import Outcome, Switching, holding
+from pytest_rig.tools.upgrade.switching import Outcome, Switching
 from pytest_rig.tools.upgrade.trust import Build, Switch
 
 
@@ -66,7 +69,7 @@ def site(sandbox, monkeypatch):
 
     made = []
     yield make
-    eventually(lambda: not processes_of(sandbox), 60)
+    wait_until(lambda: not processes_of(sandbox), 60)
     made[0].production.kill()
 
 
@@ -76,12 +79,12 @@ class Killed(BaseException):
 
 def run_until_killed(site, after=lambda hosts: None):
     with hosts_of(site.rig) as hosts:
-        held = holding(hosts, 0, print)
-        held.__enter__()
+        raise_problems(connect(hosts))
+        lease = Lease(hosts)
+        lease.lock()
         with pytest.raises(Killed):
-            Switching(hosts, site.switch, print).run()
+            Switching(lease, site.switch, print).run()
         after(hosts)
-    held.__exit__(None, None, None)
 
 
 def die(*_):
@@ -107,7 +110,8 @@ def test_a_server_that_dies_as_it_starts_goes_back_long_before_the_time_out(site
     site.assert_wholly_on("old")
 
 
-@pytest.mark.parametrize("victim", ["the command", "the agent too"])
+@pytest.mark.parametrize("victim", ["the agent too", "the command"])
+@pytest.mark.sampled(2)
 def test_a_kill_before_the_check_has_passed_goes_back_unaided(site, sandbox, monkeypatch, victim):
     def kill_the_agent(hosts):
         assert site.production.running() == {"new"}
@@ -125,8 +129,9 @@ def test_a_kill_before_the_check_has_passed_goes_back_unaided(site, sandbox, mon
 
 def test_a_kill_between_two_hosts_keeping_the_switch_is_finished_by_recover(net, site, sandbox, monkeypatch, capsys):
     site = site(net)
-    monkeypatch.setattr(Switching, "_keep_on_the_others", die)
-    run_until_killed(site)
+    with monkeypatch.context() as patch:
+        patch.setattr(Switching, "_keep_on_the_others", die)
+        run_until_killed(site)
     eventually(lambda: not processes_of(sandbox), 60)
     assert (site.production.running(), site.production.linked()) == ({"new"}, {"old", "new"})
     assert site.cli("status") == 0
