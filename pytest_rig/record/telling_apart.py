@@ -178,7 +178,7 @@ def _in_cache_use(path: str, rule: Rule, good: float, bad: float) -> Iterator[Di
 
 
 def _in_numbers(path: str, good: Sequence[float], bad: Sequence[float]) -> Iterator[Difference]:
-    """For logprobs, an embedding or a setting: the good reply's numbers, with half the bad one's distance as the limit."""
+    """For logprobs, an embedding or a setting: the good reply's numbers, with half the distance as the limit."""
     gaps = [abs(ours - theirs) for ours, theirs in zip(good, bad, strict=False)]
     if not any(gaps):
         return

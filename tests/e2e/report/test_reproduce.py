@@ -2,6 +2,8 @@
 
 import subprocess
 
+from support import REPOSITORY
+
 KEY = "sk-nobody-may-see-this"
 RIG = f"""
 workers = []
@@ -21,6 +23,7 @@ def test_the_cache_is_used(llama_server):
 def test_a_users_own_test_gets_a_script_that_tells_the_builds_apart(project, bench):
     project.rig(RIG)
     project.tests(TEST)
+    project.write("rigtests/test_gate_release.py", (REPOSITORY / "rigtests/test_gate_release.py").read_text())
     run = project.run("rigtests", "--rig-gate=gate_release")
     screen = run.output[run.output.rindex("rig t: DO NOT DEPLOY") :]
     assert len(screen.splitlines()) <= 24
