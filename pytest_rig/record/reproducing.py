@@ -113,6 +113,27 @@ def with_expectations(given: Reproduction) -> Reproduction:
     return dataclasses.replace(given, expectations=(found[0].expectation,))
 
 
+def with_replies(given: Reproduction, bad: Sequence[Boot], good: Sequence[Boot]) -> Reproduction:
+    """A check's own reproduction. If it has no replies, those that both builds gave to its last prompt are added."""
+    prompt = _prompt_of(given.requests[-1]) if given.requests else None
+    if given.good or given.bad or prompt is None:
+        return given
+    answers = []
+    for boots in (good, bad):
+        entries = (entry for boot in boots for entry in boot.entries if _prompt_of(entry.request) == prompt)
+        answers.append(next((entry.answer for entry in entries), None))
+    return dataclasses.replace(given, good=answers[0], bad=answers[1])
+
+
+def _prompt_of(request: Request) -> object:
+    """The prompt of a request to /completion, with the grammar that forces its reply. None for any other request."""
+    try:
+        body = json.loads(request.body)
+        return body["prompt"], body.get("grammar")
+    except (ValueError, RecursionError, KeyError, TypeError):
+        return None
+
+
 def _hangs_up(entry: Entry) -> bool:
     if entry.ended is None or entry.was_read or entry.broke_off:
         return False
@@ -234,8 +255,11 @@ def _different_reply(finding: FindingRecord, pairs: Sequence[_Pair]) -> Reproduc
     its request.
     """
     quoted = [pair for pair in pairs if _is_quoted(finding, pair.bad)]
-    if quoted:  # what came later cannot have caused the finding
-        pairs = pairs[: pairs.index(quoted[-1]) + 1]
+    if quoted:  # what came later cannot have caused the finding, unless it only looked at the outcome
+        end = pairs.index(quoted[-1]) + 1
+        while end < len(pairs) and _CHANGES_NOTHING.search(pairs[end].bad.request.path):
+            end += 1
+        pairs = pairs[:end]
     words = set(re.findall(r"[a-z_]+", f"{finding.key} {finding.message}".lower()))
     words |= {word.removesuffix("s") for word in words}
     telling = next((names for cause, names in _TELLING_FIELDS.items() if cause == finding.cause), ())
@@ -255,7 +279,9 @@ def _different_reply(finding: FindingRecord, pairs: Sequence[_Pair]) -> Reproduc
         return score
 
     best = min(_all_differences(pairs[-_MOST_PAIRS:]), key=misfit, default=None)
-    return _leading_up_to(*best) if best else None
+    if best is None or misfit(best) > Weight.TEXT:  # such a difference may come from what earlier tests left behind
+        return None
+    return _leading_up_to(*best)
 
 
 def _leading_up_to(pair: _Pair, difference: Difference, earlier: _Pair | None) -> Reproduction | None:

@@ -15,7 +15,7 @@ from pytest_rig.provision.cache import cache_dir
 from pytest_rig.record.contents import REPRODUCE, model_name
 from pytest_rig.record.folder import open_atomically
 from pytest_rig.record.model import FindingRecord, TestRecord
-from pytest_rig.record.reproducing import Boot, reproduce, with_expectations
+from pytest_rig.record.reproducing import Boot, reproduce, with_expectations, with_replies
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
 
@@ -72,7 +72,7 @@ def _reproduction(
     for deployment in own:
         if deployment.inputs and deployment.inputs[0]["path"] in given.launch:
             boot = deployment
-    return dataclasses.replace(with_expectations(given), boot=boot.number)
+    return dataclasses.replace(with_replies(with_expectations(given), bad, good), boot=boot.number)
 
 
 def _timeout(finding: FindingRecord, deployment: Deployment, boots: Sequence[Boot]) -> float:

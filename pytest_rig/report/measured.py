@@ -128,7 +128,7 @@ def extent(record: RunRecord, rig: str) -> list[str]:
     tests = record.tests_of(rig)
     passed = [test for test in tests if test.verdict is Verdict.PASS]
     rehearsed = sum(test.stand_in for test in passed)
-    lines = [f"{digest.plural(len(passed), 'test')} passed"]
+    lines = [f"{digest.plural(len(passed), 'test')} passed"] if passed else []
     if rehearsed:
         lines[0] += f" ({rehearsed} on a small stand-in model)"
 

@@ -47,6 +47,8 @@ _PLAIN_CAUSES = {
     Cause.MEMORY_GROWTH: "leak",
     Cause.BAR_MISSED: "misses a limit",
 }
+_FAILED_ASSERTION = re.compile(r"[\w.-]+\.(c|cpp|cu|cuh|h|m):\d+: .*")
+"""What llama.cpp logs as it aborts, without the file's folder."""
 _LIMITS_THIS_LAUNCH = re.compile(
     r"the (chat )?template|the model|the build|neither build|a request with tools|the launch runs without|"
     r"the two models|needs ownership"
@@ -126,6 +128,8 @@ def _sections(
     shared = release.known(decision, tests, is_shared=True)
     accepted = release.known(decision, tests, is_shared=False)
     speed = measured.speed(record, rig, folder)
+    if not speed:
+        speed = ["not measured, as the answer was already no" if decision.worse else "not measured"]
     reports = [shown_path(folder / "summary.md")]
     if decision.worse and (folder / BUG_REPORT).is_file():
         reports = [f"{reports[0]}, and {BUG_REPORT} beside it"]
@@ -142,7 +146,7 @@ def _sections(
         Section("accepted", list(map(_plainly, accepted)), rank=6, most_lines=3),
         Section("changes", changes + release.changes(tests), rank=6, most_lines=4),
         # A release has at most six ratios. Only a user's own comparisons can add more than fit.
-        Section("speed", speed or ["not measured"], rank=0 if len(speed) <= 7 else 2, separator=";"),
+        Section("speed", speed, rank=0 if len(speed) <= 7 else 2, separator=";"),
         Section("memory", measured.memory(record, rig, folder), rank=4, separator=";", most_lines=2),
         Section("tested", measured.extent(record, rig), rank=4, separator=";", most_lines=3),
         Section("not tested", _limits(record, rig, decision), rank=6, separator=";", most_lines=2),
@@ -160,7 +164,9 @@ def _plainly(item: release.Item) -> str:
     message = finding.message.partition("\n")[0]
     if finding.process not in (None, SERVER) and str(finding.process) not in message:
         kind = f"{kind} ({finding.process})"
-    if finding.cause == Cause.ASSERTION:
+    if failed := _FAILED_ASSERTION.search("\n".join(finding.lines)):
+        message += f" ({failed[0]})"
+    elif finding.cause == Cause.ASSERTION:
         message += f" ({digest.name_of(item.tests[0])})"
     elif finding.cause in (Cause.API_BROKEN, Cause.REQUEST_FAILED) and (check := _check_of(item)):
         kind = f"{kind}, {check}"

@@ -10,7 +10,7 @@ from pytest_rig.core.reproduction import API_KEY, MEMORY, STATUS, Answer, Expect
 from pytest_rig.llama import traffic
 from pytest_rig.llama.traffic import Entry, Traffic
 from pytest_rig.record.model import FindingRecord
-from pytest_rig.record.reproducing import Boot, reproduce, with_expectations
+from pytest_rig.record.reproducing import Boot, reproduce, with_expectations, with_replies
 
 
 def entry(at, prompt, reply, path="/completion", status=200, took=0.5, **body):
@@ -132,3 +132,20 @@ def test_all_servers_together_keep_a_bounded_amount(monkeypatch):
     for kept in (old, old, new, new):
         send(kept, b"a")
     assert (len(old.entries), len(new.entries)) == (1, 2)
+
+
+def test_a_setting_that_is_read_back_after_the_quoted_request_is_found():
+    def side(penalty, erased):
+        erase = entry(0, "", {"n_erased": erased}, path="/slots/0?action=erase")
+        return boot(erase, entry(1, "a", {}), entry(2, "", [{"top_p": penalty}], path="/slots"))
+
+    quoted = ['request: /completion {"prompt": "a", "temperature": 0}']
+    wrong = finding(message="the top_p of a chat is wrong", lines=quoted)
+    assert reproduce(wrong, side(1.0, 0), side(0.5, 94)).expectations[0].field == "*.top_p"
+    assert reproduce(wrong, side(1.0, 0), side(1.0, 94)).obstacle
+
+
+def test_a_checks_own_reproduction_gets_the_replies_to_its_prompt():
+    good, bad = (boot(entry(0, "other", "no"), entry(1, "a", text, stream=True)) for text in ("good", "bad"))
+    shown = with_replies(Reproduction((Request.of("/completion", {"prompt": "a"}),)), bad, good)
+    assert (shown.good.body, shown.bad.body) == ('"good"', '"bad"')
