@@ -8,7 +8,9 @@ Prompts are drawn as letters, numbers from 0 to 7. An alphabet of eight token id
 
 from __future__ import annotations
 
+import math
 import random
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -33,6 +35,15 @@ _LONG = 600
 _GENERATED = 3
 _NOISE = 0.01
 """Nats. Logprobs that differ by less count as equal."""
+
+# Where time is short. A recurrent model gets more sequences, as its checkpoints are where such faults have been.
+_FEWEST_AND_MOST = (6, 40)
+_FEWEST_AND_MOST_IF_RECURRENT = (30, 100)
+_LONG_ON_A_SLOW_RIG = 160
+_GENERATED_A_SEQUENCE = 32
+_LONG_PROMPTS_A_SEQUENCE = 0.75
+_SECONDS_BETWEEN_REQUESTS = 0.15
+"""Of one sequence, for all its requests together."""
 
 # How often each kind of prompt is drawn. All but the first two are made from the prompt before.
 _FIRST_KINDS = ["short"] * 4 + ["long"]
@@ -97,6 +108,20 @@ def _draw_trial(rng: random.Random, slots: int, longest: int) -> Trial:
     return Trial(earlier, earlier_slot, requests)
 
 
+def _short_trials(rng: random.Random) -> list[Trial]:
+    """After an earlier prompt of each short length, a very short request that is repeated, and a longer one.
+
+    A fault of checkpoints may need one exact length, which a few dozen random trials would often miss.
+    """
+    trials = []
+    for earlier_length in range(1, _SHORT + 1):
+        for request_length in (rng.randint(2, _SHORT // 2), rng.randint(_SHORT // 2 + 1, _SHORT)):
+            earlier = tuple(rng.choices(range(_LETTERS), k=earlier_length))
+            request = tuple(rng.choices(range(_LETTERS), k=request_length))
+            trials.append(Trial((earlier,), 0, (request, request)))
+    return trials
+
+
 def _draw_prompts(rng: random.Random, count: int, longest: int) -> Prompts:
     """Random prompts in letters. Each is new, or it repeats, cuts, edits or extends the one before."""
 
@@ -151,10 +176,13 @@ class _Player:
         """Plays the trial twice after the same history, and returns the first request whose answers differ."""
         return self._compare(self._play(trial, self._first_alphabet), self._play(trial, self._first_alphabet))
 
-    def shrink(self, trial: Trial) -> Trial:
-        """The simplest trial that can be reached from this one and still shows a dependence."""
+    def shrink(self, trial: Trial, seconds: float = math.inf) -> Trial:
+        """The simplest trial that can be reached from this one within the time, and still shows a dependence."""
+        end = time.monotonic() + seconds
         while True:
             for simpler in trial.simpler():
+                if time.monotonic() > end:
+                    return trial
                 if self.dependence(simpler):
                     trial = simpler
                     break
@@ -217,6 +245,26 @@ class _Player:
             self._server.erase(reply.slot or 0)
 
 
+def _sizes(server: Server) -> tuple[int, int]:
+    """How many sequences to play, and the length of their longest prompt.
+
+    No clock is read, so that the baseline plays the same sequences when it is asked whether it has a leak too.
+    """
+    sequences, longest = server.sizes.sequences, min(server.sizes.prompt, _LONG)
+    allowance = server.allowance
+    if not allowance.is_limited:
+        return sequences, longest
+
+    def that_fit(length: int) -> int:
+        seconds = allowance.seconds_for(_LONG_PROMPTS_A_SEQUENCE * length, _GENERATED_A_SEQUENCE)
+        return int(allowance.seconds / (seconds + _SECONDS_BETWEEN_REQUESTS))
+
+    fewest, most = _FEWEST_AND_MOST_IF_RECURRENT if server.log.reading.is_recurrent else _FEWEST_AND_MOST
+    if that_fit(longest) < fewest:
+        longest = min(longest, _LONG_ON_A_SLOW_RIG)
+    return min(sequences, most, max(fewest, that_fit(longest))), longest
+
+
 @scenario
 def independence(server: Server, sequences: int | None = None) -> Result:
     """Searches seeded sequences of short, long, repeated and edited prompts for answers that depend on earlier ones.
@@ -224,18 +272,19 @@ def independence(server: Server, sequences: int | None = None) -> Result:
     All sequences are played even after a leak, so that one which the baseline has too cannot hide another.
     """
     server.require_ownership()  # slots are erased
-    sequences = sequences or server.sizes.sequences
-    longest = min(server.sizes.prompt, _LONG)
+    usual_sequences, longest = _sizes(server)
+    sequences = sequences or usual_sequences
     refuse_overflow(server, 1, longest + 4 * _SHORT)
     rng = server.test.random("independence")
     player = _Player(server, rng)
     result = Result("Independence of earlier requests", bars={"compared_answers": at_least(1)})
 
+    planned = _short_trials(rng) if server.allowance.is_limited and server.log.reading.is_recurrent else []
     leaks: dict[str, list[tuple[Trial, _Mismatch]]] = {}
     for number in range(1, sequences + 1):
         server.test.say(f"sequence {number} of {sequences}")
         result.measure("sequences", number)
-        trial = _draw_trial(rng, server.slots, longest)
+        trial = planned.pop() if planned else _draw_trial(rng, server.slots, longest)
         mismatch = player.dependence(trial)
         if mismatch is None:
             continue
@@ -249,7 +298,7 @@ def independence(server: Server, sequences: int | None = None) -> Result:
 
     for key, found in leaks.items():
         trial, mismatch = found[0]
-        trial = player.shrink(trial)
+        trial = player.shrink(trial, server.allowance.seconds)
         mismatch = player.dependence(trial) or mismatch
         message = (
             f"an answer depends on unrelated earlier requests, in {len(found)} of {number} sequences: "

@@ -30,6 +30,8 @@ measures(
 )
 
 _REQUEST = "\nWrite a long story about these people."
+_TOKENS_AROUND_A_TURN = 80
+"""About as many as its markers, its questions and the template add."""
 
 Streams = Sequence[Sequence[Reply]]
 """For each conversation, its replies in order."""
@@ -140,9 +142,9 @@ def multiturn(
     sizes = server.sizes
     is_length_chosen = bool(turns or new_tokens or {"turns", "new_tokens"} & sizes.model_fields_set)
     count = conversations or sizes.conversations
-    turns = turns or sizes.turns
     new_tokens = new_tokens or sizes.new_tokens
     generated = generated or sizes.generated
+    turns = turns or _turns_in_time(server, count, new_tokens, generated)
     require_slots(server, count)
 
     rng = server.test.random("multiturn")
@@ -189,6 +191,17 @@ def multiturn(
     add_transcripts(result, chats)
     _add_turns(result, talkers, generated)
     return result
+
+
+def _turns_in_time(server: Server, conversations: int, new_tokens: int, generated: int) -> int:
+    """The cell's turns, or as many as fit the allowance. It takes two to show that the cache is reused."""
+    # The conversations decode together, though each a little more slowly than it would alone.
+    steps = (generated + PROBE_TOKENS) * (3 + conversations) / 4
+    a_turn = server.allowance.seconds_for(conversations * (new_tokens + _TOKENS_AROUND_A_TURN), steps)
+    turns = server.sizes.turns
+    while turns > 2 and turns * a_turn > server.allowance.seconds:
+        turns -= 1
+    return turns
 
 
 def _turn_overhead(server: Server, chat_format: ChatFormat, marker: Marker) -> int:

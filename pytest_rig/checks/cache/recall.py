@@ -30,6 +30,10 @@ _LATE = 0.8
 """How far into the history the late marker lies."""
 _ROOM_TO_ASK = 256
 """Tokens, for a probe that branches from the history."""
+_LEAST_DEPTH = 224
+"""Tokens. That holds both markers, and a few turns between them."""
+_PROBES = 10
+_TOKENS_A_QUESTION = 40
 
 
 @dataclass(frozen=True)
@@ -105,13 +109,13 @@ def histories_on(server: Server, histories: Histories | None) -> Histories:
 def _grow_histories(server: Server, depth: int | None, conversations: int | None) -> Histories:
     """Does the work of `plant` without recording a result, so that another scenario can use it.
 
-    None stands for the value in the cell's `sizes`.
+    None stands for the value in the cell's `sizes`, or less where the allowance or a slot is too small for that.
     """
-    depth = depth or server.sizes.depth
-    count = conversations or min(server.sizes.conversations, server.slots)
-    require_slots(server, count)
     # Where the cache cannot be wound back, the probes follow one another and all stay in the context.
     room_for_probes = _ROOM_TO_ASK if server.caching.rolls_back else 4 * _ROOM_TO_ASK
+    count = conversations or _histories_that_fit(server, depth or server.sizes.depth, room_for_probes)
+    require_slots(server, count)
+    depth = depth or _depth_that_fits(server, count, room_for_probes)
     refuse_overflow(server, count, depth + room_for_probes)
 
     rng = server.test.random("recall")
@@ -134,6 +138,39 @@ def _grow_histories(server: Server, depth: int | None, conversations: int | None
     result.measure("depth", min(chat.held for chat in chats))
     result.measure("reprefilled", max(chat.reprefilled for chat in chats))
     return result
+
+
+def _seconds_for_a_history(server: Server, depth: int) -> float:
+    turns = depth // max(server.sizes.new_tokens, depth // 32)
+    return server.allowance.seconds_for(depth + _PROBES * _TOKENS_A_QUESTION, turns + _PROBES * PROBE_TOKENS)
+
+
+def _histories_that_fit(server: Server, depth: int, room_for_probes: int) -> int:
+    """How many histories to grow. Where time is short, one deep history shows more than two shallow ones."""
+    count = min(server.sizes.conversations, server.slots)
+    is_cramped = server.context // count <= _LEAST_DEPTH + room_for_probes
+    if is_cramped and "conversations" not in server.sizes.model_fields_set:
+        return 1
+    while count > 1 and count * _seconds_for_a_history(server, depth) > server.allowance.seconds:
+        count -= 1
+    return count
+
+
+def _depth_that_fits(server: Server, count: int, room_for_probes: int) -> int:
+    """How deep `count` histories can grow. A depth that the rig has set is not cut to the slots."""
+    wanted = depth = server.sizes.depth
+    # A model that goes back to checkpoints needs its depth, or each probe would prefill the late marker again.
+    if server.allowance.is_limited and not _goes_back_to_checkpoints(server):
+        while depth > _LEAST_DEPTH and count * _seconds_for_a_history(server, depth) > server.allowance.seconds:
+            depth = depth * 3 // 4
+    if "depth" not in server.sizes.model_fields_set:
+        room = min(server.slot_context, server.context // count) - room_for_probes - 1
+        depth = min(depth, room)
+    return max(depth, min(wanted, _LEAST_DEPTH))
+
+
+def _goes_back_to_checkpoints(server: Server) -> bool:
+    return not server.attached and bool(server.caching.window or server.log.reading.is_recurrent)
 
 
 def _add_filler(chat: Conversation, rng: random.Random, until: int, depth: int) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import refuse_overflow
 from pytest_rig.checks.common.greedy import difference, distance, logprob_drift
+from pytest_rig.checks.common.prefill import prompt_and_answer
 from pytest_rig.checks.common.rounding import IN_OTHER_CELLS, rounding_behind
 from pytest_rig.checks.common.scenario import scenario
 from pytest_rig.config.bars import at_most
@@ -48,9 +49,10 @@ class _RoundTrip:
 def state_round_trip(server: Server, tokens: int | None = None) -> Result:
     """Saves a slot of `tokens` tokens, and compares its answer with the answer that it gives after a restore."""
     server.require_ownership()  # slot 0 is overwritten and erased
-    tokens = tokens or server.sizes.prompt
-    refuse_overflow(server, 1, tokens + _NEW_TOKENS + server.sizes.generated)
-    trip = _save_and_restore(server, tokens)
+    usual_tokens, generated = prompt_and_answer(server, prompts=1, answers=2)
+    tokens = tokens or usual_tokens
+    refuse_overflow(server, 1, tokens + _NEW_TOKENS + generated)
+    trip = _save_and_restore(server, tokens, generated)
     result = Result("Save, erase and restore")
     result.texts = {"direct": trip.direct.text, "after the restore": trip.resumed.text}
     result.measure("restored_tokens", trip.restored)
@@ -64,9 +66,8 @@ def state_round_trip(server: Server, tokens: int | None = None) -> Result:
     return result
 
 
-def _save_and_restore(server: Server, tokens: int) -> _RoundTrip:
+def _save_and_restore(server: Server, tokens: int, generated: int) -> _RoundTrip:
     """Fills slot 0 and saves it, gets an answer, erases and restores the slot, and gets the answer again."""
-    generated = server.sizes.generated
     prompt = prose.prompt(server, server.test.random("round trip"), tokens + _NEW_TOKENS)
     server.complete(prompt[:tokens], 1, id_slot=0, cache_prompt=False)
     saved = server.save_state(0)

@@ -128,7 +128,7 @@ def _idle_gpus(server: Server, reading: Reading) -> list[Finding]:
         else:
             continue  # `idle_workers` covers a worker with one GPU
         # A process that names no GPU, but can see some, must use at least one.
-        given = len(plan.config.gpu or server.deployment.hosts.devices.gpus_of(plan.config)[:1])
+        given = server.deployment.hosts.devices.least_in_use(plan)
         if used < given:
             message = f"{plan.name} is given {given} GPU(s), and {used} of them hold weights"
             findings.append(Finding(cause, message, plan.name, key="idle-gpus", size=given - used))

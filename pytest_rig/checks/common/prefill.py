@@ -17,6 +17,10 @@ from pytest_rig.runtime.server import Server
 
 measures(warm_ttft=Measure("s"), graphs_reused=Measure(), prompt_tokens=Measure("tokens"))
 
+_LEAST_PROMPT = 160
+_LEAST_ANSWER = 16
+"""Tokens. A shorter reply has no decode rate that could be judged."""
+
 
 @dataclass
 class Prefill(Result):
@@ -72,11 +76,24 @@ def graphs_reused(server: Server, reports: int = 0) -> tuple[int, int]:
     return reading.graphs_reused or 0, reading.graph_reports
 
 
+def prompt_and_answer(server: Server, *, prompts: int, answers: int) -> tuple[int, int]:
+    """The lengths of a prompt and of an answer: the cell's, or less if so many of each do not fit the allowance."""
+    prompt, generated = server.sizes.prompt, server.sizes.generated
+    seconds = server.allowance.seconds_for(prompts * prompt, answers * generated)
+    if seconds <= server.allowance.seconds:
+        return prompt, generated
+    share = server.allowance.seconds / seconds
+    shorter_prompt = max(_LEAST_PROMPT, int(share * prompt))
+    shorter_answer = max(_LEAST_ANSWER, int(share * generated))
+    return min(prompt, shorter_prompt), min(generated, shorter_answer)
+
+
 @scenario
 def prefill(server: Server, tokens: int | None = None, generated: int | None = None) -> Prefill:
     """Sends one prompt cold, for the speed, and then again, to see that the cache is reused."""
-    tokens = tokens or server.sizes.prompt
-    generated = generated or server.sizes.generated
+    usual_tokens, usual_generated = prompt_and_answer(server, prompts=2, answers=2)
+    tokens = tokens or usual_tokens
+    generated = generated or usual_generated
     answers_in_context = 1 if server.caching.rolls_back else 2  # see `warm_prompt`
     refuse_overflow(server, 1, tokens + generated * answers_in_context)
     rng = server.test.random("prefill")

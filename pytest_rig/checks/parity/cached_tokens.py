@@ -19,6 +19,7 @@ from pytest_rig.llama import state_file
 from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.visits import RepeatedComparison, Visit
 
 if TYPE_CHECKING:
@@ -67,7 +68,11 @@ def _collect(visit: Visit[CachedPrompt]) -> CachedPrompt:
         prompt = visit.reference[0].prompt
     else:
         prompt = prose.prompt(server, visit.random, max(_LEAST_LENGTH, server.allowance.prompt_tokens(USUAL_DEPTH)))
-    prompt = prompt[: server.slot_context - 2]
+    return save_prompt(server, prompt[: server.slot_context - 2])
+
+
+def save_prompt(server: Server, prompt: list[int]) -> CachedPrompt:
+    """Has the server prefill the prompt and save its slot, and reads the start of that file."""
     length = len(prompt)
     server.test.say(f"state of {server.launch} at {length} tokens")
     server.complete(prompt, 1, id_slot=0, cache_prompt=False)

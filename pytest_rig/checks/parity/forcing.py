@@ -6,19 +6,26 @@ tokens, they can be compared at every step.
 
 from __future__ import annotations
 
+import functools
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_rig.checks.common.conversation import on_slot
 from pytest_rig.core.outcomes import RequestFailed
 from pytest_rig.llama.client import GREEDY, TOP_TOKENS
+from pytest_rig.runtime import watch
 from pytest_rig.runtime.server import Server
 
 LEAST_LOGPROB = -40.0
 """Anything less likely counts as this. The server reports a probability that has underflowed as the lowest float."""
 _CERTAIN = 1000
 """A logit bias that no other token can outweigh."""
+_PIECE = 32
+_SINGLE_TOKENS = 16
+_SURELY_CACHED = 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,37 @@ def force(server: Server, prompt: Sequence[int], tokens: Sequence[int], **option
             raise
         steps = None
     return steps or _one_at_a_time(server, prompt, tokens, options)
+
+
+def force_in_pieces(
+    server: Server,
+    prompt: Sequence[int],
+    tokens: Sequence[int],
+    *,
+    spare_seconds: float = math.inf,
+    usual_rate: float = math.inf,
+    **options: Any,
+) -> list[Step]:
+    """Forces the tokens after the prompt has gone into the cache in small pieces, and its end token by token.
+
+    That is the same sum in another order, and through other kernels. How far it moves a logprob is rounding.
+    While the pieces are `spare_seconds` behind a prefill at `usual_rate`, they are made larger.
+    """
+    options = on_slot(server, 0) | options
+    client = server.deployment.client
+    start = time.monotonic()
+    single_from = max(1, len(prompt) - _SINGLE_TOKENS)
+    sent = 0
+    for end in [*range(_PIECE, single_from, _PIECE), *range(single_from, len(prompt))]:
+        is_late = time.monotonic() - start > end / usual_rate + spare_seconds
+        if is_late and sent and end < single_from:
+            continue
+        body = {"prompt": list(prompt[:end]), "n_predict": 1, "cache_prompt": sent > 0} | GREEDY | options
+        reply = watch.supervise(server.deployment, functools.partial(client.stream, body))
+        if sent > _SURELY_CACHED and reply.cached < sent // 2:
+            break  # the cache is not at work, so each further piece would cost a whole prefill
+        sent = end
+    return force(server, prompt, tokens, cache_prompt=True, **options)
 
 
 def forcing_request(prompt: Sequence[int], tokens: Sequence[int]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import random
 import re
 import time
@@ -14,8 +13,8 @@ from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.api.speculation import speculates
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import on_slot
-from pytest_rig.checks.parity.forcing import CannotForce, Step, force
-from pytest_rig.checks.parity.workload import AFTER_EACH_LENGTH, SHALLOW_PROMPT, USUAL_DEPTH, Workload
+from pytest_rig.checks.parity.forcing import CannotForce, Step, force, force_in_pieces
+from pytest_rig.checks.parity.workload import AFTER_EACH_LENGTH, USUAL_DEPTH, Workload
 from pytest_rig.core.outcomes import RequestFailed
 from pytest_rig.runtime.server import Server
 
@@ -29,8 +28,6 @@ DEEP = "deep"
 _PROMPT_CHARACTERS = 1500
 _PASSAGE_CHARACTERS = 560
 _COPIED_SPAN = 24
-_PIECE = 32
-_SINGLE_TOKENS = 16
 _MOST_AT_ONCE = 16
 _NUDGE = 1.0001
 
@@ -137,7 +134,7 @@ def deep_in_pieces(server: Server, predictions: Predictions) -> list[Step]:
     if server.allowance.is_limited:
         spare_seconds = min(spare_seconds, max(_SECONDS_TO_GO_DEEPER, predictions.deep_seconds))
     usual_rate = passage.depth / predictions.deep_seconds
-    return _in_pieces(server, passage.prompt, passage.tokens, spare_seconds, usual_rate)
+    return force_in_pieces(server, passage.prompt, passage.tokens, spare_seconds=spare_seconds, usual_rate=usual_rate)
 
 
 def nudging_flags(predictions: Predictions) -> list[str]:
@@ -170,32 +167,10 @@ def _cold(server: Server, prompt: list[int], tokens: list[int]) -> Passage:
     return Passage(len(prompt), prompt, tokens, steps, len(server.detokenize(tokens)))
 
 
-def _in_pieces(
-    server: Server, prompt: list[int], tokens: list[int], spare_seconds: float = math.inf, usual_rate: float = math.inf
-) -> list[Step]:
-    """Forces the tokens after the prompt has gone into the cache in small pieces, and its end token by token.
-
-    That is the same sum in another order, and through other kernels. How far it moves a logprob is rounding.
-    While the pieces are `spare_seconds` behind a prefill at `usual_rate`, they are made larger.
-    """
-    slot = on_slot(server, 0)
-    start = time.monotonic()
-    single_from = max(1, len(prompt) - _SINGLE_TOKENS)
-    ends = [*range(_PIECE, single_from, _PIECE), *range(single_from, len(prompt))]
-    for number, end in enumerate(ends):
-        is_late = time.monotonic() - start > end / usual_rate + spare_seconds
-        if is_late and SHALLOW_PROMPT < end < single_from:
-            continue
-        reply = server.complete(prompt[:end], 1, cache_prompt=number > 0, **slot)
-        if number and ends[number - 1] > SHALLOW_PROMPT and reply.cached < SHALLOW_PROMPT:
-            break  # the cache is not at work, so each further piece would cost a whole prefill
-    return force(server, prompt, tokens, cache_prompt=True, **slot)
-
-
 def _add_shallow_cases(server: Server, predictions: Predictions, prompt: list[int], tokens: list[int]) -> None:
     """Adds one passage three times: alone and cold, from a warm cache, and beside other requests."""
     cold = predictions.passages[SHALLOW] = _cold(server, prompt, tokens)
-    warm = _in_pieces(server, prompt, tokens)
+    warm = force_in_pieces(server, prompt, tokens)
     predictions.other_ways[SHALLOW] = [warm]
     predictions.passages[WARM] = Passage(cold.depth, prompt, tokens, warm, cold.characters)
 

@@ -23,7 +23,7 @@ measures(
     served_perplexity_ratio=Measure("ratio"),
 )
 
-_TIMES_ROUNDING = 2.0
+TIMES_ROUNDING = 2.0
 """How many times its own rounding the baseline may be from the candidate."""
 _TIMES_BORROWED_ROUNDING = 3.5
 """The same for the cases whose rounding is not measured, but taken from SHALLOW."""
@@ -109,7 +109,7 @@ def may_be_rounding(result: Result) -> bool:
     """Whether a better measure of the baseline's rounding could clear the candidate of what was found."""
     differences = [row["difference"] for row in result.tables.get("rounding", ())]
     is_in_question = any((finding.key or "").startswith(_AGAINST_ROUNDING) for finding in result.findings)
-    return is_in_question and max(differences, default=0) <= _TIMES_ROUNDING * _MOST_ROUNDING
+    return is_in_question and max(differences, default=0) <= TIMES_ROUNDING * _MOST_ROUNDING
 
 
 def _tokens(passage: Passage) -> tuple[list[int], list[int]]:
@@ -136,7 +136,7 @@ def _measure(result: Result, old: Predictions, new: Predictions, case: str) -> t
     distance = Distance.between(_reference(old, case).steps, new.passages[case].steps)
     rounding = _rounding(old, case)
     is_measured = case in (WARM, CONCURRENT, *old.other_ways)
-    factor = _TIMES_ROUNDING if is_measured else _TIMES_BORROWED_ROUNDING
+    factor = TIMES_ROUNDING if is_measured else _TIMES_BORROWED_ROUNDING
     limit = max(_HARMLESS, factor * rounding.mean)
     result.measure("logprob_difference", distance.mean, of=case)
     result.measure("rounding", rounding.mean, of=case)
@@ -156,7 +156,7 @@ def _require_rounding(result: Result, old: Predictions, new: Predictions, cases:
         if rounding.mean > _MOST_ROUNDING:
             message = f"{figures}, but the baseline differs from itself by {rounding.mean:.3f}"
             result.find(None, message, key=f"baseline-unsteady[{case}]")
-        elif rounding.mean < _NO_ROUNDING and distance.mean <= _TIMES_ROUNDING * _USUAL_ROUNDING:
+        elif rounding.mean < _NO_ROUNDING and distance.mean <= TIMES_ROUNDING * _USUAL_ROUNDING:
             message = f"{figures}, and the size of rounding is unknown: the baseline computes alike in any order"
             result.find(None, message, key=f"rounding-unknown[{case}]")
         elif distance.mean > limit:
@@ -245,7 +245,7 @@ def _require_consistent(result: Result, old: Predictions, new: Predictions, case
     from_baseline = Distance.between(old.passages[SHALLOW].steps, alone).mean
     # Another model is far from the baseline whatever its rounding, so that distance can allow only so much.
     allowed = max(_USUAL_ROUNDING, _rounding(old, case).mean, min(from_baseline, _MOST_ROUNDING / 2))
-    if from_itself > _TIMES_ROUNDING * allowed:
+    if from_itself > TIMES_ROUNDING * allowed:
         message = f"{case}, the candidate's logprobs differ from its own, alone and cold, by {from_itself:.3f} nats"
         result.find(Cause.PARITY_BROKEN, message, key=f"differs-from-itself[{case}]", size=from_itself)
 

@@ -38,6 +38,7 @@ measures(
 
 _FEWEST_TOKENS = 100
 """With fewer, llama-perplexity gives no statistics."""
+_CHARACTERS_A_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def quality(
     old = rig.plan(reference, cell) if isinstance(reference, str) else reference
     new = rig.plan(candidate, cell) if isinstance(candidate, str) else candidate
     text = text_to_score(rig.config)
+    if reason := _why_not_worth_its_time(rig, old, new, text):
+        raise NotApplicable(reason)
     rig.session.take()
     if settings.optional and not (_has_the_tool(rig, old) and _has_the_tool(rig, new)):
         raise NotApplicable(f"a build has no {perplexity.PROGRAM[0]}")
@@ -87,6 +90,29 @@ def quality(
     result.texts = outputs.texts
     rig.test.add(result)
     return result
+
+
+def _why_not_worth_its_time(rig: Rig, old: Launch, new: Launch, text: str) -> str | None:
+    """Why the tool should not run within the test's allowance, or None if it should.
+
+    It runs whatever it costs if the rig has its own `quality` table, or if a change of precision needs its figures.
+    """
+    allowance = rig.test.allowance
+    settings = rig.config.quality
+    if not allowance.is_limited or settings.model_fields_set - {"optional"}:
+        return None
+    asked = Differences.between(old, new)
+    if asked.change_model or any(Flags().name_of(flag) in asked.changes for flag in ("-ctk", "-ctv")):
+        return None
+    boots = [boot.seconds for boot in rig.session.boots if not boot.launch.rig.is_stand_in]
+    tokens = min(settings.context * settings.chunks, len(text) // _CHARACTERS_A_TOKEN)
+    seconds = 2 * (min(boots, default=0.0) + allowance.seconds_for(tokens))
+    if seconds <= allowance.seconds:
+        return None
+    return (
+        f"llama-perplexity would load the model twice more and take about {seconds:.0f} s; "
+        "the parity tests compare the predictions through the server"
+    )
 
 
 def compare_scores(reference: Scoring, candidate: Scoring, asked: Differences | None = None) -> Result:

@@ -71,11 +71,18 @@ def arguments_in(status: dict[str, Any]) -> list[str]:
 
 @contextlib.contextmanager
 def boot_router(rig: Rig, variant: str | None = None, args: Sequence[str] = ()) -> Iterator[Router]:
-    """Boots a router for one check alone, which may unload and kill its children, and stops it afterwards."""
-    router_of(rig.plan(variant))
-    launched = rig.launch(variant, args=args) if args else rig.launch(variant)
-    with launched as server:
+    """A router that one check may unload and kill children of, and that is stopped afterwards.
+
+    It is booted for that check, unless time is short and the same launch is running.
+    """
+    launch = rig.plan(variant, args=args) if args else rig.plan(variant)
+    router_of(launch)
+    server = rig.serve(launch, fresh=not rig.test.allowance.is_limited)
+    try:
         yield Router(server)
+    finally:
+        if rig.session.live is server.deployment:
+            rig.session.stop_live(rig.test)
 
 
 class Router:

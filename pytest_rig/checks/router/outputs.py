@@ -2,19 +2,22 @@
 
 `collect_outputs` loads one model at a time and samples it. `compare_outputs` judges the samples, and sees no server.
 
-Two builds round differently, so their greedy texts soon part and cannot be compared. Instead both score the same
-text. How far rounding moves a model's scores is learned from the baseline, which computes them in two ways.
+A model that generates is judged as the one under test is in `parity/rounding.py`: by forced tokens, against the
+baseline's own rounding.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import ntpath
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pytest_rig.checks.common import prose
+from pytest_rig.checks.parity.forcing import CannotForce, Step, force, force_in_pieces
+from pytest_rig.checks.parity.rounding import TIMES_ROUNDING, Distance
 from pytest_rig.checks.router.models import Router
 from pytest_rig.config.bars import at_most
 from pytest_rig.config.rig import SERVER
@@ -28,28 +31,20 @@ measures(
     embedding_distance=Measure("share", Cause.PARITY_BROKEN),
 )
 
-_CONTEXT_TOKENS = 16
-"""How much of the text comes before the first scored position."""
-_POSITIONS = 32
-_LISTED_TOKENS = 40
-"""How many of the likeliest tokens are kept at each position."""
+_PROMPT_TOKENS = 96
+_FORCED_TOKENS = 48
 
-_MOST_AT_ONE_POSITION = 2.0
-"""Nats. Rounding can send a token to another expert, and one such jump must not decide the mean."""
-# On a CPU the baseline's two ways can agree exactly while another build's kernels do not, so the limit has a minimum.
+# On a CPU the baseline's two ways can agree exactly while another build's kernels do not. The other models get no boot
+# with nudged flags to show that, so the limit has a minimum.
 _LEAST_LIMIT = 0.2
 """Nats. Two real builds were 0.06 apart on SmolLM2."""
 _LEAST_LIMIT_WITH_A_COARSE_CACHE = 0.5
 """Nats. With a q4_0 cache, which amplifies rounding, the same builds were 0.17 apart."""
 _FINE_CACHE_TYPES = {"f32", "f16", "bf16", "q8_0"}
-_TIMES_THE_ROUNDING = 3
 _MOST_LIMIT = 1.0
 """Nats. If rounding alone calls for a wider limit, even unrelated weights might pass it."""
 _EMBEDDING_LIMIT = 0.1
 """As a share of how far the results for different texts lie apart."""
-
-Logprobs = Mapping[int, float]
-"""The likeliest tokens at one position, by id."""
 
 
 @dataclass
@@ -58,10 +53,10 @@ class Sample:
 
     tokens: list[int] = field(default_factory=list)
     """The text that was scored, in the model's own tokens."""
-    prefilled: list[Logprobs] = field(default_factory=list)
-    """For each position, computed in one batch from an empty cache."""
-    stepped: list[Logprobs] = field(default_factory=list)
-    """For the same positions, computed one token at a time."""
+    cold: list[Step] = field(default_factory=list)
+    """Its forced end, after the rest was prefilled in one batch. Empty if the server gives no probabilities."""
+    warm: list[Step] = field(default_factory=list)
+    """The same, after the rest went into the cache in pieces."""
     has_coarse_cache: bool = False
     """Its KV cache is quantised to fewer than eight bits."""
     vectors: list[list[float]] = field(default_factory=list)
@@ -112,7 +107,7 @@ def _why_not_to_load(router: Router, name: str) -> str | None:
 
 
 def _sample(router: Router, name: str, sentences: Sequence[str]) -> Sample:
-    """Has one loaded model score, embed or rank the sentences, whichever it is for."""
+    """Has one loaded model predict a text, or embed or rank the sentences, whichever it is for."""
     model = router.models[name]
     server = router.server
     server.test.say(f"sampling {name}")
@@ -127,23 +122,18 @@ def _sample(router: Router, name: str, sentences: Sequence[str]) -> Sample:
             sample.vectors.append(_numbers(item["embedding"][-1]))  # without pooling, each token has a vector
     else:
         sample.has_coarse_cache = not router.cache_types(name) <= _FINE_CACHE_TYPES
-        tokenized = server.call("/tokenize", {"model": name, "content": " ".join(sentences), "add_special": True})
-        sample.tokens = tokenized["tokens"][: _CONTEXT_TOKENS + _POSITIONS]
-        prefixes = [sample.tokens[:length] for length in range(_CONTEXT_TOKENS, len(sample.tokens))]
-        sample.stepped = [_next_logprobs(router, name, prefix, cached=True) for prefix in prefixes]
-        sample.prefilled = [_next_logprobs(router, name, prefix, cached=False) for prefix in prefixes]
+        tokenized = server.call("/tokenize", {"model": name, "content": prose.real_text(), "add_special": True})
+        sample.tokens = tokenized["tokens"][: _PROMPT_TOKENS + _FORCED_TOKENS]
+        prompt, forced = sample.tokens[:_PROMPT_TOKENS], sample.tokens[_PROMPT_TOKENS:]
+        with contextlib.suppress(CannotForce):
+            cold = force(server, prompt, forced, model=name, id_slot=0, cache_prompt=False)
+            sample.cold, sample.warm = cold, force_in_pieces(server, prompt, forced, model=name)
     return sample
 
 
 def _numbers(values: Sequence[float | None]) -> list[float]:
     """The values of a JSON list, in which the server writes NaN as null."""
     return [math.nan if value is None else value for value in values]
-
-
-def _next_logprobs(router: Router, name: str, prefix: list[int], *, cached: bool) -> Logprobs:
-    """The likeliest tokens after the prefix. Empty if the server gives none, as for a part of a character."""
-    reply = router.complete(name, prefix, 1, id_slot=0, cache_prompt=cached, ignore_eos=True, n_probs=_LISTED_TOKENS)
-    return reply.logprobs[0] if reply.logprobs else {}
 
 
 def wrong_file(name: str, expected_path: str, reported_path: str) -> Finding | None:
@@ -202,17 +192,20 @@ def _compare_logprobs(result: Result, name: str, old: Sample, new: Sample, toler
         message = f"model {name} splits a text into other tokens than on the baseline"
         result.find(Cause.PARITY_BROKEN, message, key=f"other-tokens[{name}]")
         return
-    rounding = mean_distance(old.prefilled, old.stepped)
-    prefilled = mean_distance(old.prefilled, new.prefilled)
-    stepped = mean_distance(old.stepped, new.stepped)
-    if rounding is None or prefilled is None or stepped is None:
-        _not_shown(result, name, "the baseline gives too few logprobs for it")
+    if not _are_numbers(old):
+        _not_shown(result, name, "the baseline does not report the probability of a forced token")
         return
+    if not _are_numbers(new):
+        message = f"model {name} gives forced tokens no probability, or one that is not a number"
+        result.find(Cause.PARITY_BROKEN, message, key=f"malformed-logprobs[{name}]")
+        return
+    rounding = Distance.between(old.cold, old.warm).mean
+    distance = max(Distance.between(old.cold, new.cold).mean, Distance.between(old.warm, new.warm).mean)
     result.measure("model_rounding", rounding, of=name)
-    result.measure("model_distance", max(prefilled, stepped), of=name)
+    result.measure("model_distance", distance, of=name)
 
     least_limit = _LEAST_LIMIT_WITH_A_COARSE_CACHE if old.has_coarse_cache else _LEAST_LIMIT
-    limit = max(least_limit, _TIMES_THE_ROUNDING * rounding)
+    limit = max(least_limit, TIMES_ROUNDING * rounding)
     if limit > _MOST_LIMIT:
         _not_shown(result, name, f"on the baseline, rounding alone moves its logprobs by {rounding:.2f} nats")
     metric = f"model_distance[{name}]"
@@ -221,39 +214,8 @@ def _compare_logprobs(result: Result, name: str, old: Sample, new: Sample, toler
     result.on_miss[metric] = Finding(Cause.PARITY_BROKEN, message, SERVER)
 
 
-def mean_distance(reference: Sequence[Logprobs], other: Sequence[Logprobs]) -> float | None:
-    """The mean over the positions of how many nats lie between two sides' logprobs.
-
-    Positions at which the reference has no logprobs are left out. None if that leaves fewer than half.
-    """
-    distances = []
-    for expected, found in zip(reference, other, strict=True):
-        if not expected:
-            continue
-        if found:
-            both_ways = (_expected_difference(expected, found) + _expected_difference(found, expected)) / 2
-            distances.append(min(both_ways, _MOST_AT_ONE_POSITION))
-        else:
-            distances.append(_MOST_AT_ONE_POSITION)
-    if not distances or len(distances) < len(reference) / 2:
-        return None
-    return statistics.fmean(distances)
-
-
-def _expected_difference(one: Logprobs, other: Logprobs) -> float:
-    """By how many nats the two differ on a token that is drawn from `one`, on average.
-
-    A token that `other` does not list is at most as likely as its least likely one, which gives a lower bound.
-    """
-    least_listed = min(other.values())
-    weighted_sum = 0.0
-    total_probability = 0.0
-    for token, logprob in one.items():
-        other_logprob = other.get(token, min(logprob, least_listed))
-        probability = math.exp(logprob)
-        weighted_sum += probability * abs(logprob - other_logprob)
-        total_probability += probability
-    return weighted_sum / total_probability if total_probability else _MOST_AT_ONE_POSITION
+def _are_numbers(sample: Sample) -> bool:
+    return bool(sample.cold) and not any(math.isnan(step.logprob) for step in sample.cold + sample.warm)
 
 
 def _compare_vectors(result: Result, name: str, old: list[list[float]], new: list[list[float]]) -> None:

@@ -37,6 +37,8 @@ _MOST_KEPT_ON_A_CARD = 256 * MIB
 _ONE_AT_A_TIME = ("--models-max", "1", "--models-autoload", "--offline")
 _SENTENCES = 6
 _ASKS_DURING_SWAPS = 3
+_FEWEST_ASKS = 2
+"""An older router may fail one request in a swap, and one answer is needed."""
 
 
 def router_arguments(server: Server) -> Result:
@@ -111,7 +113,10 @@ def router_memory(rig: Rig) -> Result:
         result = Result("Loading and unloading", launch=router.server.launch)
         children = len(router.running())
         own_processes = _usage(router).processes - children
-        names = [*router.smallest_others()[:_OTHERS_TO_UNLOAD], router.served]
+        others = router.smallest_others()[:_OTHERS_TO_UNLOAD]
+        names = [*others, router.served]
+        if others and _loads_slowly(router):
+            names = others  # the model under test is unloaded below in any case
         result.measure("models_checked", len(names))
 
         # The idle router's memory is known only once the models from its boot are gone.
@@ -126,6 +131,11 @@ def router_memory(rig: Rig) -> Result:
                 result.findings += findings
                 idle = _usage(router)  # so that the next model is not blamed for it too
     return result
+
+
+def _loads_slowly(router: Router) -> bool:
+    """Whether to load the model under test once more would take longer than the check's allowance."""
+    return router.server.deployment.seconds > router.server.allowance.seconds
 
 
 def _usage(router: Router) -> _Usage:
@@ -229,12 +239,16 @@ def _check_swaps(result: Result, router: Router, samples: Mapping[str, Sample]) 
         result.notes.append("no swaps were tried, since no second model could be loaded from a file")
         return
     names = [others[0], router.served]
+    asks = _ASKS_DURING_SWAPS
+    if _loads_slowly(router):
+        names = [*others, router.served][:2]
+        asks = _FEWEST_ASKS
     children_before = len(router.server.log.router.children)
     undisturbed = {name: router.ask(name) for name in names}
 
     def ask_repeatedly(name: str) -> list[tuple[str, str]]:
         answers = []
-        for _ in range(_ASKS_DURING_SWAPS):
+        for _ in range(asks):
             with contextlib.suppress(RequestFailed):  # older routers unload a model in the middle of its request
                 answers.append(router.ask(name))
         return answers
@@ -246,7 +260,7 @@ def _check_swaps(result: Result, router: Router, samples: Mapping[str, Sample]) 
         if misrouted and misrouted not in result.findings:
             result.findings.append(misrouted)
         wrong = [answer for answer in answers if answer != expected]
-        errors = _ASKS_DURING_SWAPS - len(answers)
+        errors = asks - len(answers)
         if wrong:
             message = f"during a swap, model {name} answered {wrong[0]}, and not {expected}"
             result.find(Cause.API_BROKEN, message, key=f"wrong-answer-during-a-swap[{name}]", size=len(wrong))

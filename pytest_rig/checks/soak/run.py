@@ -30,6 +30,8 @@ _LONGEST = 1800.0
 """Seconds, for a soak with no duration, and for a second soak."""
 _ENOUGH = 400
 """The requests after which a soak with no duration may end."""
+_ENOUGH_ON_A_STAND_IN = 1000
+"""After so many, a stand-in's soak also ends if no rise is shown, though a small one is not ruled out."""
 _BURST = 1 / 40
 """A burst's share of the requests so far. Bursts grow, so that a soak of any length has only hundreds of readings."""
 _FILLING = 60.0
@@ -145,6 +147,9 @@ def _run(
             continue
         trends = trends_of(meter.usage).values()
         if trends and all(trend.is_flat for trend in trends):
+            return True
+        is_overdue = server.launch.rig.is_stand_in and traffic.requests >= _ENOUGH_ON_A_STAND_IN
+        if is_overdue and all(trend.is_harmless for trend in trends):
             return True
         if any(trend.grows for trend in trends):
             # A pool that fills looks like a leak at first, so growth must still show after twice as many requests.

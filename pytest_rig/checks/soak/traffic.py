@@ -28,6 +28,9 @@ _OPEN_CHATS = 2
 _KEPT_REQUESTS = 300
 _LONGEST_REPLY = 64
 _MOST_TURNS = 6
+_BRIEF_REPLY = 6
+_BRIEF_PROMPT = 96
+"""On a stand-in, only the code that handles a request is of interest, so requests are short and many."""
 
 # The shares of the requests that are streamed, and at which the client hangs up.
 _STREAMS = 0.7
@@ -83,7 +86,9 @@ class Traffic:
         ]
 
         # Lengths in tokens, by which each conversation is kept within its slot.
-        self._reply_length = min(server.sizes.generated, _LONGEST_REPLY)
+        is_brief = server.launch.rig.is_stand_in
+        self._reply_length = min(server.sizes.generated, _BRIEF_REPLY if is_brief else _LONGEST_REPLY)
+        self._long_prompt = 2 * (_BRIEF_PROMPT if is_brief else server.sizes.prompt)
         self._slot_length = min(server.slot_context, server.context // server.slots)
         sample = " ".join(prose.sentence(self._clients[0].rng) for _ in range(20))
         self._sentence_length = len(server.tokenize(sample)) / 20
@@ -135,7 +140,7 @@ class Traffic:
         sentences = [f"{rng.randrange(10**6)}.", marker.planting]
         if kind > 1 - _LONG:
             room = self._slot_length - self._template_length - 2 * self._turn_length
-            length = 0.7 * min(2 * self._server.sizes.prompt, room)
+            length = 0.7 * min(self._long_prompt, room)
             sentences += [prose.sentence(rng) for _ in range(int(length / self._sentence_length))]
         opening = {"role": "user", "content": " ".join(sentences)}
         return _Chat(rng, marker, options, rng.randint(1, _MOST_TURNS), [opening])

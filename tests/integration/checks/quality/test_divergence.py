@@ -7,8 +7,9 @@ import needs
 import pytest
 from needs import net_fixture  # noqa: F401
 
-from pytest_rig import Cause, InputError, RigFault, Verdict, quality
+from pytest_rig import Cause, InputError, NotApplicable, RigFault, Verdict, quality
 from pytest_rig.checks.quality import reference_logits
+from pytest_rig.runtime.allowance import Allowance
 
 SMALL = "quality = { context = 64, chunks = 4 }\n"
 
@@ -139,3 +140,12 @@ def test_the_base_stays_on_the_server_s_host(bench, net, bases):
     assert was_cached(quality(b.rig))
     assert len(list(head.home.glob(".cache/pytest-rig/quality/*.kld"))) == 1
     assert not bases.exists()
+
+
+def test_where_time_is_short_the_tool_runs_only_for_a_change_of_precision(bench):
+    b = bench('workers = []\nunset = "-ts"\nvariants.q8 = { bin = "builtin", args = "-ctk q8_0" }')
+    b.test.allowance = Allowance(seconds=1, prefill_rate=600, decode_rate=25)
+    with pytest.raises(NotApplicable, match="would load the model twice more"):
+        quality(b.rig)
+    assert b.session.boots == []
+    assert quality(b.rig, candidate="q8")["kld"] > 0

@@ -20,6 +20,7 @@ from pytest_rig import (
 )
 from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.llama.client import Client
+from pytest_rig.runtime.allowance import Allowance
 
 PRESET = """
 version = 1
@@ -273,3 +274,11 @@ def test_a_router_and_a_proxy_are_attached_by_the_models_name(routed, bench, mon
     with swapper(f"http://127.0.0.1:{port}") as proxy:
         assert attach(f"http://127.0.0.1:{proxy.server_port}", "mine") == 2
         proxy.shutdown()
+
+
+def test_where_time_is_short_the_running_router_is_used_and_its_fault_still_found(routed, planted):
+    made = routed(planted("lingers"))
+    made.test.allowance = Allowance(seconds=0.01, prefill_rate=600, decode_rate=25)
+    made.serve()
+    result = router_memory(made.rig)
+    assert (result.findings[0].cause, result["models_checked"], len(made.session.boots)) == ("memory-growth", 1, 1)

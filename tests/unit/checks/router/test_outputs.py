@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 
 from pytest_rig import Cause, Finding, Verdict
+from pytest_rig.checks.parity.forcing import Step
 from pytest_rig.checks.router.outputs import Sample, compare_outputs
 from pytest_rig.judge.judge import Judge
 
 VECTORS = [[0.0, 1.0], [1.0, 0.0]]
 
 
-def position(shift=0.0, first=1):
-    return {first: -0.5 - shift, first + 1: -1.5 + shift, first + 2: -9.0}
+def step(shift=0.0):
+    return Step(-0.5 - shift, {1: -0.5 - shift})
 
 
-def sample(shift=0.0, rounding=0.0, first=1, tokens=(5, 6)):
-    prefilled, stepped = position(shift, first), position(shift + rounding, first)
-    return Sample(list(tokens), [prefilled] * 32, [stepped] * 32)
+def sample(shift=0.0, rounding=0.0, tokens=(5, 6)):
+    return Sample(list(tokens), [step(shift)] * 32, [step(shift + rounding)] * 32)
 
 
 def findings(old, new, **more):
@@ -31,7 +31,7 @@ def findings(old, new, **more):
 DIFFERS = [(Verdict.FAIL, Cause.PARITY_BROKEN)]
 NOT_SHOWN = [(Verdict.INCONCLUSIVE, None)]
 CRASH = Sample(problem=Finding(Cause.SERVER_DIED, "it crashed", key="crash"))
-NO_LOGPROBS = Sample([5, 6], [{}] * 32, [{}] * 32)
+NO_LOGPROBS = Sample([5, 6])
 
 
 @pytest.mark.parametrize(
@@ -41,10 +41,11 @@ NO_LOGPROBS = Sample([5, 6], [{}] * 32, [{}] * 32)
         pytest.param(sample(), sample(0.3), DIFFERS, id="slightly different weights"),
         pytest.param(sample(rounding=0.2), sample(0.3, rounding=0.2), [], id="a model that amplifies rounding"),
         pytest.param(sample(), sample(rounding=0.3), DIFFERS, id="a fault only in decode"),
-        pytest.param(sample(rounding=0.2), sample(first=7), DIFFERS, id="unrelated weights"),
-        pytest.param(sample(rounding=0.5), sample(rounding=0.5), NOT_SHOWN, id="rounding that could hide anything"),
+        pytest.param(sample(rounding=0.2), sample(8), DIFFERS, id="unrelated weights"),
+        pytest.param(sample(rounding=0.6), sample(rounding=0.6), NOT_SHOWN, id="rounding that could hide anything"),
         pytest.param(sample(), sample(tokens=[7]), DIFFERS, id="another vocabulary"),
-        pytest.param(sample(), NO_LOGPROBS, DIFFERS, id="logits that are not numbers"),
+        pytest.param(sample(), NO_LOGPROBS, DIFFERS, id="no probabilities"),
+        pytest.param(sample(), sample(math.nan), DIFFERS, id="logits that are not numbers"),
         pytest.param(NO_LOGPROBS, NO_LOGPROBS, NOT_SHOWN, id="nothing to compare"),
         pytest.param(sample(), CRASH, [(Verdict.FAIL, Cause.SERVER_DIED)], id="only the candidate fails"),
         pytest.param(CRASH, CRASH, NOT_SHOWN, id="both fail"),
@@ -63,7 +64,7 @@ def test_each_model_is_compared_or_named(old, new, expected):
 
 def test_one_token_that_goes_to_another_expert_is_no_fault():
     new = sample()
-    new.prefilled[3] = position(first=7)
+    new.cold[3] = step(8)
     assert findings(sample(), new) == []
 
 
