@@ -20,7 +20,7 @@ from pytest_rig.plan.layering import named_build
 from pytest_rig.tools.upgrade import platforms
 from pytest_rig.tools.upgrade.store import connected
 
-WEB_UI = ("gzip is not supported by this browser", "text/html; charset=utf-8")
+WEB_UI = ("gzip is not supported", "manifest.webmanifest", "text/html; charset=utf-8")
 """A server holds one of these texts only if the web UI is built into it."""
 HTTPS = "libssl.so"
 
