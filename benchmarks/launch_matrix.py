@@ -1,6 +1,10 @@
 """Smoke, gate G and gate_api over ordinary launches of a healthy build. Every pair of settings meets in one.
 
     python benchmarks/launch_matrix.py --launches 150 --jobs 2
+    python benchmarks/launch_matrix.py --launches 150 --diff
+
+With --diff it runs gate_diff instead. The sample runs on every launch. The full set sees only some of a launch's
+flags, so each of its rounds runs once for each combination of those.
 
 Whatever is neither a pass, a skip nor one of llama.cpp's own faults (benchmarks/own_faults.py) is a false alarm.
 """
@@ -109,6 +113,43 @@ def outcome(launch, test):
     return next((f"llama.cpp's own: {name}" for name in own), "false alarm")
 
 
+def run_diff(chosen, args):
+    """gate_diff between equal builds on each launch, in this process. Returns the number of findings."""
+    from pytest_rig import open_rig, reply_differences, sampled_differences
+    from pytest_rig.checks.diff.launches import Planner
+
+    seen = set()
+
+    def unseen(plan_rounds):
+        def rounds(planner):
+            found = []
+            for each in plan_rounds(planner):
+                flags = sorted(" ".join(map(os.path.basename, flag.words)) for flag in each.candidate.server.flags)
+                if tuple(flags) not in seen:
+                    seen.add(tuple(flags))
+                    found.append(each)
+            return found
+
+        return rounds
+
+    Planner.own_rounds, Planner.other_rounds = unseen(Planner.own_rounds), unseen(Planner.other_rounds)
+    alarms = 0
+    for number, launch in chosen:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["PYTEST_RIG_STATE_DIR"] = f"{scratch}/state"
+            config = Path(scratch, "rigs.toml")
+            config.write_text(tomlkit.dumps({"rigs": {"m": rig_of(launch, args.bin, args.sequences, args.gpu)}}))
+            with open_rig("m", config) as rig:
+                results = [sampled_differences(rig), reply_differences(rig)]
+        requests = " and ".join(f"{result['requests_compared']:g}" for result in results)
+        print(f"{number}: {requests} requests: {launch['model']}, {arguments(launch)}", flush=True)
+        for finding in itertools.chain.from_iterable(result.findings for result in results):
+            alarms += 1
+            print(f"    false alarm: {finding}", flush=True)
+    print(f"{len(chosen)} launches, {len(seen)} different rounds; {alarms} false alarms")
+    return alarms
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--launches", type=int, default=150, help="at least this many; more if the pairs need them")
@@ -118,9 +159,12 @@ def main():
     parser.add_argument("--gpu", action="append", default=[], help="for every process")
     parser.add_argument("--bin", default="builtin")
     parser.add_argument("--sequences", type=int, default=4, help="of gate G's search for leaks")
+    parser.add_argument("--diff", action="store_true", help="gate_diff instead of the markers")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep each run's folder here")
     args = parser.parse_args()
     chosen = [each for each in enumerate(launches(args.launches), 1) if not args.only or each[0] in args.only]
+    if args.diff:
+        return bool(run_diff(chosen, args))
     counts = collections.Counter()
     size = min(5, math.ceil(len(chosen) / args.jobs))
     batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]

@@ -35,6 +35,7 @@ from pytest_rig.checks.common.composition import composition
 from pytest_rig.checks.common.prefill import prefill
 from pytest_rig.checks.common.scenario import scenario
 from pytest_rig.checks.cost.comparison import cost
+from pytest_rig.checks.diff.checks import reply_differences, sampled_differences
 from pytest_rig.checks.parity.answers import parity
 from pytest_rig.checks.parity.state import state_parity
 from pytest_rig.checks.quality.divergence import quality
@@ -119,11 +120,13 @@ __all__ = [
     "recall",
     "recited_messages",
     "replay",
+    "reply_differences",
     "required_tool_call",
     "router_arguments",
     "router_isolation",
     "router_memory",
     "router_routing",
+    "sampled_differences",
     "sampling",
     "sampling_settings",
     "sanity",

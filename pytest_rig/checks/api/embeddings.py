@@ -16,6 +16,7 @@ from pytest_rig.checks.common.comparison import Comparison, compare
 from pytest_rig.config.rig import BASELINE
 from pytest_rig.core.outcomes import Cause, NotApplicable
 from pytest_rig.judge.results import Result
+from pytest_rig.llama.flags import Flags
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 
@@ -38,11 +39,16 @@ class Embedded:
     """Whether the server gave a vector for each token, of which the last was kept."""
 
 
+def reranks(flags: Flags) -> bool:
+    """Whether a server with these flags gives ranks in place of embeddings."""
+    return "--rerank" in flags or flags.value("--pooling") == "rank"
+
+
 def embeddings(rig: Rig) -> Result:
     """Checks embeddings, or reranking where the launch is for that."""
     launch = rig.plan()
     flags = launch.server.settings
-    ranks = "--rerank" in flags or flags.value("--pooling") == "rank"
+    ranks = reranks(flags)
     if not ranks and "--embedding" not in flags:
         raise NotApplicable("the launch serves neither embeddings nor reranking")
 

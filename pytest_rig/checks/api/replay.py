@@ -47,10 +47,10 @@ def replay(rig: Rig) -> Result:
     try:
         return _replay(rig, show=False)
     except BaseException as error:
-        raise _without_private_data(error) from None
+        raise without_private_data(error) from None
 
 
-def _without_private_data(error: BaseException) -> BaseException:
+def without_private_data(error: BaseException) -> BaseException:
     """The exception without its traceback. One that we did not word ourselves loses its message too."""
     is_ours = isinstance(error, RigFault | InputError | NotApplicable)
     if is_ours or not isinstance(error, Exception):  # the second is an interruption or a time-out

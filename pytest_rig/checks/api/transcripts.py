@@ -45,7 +45,7 @@ def _tool(name: str) -> Json:
     return {"type": "function", "function": function}
 
 
-_TOOLS = [_tool(name) for name in ARGUMENTS]
+TOOLS = [_tool(name) for name in ARGUMENTS]
 
 
 @dataclass
@@ -101,7 +101,7 @@ def _ways_to_think(wanted: Transcript) -> list[Transcript]:
     """
     tools: Json = {}
     if wanted.calls:
-        tools = {"tools": _TOOLS, "parallel_tool_calls": len(wanted.calls) > 1}
+        tools = {"tools": TOOLS, "parallel_tool_calls": len(wanted.calls) > 1}
     reasonings = [wanted.reasoning] if wanted.reasoning else ["", THOUGHT]
     attempts = []
     for reasoning in reasonings:

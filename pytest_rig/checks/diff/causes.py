@@ -1,0 +1,122 @@
+"""Groups the cases that differ by their smallest cause, so that one change in the server is one finding."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pytest_rig.checks.diff.cases import Case, Outcome
+from pytest_rig.checks.diff.differences import Difference, Kind
+
+_MOSTLY = 0.5
+"""A trait explains a change if at least this share of the cases that have the trait show it."""
+_OF_BEHAVIOUR = {Kind.DIED: "dies", Kind.STATUS: "status", Kind.OUTPUT: "effect", Kind.ORDER: "stream"}
+_OF_A_FIELD = {Kind.MORE_WORK: "more-work", Kind.LOST: "lost", Kind.TYPE: "type", Kind.VALUE: "value"}
+
+
+@dataclass(frozen=True, eq=False)
+class Compared:
+    """One case, with what both builds made of it."""
+
+    case: Case
+    old: Outcome
+    new: Outcome
+    differences: Sequence[Difference]
+    """Gravest first."""
+    launch: str = ""
+    """How the servers were started, if that is not the user's own launch."""
+    arguments: tuple[str, ...] = ()
+    """The candidate's, if the check has booted it itself."""
+
+    @property
+    def blocking(self) -> list[Difference]:
+        return [each for each in self.differences if each.kind.blocks]
+
+    @property
+    def size(self) -> tuple[bool, int, int]:
+        """Orders cases by how easy they are to follow."""
+        return bool(self.launch), len(self.case.steps), sum(len(each.sent or b"") for each in self.old.responses)
+
+
+@dataclass
+class Group:
+    """Cases that differ for one reason."""
+
+    key: str
+    subject: str
+    example: Compared
+    """The smallest of them."""
+    difference: Difference
+    """The one in the example that shows the reason."""
+    members: set[Compared] = field(default_factory=set)
+
+
+def grouped(everything: Sequence[Compared]) -> list[Group]:
+    """The groups of all that blocks. `everything` includes the cases that do not differ, which rule causes out."""
+    differing = [each for each in everything if each.blocking]
+    groups = _by_trait([each for each in differing if each.blocking[0].kind in _OF_BEHAVIOUR], everything)
+    # Where the status or the text has changed, every other field follows from that.
+    for group in _by_field([each for each in differing if each.blocking[0].kind not in _OF_BEHAVIOUR]):
+        same_cause = next((other for other in groups if _follows_from(group, other)), None)
+        if same_cause:
+            same_cause.members |= group.members
+        else:
+            groups.append(group)
+    return groups
+
+
+def _follows_from(group: Group, other: Group) -> bool:
+    """Whether a field has changed only in cases that the other group accounts for, or repeats that group's field."""
+    if group.subject == f"settings.{other.subject}":
+        return True
+    return all(member in other.members or other.subject in member.case.traits for member in group.members)
+
+
+def _by_trait(differing: Sequence[Compared], everything: Sequence[Compared]) -> list[Group]:
+    """Takes the trait that explains most of the cases, then the one that explains most of the rest, and so on."""
+    totals = collections.Counter(trait for each in everything for trait in each.case.traits)
+    hits = collections.Counter(trait for each in differing for trait in each.case.traits)
+    groups = []
+    left = list(differing)
+    while left:
+        explained = collections.defaultdict(list)
+        for each in left:
+            has_died = each.blocking[0].kind is Kind.DIED  # a death is never hidden among lesser changes
+            for trait in each.case.traits:
+                if trait == each.case.traits[0] or hits[trait] >= _MOSTLY * totals[trait]:
+                    explained[trait, has_died].append(each)
+        (trait, _), members = max(explained.items(), key=lambda item: len(item[1]))
+        example = min(members, key=lambda each: (each.blocking[0].kind, each.size))
+        difference = example.blocking[0]
+        groups.append(Group(f"{_OF_BEHAVIOUR[difference.kind]}[{trait}]", trait, example, difference, set(members)))
+        left = [each for each in left if each not in groups[-1].members]
+    return _with_equal_symptoms_joined(groups)
+
+
+def _with_equal_symptoms_joined(groups: Sequence[Group]) -> list[Group]:
+    """Joins the groups in which the server dies at one place, or refuses with the same words."""
+    by_symptom: dict[object, Group] = {}
+    for group in groups:
+        first = by_symptom.setdefault(_symptom_of(group), group)
+        first.members |= group.members
+    return list(by_symptom.values())
+
+
+def _symptom_of(group: Group) -> object:
+    new = group.example.new
+    if new.ending:
+        return new.ending.cause, new.ending.key
+    if group.difference.kind is Kind.STATUS and group.difference.new >= 400:
+        return group.difference.old, new.responses[group.difference.step].body
+    return group.key
+
+
+def _by_field(differing: Sequence[Compared]) -> list[Group]:
+    """A group for each field that has changed, those with the most cases first."""
+    by_key: dict[str, Group] = {}
+    for each in sorted(differing, key=lambda each: each.size):
+        for difference in each.blocking:
+            key = f"{_OF_A_FIELD[difference.kind]}[{difference.field}]"
+            by_key.setdefault(key, Group(key, difference.field, each, difference)).members.add(each)
+    return sorted(by_key.values(), key=lambda group: (-len(group.members), group.difference.kind, group.key))

@@ -1,0 +1,1 @@
+"""The requests that both builds get, by subject."""

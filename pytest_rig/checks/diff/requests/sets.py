@@ -1,0 +1,76 @@
+"""Which cases each launch of the generated model gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pytest_rig.checks.api.transcripts import Transcript
+from pytest_rig.checks.diff import speech, table
+from pytest_rig.checks.diff.cases import Case
+from pytest_rig.checks.diff.requests import fields, grammars, prompts, replies, routes, sequences
+
+
+def independent_cases(
+    messages: Sequence[Transcript], fork_fields: Mapping[str, Sequence[Any]], *, has_key: bool = True
+) -> list[Case]:
+    """The cases that need no other before them, simplest first. `messages` are those that the model can recite."""
+    all_fields = [*table.FIELDS, *fields.fork_fields(fork_fields)]
+    return [
+        *replies.endings(),
+        *fields.defaults(),
+        *replies.messages(messages),
+        *routes.every_route(),
+        *(routes.keys() if has_key else ()),
+        *fields.one_at_a_time(all_fields),
+        *fields.nulls(all_fields),
+        *replies.texts(),
+        *replies.call_options(messages),
+        *replies.reasoning_options(messages),
+        *prompts.chats(),
+        *prompts.completions(),
+        *grammars.on_completions(),
+        *grammars.on_chats(messages),
+        *routes.http(),
+        *routes.tokens(),
+        *routes.invalid_tokens(),
+        *routes.embeddings(),
+        *routes.ranks(),
+        *routes.pictures(),
+        *fields.pairs(all_fields),
+        *sequences.other_clients(),
+        *sequences.known_faults(),
+    ]
+
+
+def ordered_cases(slots: int, messages: Sequence[Transcript], *, speculates: bool) -> list[Case]:
+    """The cases in which the cache, the slots and the counters are compared."""
+    return [
+        *sequences.counters(),
+        *sequences.caching(slots, messages),
+        *sequences.saved_slots(slots),
+        *sequences.adapters(slots),
+        *sequences.randomness(),
+        *sequences.full_context(slots),
+        *(replies.under_speculation(messages) if speculates else ()),
+    ]
+
+
+def with_other_settings(messages: Sequence[Transcript]) -> list[Case]:
+    """For a launch with a template that reasons, a key, adapters, a projector and defaults of its own."""
+    of_templates = [field for field in table.FIELDS if field.prompt == speech.cue("thought") and field.is_of_chats]
+    return [
+        *fields.defaults(),
+        *routes.descriptions(),
+        *routes.keys(),
+        *replies.messages([message for message in messages if message.reasoning]),
+        *replies.reasoning_options(messages),
+        *fields.ordinary_values(of_templates),
+        *routes.pictures(),
+        *sequences.adapters(2),
+    ]
+
+
+def with_a_shift_and_drafts() -> list[Case]:
+    """For a launch that shifts its context, reuses parts of its cache and has a draft model."""
+    return [*sequences.cache_reuse(2), *sequences.shifts(2), *replies.under_speculation([])]
