@@ -121,6 +121,15 @@ STANDARD_GATES = {
         reads_replay=True,
         fits_budget=True,
     ),
+    "gate_diff": Gate(
+        "Differences from the baseline",
+        ("gate_r",),
+        required=_always,
+        stage=Stage.REQUESTS,
+        baseline=Baseline.NEVER,
+        reads_replay=True,
+        fits_budget=True,
+    ),
     "gate_router": Gate(
         "The router", ("gate_r",), required=lambda rig: bool(rig.router), stage=Stage.STATE, fits_budget=True
     ),

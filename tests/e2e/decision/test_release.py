@@ -10,7 +10,7 @@ workers = []
 unset = "-ts"
 variants.candidate.args = "--seed 7"
 """
-GATES = ("b", "r", "scenarios", "api", "g", "cost", "quality", "perf", "soak")
+GATES = ("b", "r", "scenarios", "api", "diff", "g", "cost", "quality", "perf", "soak")
 SUITE = "".join(
     f"""
 @pytest.mark.gate_{gate}
