@@ -213,7 +213,7 @@ class RunningTest:
             return
         test = self._repeatable()
         if test and record.verdict is Verdict.PASS:
-            self.session.left_for_baseline.append(test)
+            self.session.left_for_baseline.append(dataclasses.replace(test, seconds=record.seconds))
         elif test and record.verdict is Verdict.SKIPPED and not self.findings:
             reason = record.message.removeprefix(_LEFT)
             self.session.left_for_baseline.append(dataclasses.replace(test, skip_reason=reason))

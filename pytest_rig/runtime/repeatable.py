@@ -23,6 +23,8 @@ class RepeatableTest:
     allowance: Allowance = field(default_factory=Allowance)
     """The candidate's, so that both get the same work."""
     on_stand_in: bool = False
+    seconds: float = 0.0
+    """How long it took on the candidate."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pytest_rig.runtime.rig import Rig
 RunOnBaseline = Callable[[RepeatableTest], BaselineRun]
 
 _SECONDS_FOR_LATER_GATES = 600
+_QUICK_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -86,8 +87,7 @@ def against_the_baseline(rig: Rig) -> Result:
     tests.sort(key=lambda test: (test.cell or "", not test.skip_reason))
     with on_the_baseline(rig) as run:
         for test in tests:
-            is_time_short = rig.test.allowance.is_limited or rig.session.time_left <= _SECONDS_FOR_LATER_GATES
-            if is_time_short and not test.skip_reason and test.name not in rig.session.run_ahead:
+            if not test.skip_reason and not _is_worth_the_time(rig, test):
                 result.notes = ["to save time, it did not look for all that the candidate fixes"]
                 continue
             rig.test.say(f"running {test.name} on the baseline")
@@ -100,6 +100,15 @@ def against_the_baseline(rig: Rig) -> Result:
                 fixed.append({"test": test.name, "cause": fault.cause, "baseline": fault.message})
     result.tables["mended"] = fixed
     return result
+
+
+def _is_worth_the_time(rig: Rig, test: RepeatableTest) -> bool:
+    """Whether to give the baseline a test that the candidate has passed. That can find only what has been fixed."""
+    if test.name in rig.session.run_ahead:
+        return True
+    if rig.test.allowance.is_limited or rig.session.time_left <= _SECONDS_FOR_LATER_GATES:
+        return False
+    return not test.on_stand_in or test.seconds <= _QUICK_SECONDS
 
 
 def _report_lost_ability(result: Result, test: RepeatableTest, findings: list[Finding]) -> None:
