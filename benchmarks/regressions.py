@@ -53,6 +53,7 @@ class Outcome:
     tests: list[dict]
     seconds: float
     output: str
+    downtime: float = 0.0
 
     def new_faults(self):
         """Each cause, with its test."""
@@ -73,14 +74,15 @@ def edit_of(name, file, at, before="", instead=r"\g<0>", after=""):
     return Edit(name, file, re.escape(at), f"{before} {instead} {after}")
 
 
-def rig_of(binaries, fault, args):
-    rig = {"model": "builtin:tiny", "args": args, "build": {"same_binaries": True}}
+def rig_of(binaries, fault, args, model=None, gpu=None):
+    card = {"gpu": gpu} if gpu else {}
+    rig = {"model": model or "builtin:tiny", "args": args, "server": card, "build": {"same_binaries": True}}
     rig["variants"] = {variant: {"bin": str(binaries)} for variant in ("baseline", "candidate")}
     if fault:
         rig["variants"]["candidate"]["env"] = {"FAULT": fault.name}
         rig |= {"model": fault.model, "args": f"{rig['args']} {fault.args}".strip()}
     if fault and fault.workers:
-        workers = [{"name": f"worker{n + 1}"} for n in range(fault.workers)]
+        workers = [{"name": f"worker{n + 1}", **card} for n in range(fault.workers)]
         rig |= {"args": f"{rig['args']} -ngl 99", "worker_args": "-t 1", "workers": workers}
     return rig
 
@@ -97,7 +99,8 @@ def run(folder, rig, more=()):
     if not (folder / "run/run.json").exists():
         return Outcome("no-record", [], seconds, output)
     record = json.loads((folder / "run/run.json").read_text())
-    return Outcome(record["rigs"].get("r", {}).get("release") or "no-word", record["tests"], seconds, output)
+    facts = record["rigs"].get("r", {})
+    return Outcome(facts.get("release") or "no-word", record["tests"], seconds, output, facts.get("downtime") or 0.0)
 
 
 def explain(outcome):
@@ -111,17 +114,20 @@ def explain(outcome):
 
 def score(chosen, outcomes):
     caught = collections.defaultdict(list)
+    without_downtime = 0
     for fault, outcome in zip(chosen, outcomes, strict=True):
         found = outcome.new_faults()
         fitting = [(cause, test) for cause, test in found if cause in fault.causes]
         caught[fault.set].append(is_caught := outcome.word == "do-not-deploy" and bool(fitting))
         cause, test = (fitting or found or [("no cause", "no test")])[0]
-        said = f"{outcome.word}, {cause}, {test}, {outcome.seconds:.0f} s"
+        said = f"{outcome.word}, {cause}, {test}, {outcome.seconds:.0f} s, downtime {outcome.downtime:.0f} s"
+        without_downtime += is_caught and not outcome.downtime
         print(f"{'caught' if is_caught else 'MISSED'}: {fault.name} ({fault.set}, {fault.area}): {said}", flush=True)
         if not is_caught:
             explain(outcome)
     for name, each in caught.items():
         print(f"{name}: {sum(each)} of {len(each)} caught")
+    print(f"{without_downtime} were caught with no downtime")
     return all(map(all, caught.values()))
 
 
@@ -130,7 +136,9 @@ def tally(outcomes):
     for outcome in outcomes:
         words[outcome.word] += 1
         times.append(outcome.seconds)
-        print(f"run {len(times)}: {outcome.word}, {outcome.seconds:.0f} s", flush=True)
+        print(
+            f"run {len(times)}: {outcome.word}, {outcome.seconds:.0f} s, downtime {outcome.downtime:.0f} s", flush=True
+        )
         if outcome.word != "deploy":
             explain(outcome)
     totals = ", ".join(f"{word} in {count}" for word, count in words.most_common())
@@ -151,7 +159,9 @@ def main():
     parser.add_argument("--short", action="store_true", help="leave out the long gates, so that a miss is quick")
     parser.add_argument("--first", action="store_true", help="end a run at its first failure, even one that is a trade")
     parser.add_argument("--area", nargs="+", choices=sorted({each.area for each in every}))
-    parser.add_argument("--deadline", default="12min", metavar="DURATION", help="of each run")
+    parser.add_argument("--deadline", metavar="DURATION", help="of each run; by default, none")
+    parser.add_argument("--gpu", metavar="N", help="for builds that can use one")
+    parser.add_argument("--model", help="with --same; by default builtin:tiny")
     parser.add_argument("--args", metavar="FLAGS", help=f"of the server; with a fault, by default {WITH_A_FAULT!r}")
     args = parser.parse_args()
     flags = ("" if args.same else WITH_A_FAULT) if args.args is None else args.args
@@ -169,10 +179,12 @@ def main():
     more = ["-m", "not (gate_release or gate_soak or gate_perf or gate_promote)"] * args.short
     if args.first:
         more.append("--exitfirst")
-    more.append(f"--rig-deadline={args.deadline}")
+    if args.deadline:
+        more.append(f"--rig-deadline={args.deadline}")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         folder = Path(args.keep or scratch).resolve()
-        outcomes = pool.map(lambda name: run(folder / name, rig_of(binaries, runs[name], flags), more), runs)
+        rigs = {name: rig_of(binaries, fault, flags, args.model, args.gpu) for name, fault in runs.items()}
+        outcomes = pool.map(lambda name: run(folder / name, rigs[name], more), runs)
         return not (tally(outcomes) if args.same else score(chosen, outcomes))
 
 

@@ -1,10 +1,11 @@
 """gate_release with no settings, on pairs of builds that really differ, or on a changed launch.
 
     python benchmarks/upgrades.py OLD_BIN NEW_BIN [NEWER_BIN...] [--model MODEL] [--args FLAGS] [--workers N] [--gpu N]
-                                  [--short] [--keep DIR] [-- PYTEST_OPTION...]
+                                  [--short] [--jobs N] [--keep DIR] [-- PYTEST_OPTION...]
 
 Each build is tested against the one before it. It prints the verdict, every finding that blocks, and what stayed
-undecided. A finding that blocks must be a real change for the worse, which is for the reader to check.
+undecided. A finding that blocks must be a real change for the worse, which is for the reader to check with the run's
+reproduce/*.sh. Where the rehearsal has refused the candidate, a second run tests the real launch all the same.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tomlkit
@@ -23,6 +25,7 @@ from pytest_rig.decision.release import decide, unexcused
 
 ROOT = Path(__file__).parent.parent
 LONG_GATES = "gate_soak or gate_perf or gate_promote"
+REAL_LAUNCH_ONLY = ["-m", "not rehearsed or rehearsed(repeat=True)", "-k", "not rehearsal"]
 
 
 def rig_of(args, old, new):
@@ -64,7 +67,25 @@ def show(record):
         for name, metric in test.metrics.items():
             if name in ("logprob_difference[deep]", "rounding[deep]", "key_distance", "kld"):
                 print(f"  {name}: {metric.value:.4f}")
+            if name.startswith("speed_ratio["):
+                low, high = (test.metrics.get(name.replace("[", f"_{end}[")) for end in ("low", "high"))
+                print(
+                    f"  {name}: {metric.value:.2f}"
+                    + (f" ({low.value:.2f} to {high.value:.2f})" if low and high else "")
+                )
     return not decision.worse
+
+
+def try_pair(folder, rig, options):
+    """Returns the record and the seconds of each run."""
+    start = time.monotonic()
+    record = run(folder, rig, options)
+    runs = [(record, time.monotonic() - start)]
+    if any(test.stand_in for test in decide(record, "r").worse):
+        start = time.monotonic()
+        record = run(folder / "real", rig, [*options, *REAL_LAUNCH_ONLY])
+        runs.append((record, time.monotonic() - start))
+    return runs
 
 
 def main():
@@ -77,18 +98,25 @@ def main():
     parser.add_argument("--workers", type=int, default=0, metavar="N")
     parser.add_argument("--gpu", metavar="N")
     parser.add_argument("--short", action="store_true", help="leave out the soak and the speeds")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="pairs at once; they disturb measured speeds")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the runs' folders")
     args = parser.parse_args(ours)
     if args.short:
         options += ["-m", f"not ({LONG_GATES})"]
 
     nothing_blocks = True
-    with tempfile.TemporaryDirectory() as scratch:
-        for number, (old, new) in enumerate(itertools.pairwise(args.builds), 1):
-            start = time.monotonic()
-            record = run(Path(args.keep or scratch).resolve() / f"pair-{number}", rig_of(args, old, new), options)
-            print(f"{old} to {new}: {record.rigs['r'].release}, {time.monotonic() - start:.0f} s")
-            nothing_blocks &= show(record)
+    pairs = list(itertools.pairwise(args.builds))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
+        folder = Path(args.keep or scratch).resolve()
+        jobs = [
+            pool.submit(try_pair, folder / f"pair-{number}", rig_of(args, old, new), options)
+            for number, (old, new) in enumerate(pairs, 1)
+        ]
+        for (old, new), job in zip(pairs, jobs, strict=True):
+            for record, seconds in job.result():
+                facts = record.rigs["r"]
+                print(f"{old} to {new}: {facts.release}, {seconds:.0f} s, downtime {facts.downtime:.0f} s")
+                nothing_blocks &= show(record)
             sys.stdout.flush()
     return not nothing_blocks
 
