@@ -15,7 +15,7 @@ from pytest_rig.provision.cache import cache_dir
 from pytest_rig.record.contents import REPRODUCE, model_name
 from pytest_rig.record.folder import open_atomically
 from pytest_rig.record.model import FindingRecord, TestRecord
-from pytest_rig.record.reproducing import Boot, reproduce, with_expectations, with_replies
+from pytest_rig.record.reproducing import ENDS_THE_SERVER, Boot, reproduce, with_expectations, with_replies
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.deployment import Deployment
 
@@ -68,11 +68,15 @@ def _reproduction(
     given = finding.reproduction
     if given is None:
         return reproduce(finding, bad, good)
+    shown = with_replies(with_expectations(given), bad, good)
+    got_no_reply = finding.cause in ENDS_THE_SERVER or (given.bad and given.bad.status is None)
+    if not (shown.expectations or shown.obstacle or got_no_reply):
+        shown = dataclasses.replace(shown, obstacle="its check has not said how to tell a good reply from a bad one")
     boot = own[-1]
     for deployment in own:
         if deployment.inputs and deployment.inputs[0]["path"] in given.launch:
             boot = deployment
-    return dataclasses.replace(with_replies(with_expectations(given), bad, good), boot=boot.number)
+    return dataclasses.replace(shown, boot=boot.number)
 
 
 def _timeout(finding: FindingRecord, deployment: Deployment, boots: Sequence[Boot]) -> float:
