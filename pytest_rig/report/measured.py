@@ -95,7 +95,7 @@ def _values(test: TestRecord, kind: str) -> list[float]:
 
 def costs(folder: Path, tests: Sequence[TestRecord]) -> dict[str, tuple[Any, Any]]:
     """The baseline's and the candidate's value of each cost that was counted on the real launch, by its name."""
-    counted = {}
+    counted: dict[str, tuple[Any, Any]] = {}
     for test in tests:
         for _, rows in tables_of(folder, test, "costs") if not test.stand_in else ():
             counted |= {str(row.get("counter")): (row.get(BASELINE), row.get(CANDIDATE)) for row in rows}
