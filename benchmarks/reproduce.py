@@ -30,7 +30,7 @@ TESTS = {
     "two-prompts-in-a-batch-abort": "test_concurrency_changes_no_answer",
     "hang-up-crashes": "test_a_client_that_hangs_up",
     "image-without-projector-crashes": "test_bad_requests_are_refused",
-    "one-draft-for-ever": "test_speculation_changes_no_answer",
+    "three-workers-deadlock": "test_a_client_that_hangs_up",
     "drafts-only-once": "test_speculation_changes_no_answer",
     "checkpoints-unused": "test_a_cold_prompt_is_prefilled",
     "another-conversation-restored": "test_more_sessions_than_slots",
