@@ -9,6 +9,8 @@ _ENGINE_FAILED = 125
 _PROGRAM_DID_NOT_START = (126, 127)
 """The engine's statuses if it could not start the program. The dynamic loader exits with 127 too."""
 _ERROR_PREFIXES = ("docker: ", "Error: ")
+_NO_DAEMON = re.compile(r"(failed|permission denied while trying) to connect to the docker API at ")
+"""From Docker 29 on, the client exits with 1 and not 125 if it cannot reach its daemon."""
 _USAGE_HINT = re.compile(r"(Run|See) '.* --help'|Usage: ")
 
 SHARE_FILES = (
@@ -26,9 +28,11 @@ _FIXES = {
 
 def engine_error(status: int | None, last_lines: Iterable[str]) -> str | None:
     """Return the engine's own error, from the status and the last lines of its `run`. None if it had none."""
+    lines = [line.strip() for line in last_lines if line.strip() and not _USAGE_HINT.match(line)]
+    if status == 1 and lines and _NO_DAEMON.match(lines[-1]):
+        return lines[-1]
     if status not in (_ENGINE_FAILED, *_PROGRAM_DID_NOT_START):
         return None
-    lines = [line.strip() for line in last_lines if line.strip() and not _USAGE_HINT.match(line)]
     for index in reversed(range(len(lines))):
         if lines[index].startswith(_ERROR_PREFIXES):
             return " ".join(lines[index:])  # the error of a runtime's hook goes on for several lines

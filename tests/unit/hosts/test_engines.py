@@ -1,4 +1,4 @@
-"""Errors of container engines, as Docker 20.10 and 28.2 and podman word them."""
+"""Errors of container engines, as Docker 20.10, 28.2 and 29.5 and podman word them."""
 
 import pytest
 
@@ -20,6 +20,7 @@ NO_PROGRAM = 'runc create failed: unable to start container process: exec: "/app
         (125, "unknown flag: --bad\nSee 'docker run --help'.", "unknown flag: --bad", False),
         (125, DAEMON + "error running hook\nnvidia-container-cli: no driver" + HINT, "hook nvidia-container", False),
         (125, "", "status 125", False),
+        (1, "failed to connect to the docker API at unix:///run/docker.sock; check if", "docker.sock", False),
     ],
 )
 def test_an_engines_error_is_given_without_its_hint(status, output, said, is_missing):
