@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 import re
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pytest_rig.agent.threads import side_by_side
+from pytest_rig.agent.threads import side_by_side, wait_until
+from pytest_rig.checks.api.sessions import busy_slot
 from pytest_rig.checks.api.speculation import speculates
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import on_slot
@@ -178,9 +181,33 @@ def _add_shallow_cases(server: Server, predictions: Predictions, prompt: list[in
     if at_once > 1:
         # The others get texts of their own, so that it shows if one stream reads another's.
         others = [([*prompt[:1], *prompt[:shift:-1]], tokens[::-1]) for shift in range(at_once - 1)]
+        steps = _force_beside_others(server, prompt, tokens, others)
+        predictions.passages[CONCURRENT] = Passage(cold.depth, prompt, tokens, steps, cold.characters)
+
+
+def _force_beside_others(
+    server: Server, prompt: list[int], tokens: list[int], others: Sequence[tuple[list[int], list[int]]]
+) -> list[Step]:
+    """Forces the tokens while each of the `others`, a prompt and its tokens, is forced on another slot."""
+    if not server.caching.window:
         requests = [(prompt, tokens), *others]
-        steps = side_by_side(lambda request: force(server, *request, cache_prompt=False), requests)
-        predictions.passages[CONCURRENT] = Passage(cold.depth, prompt, tokens, steps[0], cold.characters)
+        return side_by_side(lambda request: force(server, *request, cache_prompt=False), requests)[0]
+
+    # llama.cpp can drop a part of a sliding window while its prompt shares a batch with others. Whether it does hangs
+    # on the order in which the requests arrive, so one build would get it and the other not. Ours is prefilled alone.
+    _prefill(server, prompt[:-1], is_first=True)
+    has_ended = threading.Event()
+
+    def send(number: int) -> list[Step]:
+        if number > 0:
+            wait_until(lambda: has_ended.is_set() or busy_slot(server), math.inf, step=0.002)
+            return force(server, *others[number - 1], cache_prompt=False)
+        try:
+            return force(server, prompt, tokens, cache_prompt=True, id_slot=0)
+        finally:
+            has_ended.set()
+
+    return side_by_side(send, range(len(others) + 1))[0]
 
 
 def _joined(passages: Sequence[Passage]) -> Passage:

@@ -67,9 +67,11 @@ def growth_on_shared_boots(rig: Rig) -> Result:
         return meter.read(_requests_served(visit.server))
 
     def read_last(visit: Visit[Gain]) -> Gain:
-        meter = meters[visit.server.deployment]
+        meter = meters.get(visit.server.deployment)
+        if meter is None:  # another check has ended the boot that was read first
+            return Gain(0, {}, 0)
         gain = _read_gain(visit.server, meter)
-        if visit.reference and not visit.is_reference:
+        if not visit.is_reference and visit.reference[0].amounts:
             _repeat_a_request(visit, meter, gain)
         return gain
 
@@ -148,6 +150,9 @@ def _compare_first_boots(reference: Sequence[Gain], candidate: Sequence[Gain]) -
 def compare_gains(old: Gain, new: Gain) -> Result:
     """Fails each resource of which the candidate (`new`) has gained more than the baseline, and goes on gaining."""
     result = Result("Growth against the baseline's")
+    if not old.amounts or not new.amounts:
+        result.find(None, "a boot ended before it was read for the second time", key="growth-not-read", cut_short=True)
+        return result
     result.measure("requests", new.requests or None)
     leaking = _still_growing(old, new)
     unseen = {}
