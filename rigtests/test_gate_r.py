@@ -26,9 +26,10 @@ def test_the_feature_is_off_in_the_control(llama_server, judge):
 
 
 @pytest.mark.requires(flag="-ot", build_flag="-lv")
-@pytest.mark.launch(cell_if_defined="overrides", args="-lv 5")
-def test_every_override_moves_tensors(llama_server, judge):
-    judge(tensor_overrides(llama_server))
+@pytest.mark.launch(cell_if_defined="overrides", variants=["candidate"])
+def test_every_override_moves_tensors(rig, judge):
+    """That takes a boot with `-lv 5`, which a release saves if the weights lie as the baseline's do."""
+    judge(tensor_overrides(rig))
 
 
 @pytest.mark.requires("workers", setting="same_without_rpc")

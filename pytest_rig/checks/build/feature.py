@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.scenario import scenario
+from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, NotApplicable
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama.overrides import moved_tensors, rules_in
+from pytest_rig.runtime.deployment import Deployment
+from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server, Worker
 
 measures(feature_active=Measure(cause=Cause.FEATURE_INACTIVE), tensors_moved=Measure(cause=Cause.FEATURE_INACTIVE))
+
+_SAME = 0.001
+"""The share by which the weights on a device may differ between two builds that place them alike."""
 
 
 def feature_evidence(server: Server, *, expected: bool = True) -> Result:
@@ -61,9 +69,35 @@ def _search_logs(server: Server, processes: list[Server | Worker], *, expected: 
     return result
 
 
+def tensor_overrides(server: Server | Rig) -> Result:
+    """Checks that each `-ot` rule moved a tensor. A server must have been launched with `-lv 5`.
+
+    Given the rig, it boots such a one. Where time is short, it does not if the weights lie as the baseline's do.
+    """
+    if isinstance(server, Server):
+        return _moved_by_each_rule(server)
+    rig = server
+    if rig.test.allowance.is_limited and rig.has_variant(BASELINE):
+        old, new = (_weights(rig.session.any_boot(rig.plan(side), rig.test)) for side in (BASELINE, CANDIDATE))
+        if old and old.keys() == new.keys() and all(math.isclose(old[at], new[at], rel_tol=_SAME) for at in old):
+            result = Result("Tensor overrides", launch=rig.plan())
+            result.notes.append("each device holds as much of the model as on the baseline; the rules were not traced")
+            for place, mib in new.items():
+                result.measure("model_mib", mib, of=place)
+            rig.test.add(result)
+            return result
+    return _moved_by_each_rule(rig.serve(rig.plan(args="-lv 5")))
+
+
+def _weights(boot: Deployment) -> dict[str, float]:
+    """The MiB of weights on each device that has any. A worker goes by its name, as its port is new on each boot."""
+    names = {endpoint: name for name, endpoint in boot.endpoints.items()}
+    placement = boot.logs[SERVER].reading.placement
+    return {names.get(place, place): buffers.model_mib for place, buffers in placement.items() if buffers.model_mib}
+
+
 @scenario
-def tensor_overrides(server: Server) -> Result:
-    """Checks that each `-ot` rule moved a tensor. The server must have been launched with `-lv 5`."""
+def _moved_by_each_rule(server: Server) -> Result:
     # Flags such as --n-cpu-moe are shorthands for rules. They can take tensors away, but are not judged themselves.
     rules = rules_in(server.flags)
     if all(rule.is_shorthand for rule in rules):

@@ -10,7 +10,7 @@ import functools
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_rig.checks.common.conversation import on_slot
@@ -36,6 +36,8 @@ class Step:
     """What the model gave it before any sampler or grammar. NaN if the server sent no number."""
     likeliest: Mapping[int, float]
     """The logprobs of the tokens that the model would have preferred, by id."""
+    took_a_request: bool = field(default=False, compare=False)
+    """The server could not report it together with the others."""
 
 
 class CannotForce(Exception):
@@ -104,7 +106,7 @@ def _one_at_a_time(server: Server, prompt: Sequence[int], tokens: Sequence[int],
         step = _request(server, [*prompt, *tokens[:place]], [token], logit_bias=[[token, _CERTAIN]], **options)
         if step is None:
             raise CannotForce
-        steps += step
+        steps.append(replace(step[0], took_a_request=True))
         options = options | {"cache_prompt": True}  # only the first request may be cold
     return steps
 

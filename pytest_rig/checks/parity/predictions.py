@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.agent.threads import side_by_side, wait_until
-from pytest_rig.checks.api.sessions import busy_slot
-from pytest_rig.checks.api.speculation import speculates
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import on_slot
 from pytest_rig.checks.parity.forcing import CannotForce, Step, force, force_in_pieces
@@ -88,8 +86,6 @@ class Predictions:
     """What it was asked."""
     deep_seconds: float = 0.0
     """How long the deep case took."""
-    speculates: bool = False
-    """Its launch drafts tokens, so one request does not report them all."""
 
 
 def collect_predictions(
@@ -108,7 +104,6 @@ def collect_predictions(
         workload = workload.within(server.allowance, min(server.slots, _MOST_AT_ONCE))
 
     predictions = Predictions(str(server.launch), workload=workload)
-    predictions.speculates = speculates(server.launch.server.settings)
     bases = set(re.findall(r"\bfreq_base += ([\d.]+)", server.log.text))
     if len(bases) == 1:  # with a draft model's beside it, the log does not say which is which
         predictions.rope_base = float(bases.pop())
@@ -198,9 +193,12 @@ def _force_beside_others(
     _prefill(server, prompt[:-1], is_first=True)
     has_ended = threading.Event()
 
+    def has_begun() -> bool:
+        return has_ended.is_set() or any(slot.get("is_processing") for slot in server.call("/slots"))
+
     def send(number: int) -> list[Step]:
         if number > 0:
-            wait_until(lambda: has_ended.is_set() or busy_slot(server), math.inf, step=0.002)
+            wait_until(has_begun, math.inf, step=0.002)
             return force(server, *others[number - 1], cache_prompt=False)
         try:
             return force(server, prompt, tokens, cache_prompt=True, id_slot=0)

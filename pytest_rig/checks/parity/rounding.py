@@ -174,7 +174,7 @@ def _require_rounding(result: Result, old: Predictions, new: Predictions, cases:
 
 def _reproduction(old: Predictions, new: Predictions, case: str) -> Reproduction | None:
     """One request that shows the case's difference, or None if no single request reports its logprobs."""
-    if case not in (SHALLOW, DEEP) or old.speculates or new.speculates:
+    if case not in (SHALLOW, DEEP) or any(side.passages[case].steps[0].took_a_request for side in (old, new)):
         return None
     passage = old.passages[case]
     pairs = {}

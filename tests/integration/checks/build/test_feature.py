@@ -4,7 +4,8 @@ import pytest
 from services import foreign_worker
 from support import ending
 
-from pytest_rig import NotApplicable, attention_modes, feature_evidence
+from pytest_rig import NotApplicable, attention_modes, feature_evidence, tensor_overrides
+from pytest_rig.runtime.allowance import Allowance
 
 
 def test_a_restricted_shape_is_reported_as_restricted(bench):
@@ -32,3 +33,14 @@ def test_an_attached_worker_has_no_log_to_search_so_the_checks_do_not_apply(benc
         with pytest.raises(NotApplicable, match="cannot be seen in w1"):
             attention_modes(b.rig, b.config.kv_types[0])
         b.session.release()
+
+
+@pytest.mark.parametrize(
+    ("rule", "boots", "found"), [("ffn_up=CPU", 2, []), ("nothing=CPU", 3, ["moved-no-tensor[rule 1]"])]
+)
+def test_where_time_is_short_overrides_are_traced_only_if_the_weights_lie_elsewhere(bench, rule, boots, found):
+    changes = 'variants.baseline.args = "-ot ffn_up=CPU"\n'
+    b = bench(changes + f'variants.candidate.args = "-ot {rule}"')
+    b.test.allowance = Allowance(seconds=8)
+    result = tensor_overrides(b.rig)
+    assert ([finding.key for finding in result.findings], len(b.session.boots)) == (found, boots)
