@@ -8,6 +8,9 @@ from enum import Enum, auto
 
 from pytest_rig.core.outcomes import Finding
 
+WRONG_TYPE = "a wrong type"
+"""The trait of the cases that give a field a value of another type than its own."""
+
 
 @dataclass(frozen=True)
 class Earlier:
@@ -99,7 +102,7 @@ class Case:
 
 def case(topic: str, detail: str, *steps: Request, traits: tuple[str, ...] = (), **options: object) -> Case:
     """A case that tries `topic`. Its route, and whether it streams, join its traits. `options` are fields of Case."""
-    main = next((step for step in steps if step.body and not step.path.startswith("/slots/")), steps[0])
+    main = max(steps, key=lambda step: len(step.body) if isinstance(step.body, dict) else 0)
     route = main.path.partition("?")[0]
     name = f"{topic}, {detail}" if detail else topic
     if route != topic:

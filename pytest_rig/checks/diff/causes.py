@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pytest_rig.checks.diff.cases import Case, Outcome
+from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Outcome
 from pytest_rig.checks.diff.differences import Difference, Kind
 
 _MOSTLY = 0.5
@@ -95,7 +95,7 @@ def _by_trait(differing: Sequence[Compared], everything: Sequence[Compared]) -> 
 
 
 def _with_equal_symptoms_joined(groups: Sequence[Group]) -> list[Group]:
-    """Joins the groups in which the server dies at one place, or refuses with the same words."""
+    """Joins the groups in which the server dies at one place, refuses with the same words, or checks types anew."""
     by_symptom: dict[object, Group] = {}
     for group in groups:
         first = by_symptom.setdefault(_symptom_of(group), group)
@@ -107,6 +107,8 @@ def _symptom_of(group: Group) -> object:
     new = group.example.new
     if new.ending:
         return new.ending.cause, new.ending.key
+    if group.difference.kind is Kind.STATUS and WRONG_TYPE in group.example.case.traits:
+        return WRONG_TYPE, group.difference.old, group.difference.new
     if group.difference.kind is Kind.STATUS and group.difference.new >= 400:
         return group.difference.old, new.responses[group.difference.step].body
     return group.key

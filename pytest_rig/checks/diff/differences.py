@@ -80,6 +80,8 @@ class Difference:
         path = self.path[3:] if self.path[:2] == ("stream", "events") else self.path
         names = [name for name in _names(path) if name not in ("body", "__verbose")]
         names = ["settings" if name in _SETTINGS else name for name in names]
+        if "embedding" in names:
+            return "embedding"
         return ".".join(names[-2:]) or "body"
 
     def __str__(self) -> str:
@@ -176,7 +178,7 @@ def _of_readings(case: Case, old: Reading, new: Reading) -> Iterator[Difference]
         yield Difference(kind, ("prompt tokens computed",), old.computed, new.computed)
 
     for difference in _of_values((), old.content, new.content):
-        judged = _judged(difference, case, compares_work)
+        judged = _judged(difference, compares_work)
         if judged is not None:
             yield replace(difference, kind=judged)
 
@@ -192,7 +194,7 @@ def _kind_of_status(case: Case, old: Reading, new: Reading) -> Kind:
     return Kind.STATUS
 
 
-def _judged(difference: Difference, case: Case, compares_work: bool) -> Kind | None:
+def _judged(difference: Difference, compares_work: bool) -> Kind | None:
     """The kind that a plain difference has in its place in the reply. None if it means nothing there."""
     kind = difference.kind
     names = _names(difference.path)
@@ -210,9 +212,8 @@ def _judged(difference: Difference, case: Case, compares_work: bool) -> Kind | N
         return _kind_of_new_field(difference, names)
     if not compares_work and _WORK.intersection(names) and (is_value or last == "prompt rates fit"):
         return None
-    is_slot_number = last == "id_slot" or names == ["slot", "id"]
-    if is_value and is_slot_number and case.work is not Work.EXACT:
-        return None
+    if is_value and last == "top_logprobs" and not difference.old:
+        return Kind.NEW  # older builds leave those of drafted tokens out
     if is_value and (last in _DRAFTS or "spec_decode" in ".".join(names)):
         return Kind.VALUE if difference.old and not difference.new else Kind.INTERNAL
     if _INTERNAL.intersection(names) and set(_SETTINGS).intersection(names):
@@ -227,7 +228,7 @@ def _judged(difference: Difference, case: Case, compares_work: bool) -> Kind | N
 def _kind_of_new_field(difference: Difference, names: Sequence[str]) -> Kind | None:
     """A new field is only listed, unless it shows a text or undoes what the request has asked for."""
     last = names[-1]
-    if str(difference.path[-1]).endswith(" in every event") or last == "prompt rates fit":
+    if str(difference.path[-1]).endswith(" in every event") or "implied" in names:
         return None
     is_in_settings = bool(set(_SETTINGS).intersection(names))
     if last in ("prompt", "generated", "__verbose", "completion_probabilities") and not is_in_settings:

@@ -99,7 +99,7 @@ class Planner:
         """The rounds with the user's flags and template."""
         slots = max(self._flags.number("--parallel") or 0, 0) or _DEFAULT_SLOTS
         has_key = any(flag in self._flags for flag in _KEY_FLAGS)
-        singles = sets.independent_cases(self._messages, self.rig.config.diff.fields, has_key=has_key)
+        singles = sets.independent_cases(self._messages, self.rig.config.diff.fields, slots=slots, has_key=has_key)
         if reranks(self._flags):
             singles = routes.without_embeddings(singles)
         speculation = self._own_speculation()
@@ -143,7 +143,7 @@ class Planner:
                 shifting,
                 sequences.SLOT_CONTEXT,
             ),
-            other("embeddings", routes.embeddings(), [*embedding, "mean"]),
+            other("embeddings", routes.embeddings(2), [*embedding, "mean"]),
             other("reranking", routes.ranks(), [*embedding, "rank"]),
         ]
 

@@ -56,11 +56,13 @@ class _Reader:
         self._first_counters: dict[str, float] = {}
         self._last_text: object = None
         self._seconds = 0.0
+        self._is_pinned = False
         self._computed: list[int] = []
 
     def read(self, request: Request, response: Response) -> Reading:
         self._seconds = response.seconds
         self._computed = []
+        self._is_pinned = isinstance(request.body, dict) and request.body.get("id_slot") not in (None, -1)
         is_broken = response.status >= 500 or not response.status
         if request.view is View.STATUS:
             return Reading(response.status, {}, is_broken=is_broken)
@@ -111,7 +113,8 @@ class _Reader:
             is_full = any(slot.get("n_prompt_tokens", 0) > _FULL_CONTEXT for slot in body)
             return {"busy slots": sum(bool(slot.get("is_processing")) for slot in body), "context is full": is_full}
         if view is View.LAST_SLOT:
-            return {"slot": {key: value for slot in body if slot.get("served last") for key, value in slot.items()}}
+            last = next((slot for slot in body if slot.get("served last")), {})
+            return {"slot": last | {"id": isinstance(last.get("id"), int)}}
         return content
 
     def _steady(self, key: str, value: Any) -> Any:
@@ -124,6 +127,8 @@ class _Reader:
             return [self._steady(key, item) for item in _with_last_slot_marked(value)]
         if key in _UNSTEADY:
             return type(value)(bool(value)) if value is not None else None
+        if key == "id_slot" and isinstance(value, int) and not self._is_pinned:
+            return min(value, 0)  # the server may choose any slot
         if key in _DATES:
             return _kind_of_date(value)
         if key in _IDS and isinstance(value, str) and _RANDOM_PART.search(value):

@@ -92,6 +92,7 @@ def _kind_of(name: str, data: Json) -> str:
 
 def _merged(key: str, values: Sequence[Any]) -> Any:
     """What the values that successive events have under one key add up to."""
+    values = [value for value in values if value is not None] or [None]
     if len(values) == 1 and not isinstance(values[0], dict | list):
         return values[0]
     if all(isinstance(value, dict) for value in values):

@@ -85,6 +85,8 @@ def _of(route: str, name: str, *values: Any, prompt: str = cue("story"), **besid
 
 
 _DRY = {"dry_multiplier": 2.0, "dry_allowed_length": 1, "dry_penalty_last_n": 64}
+_LOOPING = _DRY | {"prompt": BABBLE * 3, "dry_multiplier": 0.05, "n_probs": 24}
+"""The prompt ends in a repeat of six tokens, whose length sets the penalty of the next."""
 _XTC = {"xtc_probability": 1.0, "xtc_threshold": 0.1}
 _ADAPTIVE = {"samplers": ["top_k", "adaptive_p"], "adaptive_target": 0.1}
 _ORDERED = {"temperature": 3.0, "top_p": 0.6, "min_p": 0.3, "top_k": 8, "typical_p": 0.9, "repeat_penalty": 1.5}
@@ -152,8 +154,9 @@ FIELDS = (
     _penalty("presence_penalty", 1.5, -1.5, repeat_last_n=16),
     _penalty("frequency_penalty", 0.7, -0.5),
     _penalty("dry_multiplier", 3.0, 0.5, **_DRY),
-    _penalty("dry_base", 3.0, 1.2, 0.5, **_DRY, logit_bias=[[FIRST_WORD + each, 3] for each in range(3)]),
-    _penalty("dry_allowed_length", 1, 3, **_DRY, logit_bias=[[FIRST_WORD + each, 3] for each in range(3)]),
+    sampler("dry_base", 3.0, 1.2, 0.5, **_LOOPING),
+    sampler("dry_allowed_length", 1, 3, 6, 7, **_LOOPING),
+    sampler("dry_penalty_last_n", 5, 7, **_LOOPING),
     _penalty("dry_penalty_last_n", 6, 30, **_DRY),
     _penalty("dry_sequence_breakers", ["a", "o"], [" m"], ["\n"], **_DRY),
     sampler(
@@ -205,18 +208,12 @@ FIELDS = (
     Field("user", ("someone",), routes=(CHAT, TEXT)),
     Field("grammar", ('root ::= "yes" | "no"', 'root ::= "The old" [a-z ]{2,5} "!"')),
     Field("json_schema", (_PERSON, {"type": "boolean"})),
-    _of(COMPLETION, "grammar_type", "tool_calls", grammar='root ::= "yes"'),
     _of(COMPLETION, "grammar_lazy", True, **_LAZY, grammar_triggers=_TRIGGER),
     _of(
         COMPLETION, "grammar_triggers", _TRIGGER, [{"type": 2, "value": "( Ada)"}],
         [{"type": 3, "value": ".*?( Ada).*"}], [{"type": 1, "value": "never"}], **_LAZY,
     ),
     _of(COMPLETION, "preserved_tokens", ["<|mark|>"], ["two tokens"], prompt=cue("control")),
-    _of(COMPLETION, "generation_prompt", "<think>", prompt=cue("story"), **_BUDGET),
-    _of(COMPLETION, "chat_format", 0),
-    _of(COMPLETION, "chat_parser", ""),
-    _of(COMPLETION, "parse_tool_calls", True),
-    _of(COMPLETION, "message_delimiters", [{"role": "user", "delimiter": "<b>"}]),
     _of(COMPLETION, "reasoning_budget_tokens", 3, 1, prompt=_THOUGHT, **_BUDGET),
     _of(COMPLETION, "reasoning_budget_start_tag", "<think>", "<b>", prompt=_THOUGHT, **_BUDGET),
     _of(COMPLETION, "reasoning_budget_end_tags", ["<b>", "</think>"], prompt=_THOUGHT, **_BUDGET),
@@ -260,3 +257,13 @@ FIELDS = (
     ),
 )
 # fmt: on
+
+INNER_FIELDS = {
+    "grammar_type": "tool_calls",
+    "generation_prompt": "",
+    "chat_format": 0,
+    "chat_parser": None,
+    "parse_tool_calls": True,
+    "message_delimiters": [{"role": "user", "delimiter": "<b>"}],
+}
+"""With these, the chat routes pass their work on to that of completions. No client sets them, so one value does."""

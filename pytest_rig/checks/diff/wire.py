@@ -93,11 +93,13 @@ class Conversation:
             stack.callback(connection.close)
             connection.request(request.method, url.path + path, data, self._headers(request))
             is_stream = isinstance(request.body, dict) and request.body.get("stream")
-            if request.manner is Manner.HANG_UP and not is_stream:
+            if request.manner is Manner.HANG_UP and data and not is_stream:
                 time.sleep(_LEAVING_SECONDS)
                 return 200, {}, b""
             reply = stack.enter_context(connection.getresponse())
             headers = {name.lower(): ", ".join(reply.headers.get_all(name, [])) for name in reply.headers}
+            if request.manner is Manner.HANG_UP and not data:
+                return reply.status, headers, b""
             body = self._read(reply, only_its_start=request.manner in (Manner.HANG_UP, Manner.LEAVE_OPEN))
             if request.manner is Manner.LEAVE_OPEN:
                 self._open += [connection, reply]

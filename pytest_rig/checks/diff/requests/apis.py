@@ -60,6 +60,11 @@ def both_ways(topic: str, detail: str, route: str, body: Mapping[str, Any], trai
     return [case(topic, detail, Request(route, each), traits=traits) for each in (dict(body), streamed)]
 
 
+def erasures(slots: int) -> list[Request]:
+    """The requests that empty all slots."""
+    return [Request(f"/slots/{slot}?action=erase", {}, view=View.STATUS) for slot in range(slots)]
+
+
 def tool(name: str, parameters: Json | None, **more: Any) -> Json:
     """A tool in the form of chat completions."""
     function = {"name": name, **more}

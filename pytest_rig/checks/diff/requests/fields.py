@@ -9,24 +9,23 @@ from typing import Any
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.checks.diff import table
-from pytest_rig.checks.diff.cases import Case, Request, case
+from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Request, case
 from pytest_rig.checks.diff.requests import apis
 from pytest_rig.checks.diff.speech import cue
 from pytest_rig.checks.diff.table import Field
 
 _PAIRS = 100
 _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
-_WRONG_TYPE = "a wrong type"
 _BELOW = "a negative number"
 _ABOVE = "a large number"
 # A large number stays small enough that a buffer of that size harms no host.
 _EDGES: dict[type, dict[str, Any]] = {
-    bool: {"false": False, "true": True, _WRONG_TYPE: "true"},
-    int: {"zero": 0, "minus one": -1, _BELOW: -2, _ABOVE: 1000, "a fraction": 2.0, _WRONG_TYPE: "3"},
-    float: {"zero": 0, "one": 1, _BELOW: -0.5, _ABOVE: 50.5, _WRONG_TYPE: "0.5"},
-    str: {"an empty value": "", _WRONG_TYPE: 7},
-    list: {"an empty value": [], "a wrong item": [None], _WRONG_TYPE: 7},
-    dict: {"an empty value": {}, _WRONG_TYPE: 7},
+    bool: {"false": False, "true": True, WRONG_TYPE: "true"},
+    int: {"zero": 0, "minus one": -1, _BELOW: -2, _ABOVE: 1000, "a fraction": 2.0, WRONG_TYPE: "3"},
+    float: {"zero": 0, "one": 1, _BELOW: -0.5, _ABOVE: 50.5, WRONG_TYPE: "0.5"},
+    str: {"an empty value": "", WRONG_TYPE: 7},
+    list: {"an empty value": [], "a wrong item": [None], WRONG_TYPE: 7},
+    dict: {"an empty value": {}, WRONG_TYPE: 7},
 }
 _NEVER_INVALID = ("null", "minus one", "an empty value", "false", "true", "one", "a fraction")
 _DEPEND_ON_A_CLOCK = [("seed", -1), ("t_max_predict_ms", 2.0), ("t_max_predict_ms", 1000)]
@@ -81,6 +80,7 @@ def defaults() -> Iterator[Case]:
     """Requests that leave every setting to the launch."""
     for route in apis.GENERATING:
         yield case(apis.SAMPLED, "with no setting", apis.ask(route, apis.BABBLE, 24), apis.LAST_SLOT)
+    yield case("the server's inner fields", "", apis.ask(apis.COMPLETION, cue("story"), **table.INNER_FIELDS))
     for route in (apis.COMPLETION, apis.CHAT, apis.MESSAGES):
         yield case("the launch's stop strings", "", apis.ask(route, cue("story"), None))
         yield case(

@@ -207,7 +207,8 @@ def chats() -> Iterator[Case]:
     for name, messages in CHATS.items():
         if "prefilled" in name or "turns" in name or "result" in name:
             body = {"messages": [user(_STORY), *messages[1:]], "max_tokens": 3, **_with_tools(CHAT, messages)}
-            yield from apis.both_ways(name, "", CHAT, body, traits)
+            topic = name.removesuffix(" in parts")
+            yield from apis.both_ways(topic, name.removeprefix(topic).strip(), CHAT, body, traits)
             yield case(name, "", Request(f"{CHAT}/input_tokens", body), traits=traits)
     for name, messages in _INVALID_CHATS.items():
         yield case(name, "", apis.ask(CHAT, "", 1, messages=messages, temperature=0), is_invalid=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import io
 import json
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.checks.diff import table
-from pytest_rig.checks.diff.cases import Case, Earlier, Request, View, case
+from pytest_rig.checks.diff.cases import Case, Earlier, Manner, Request, View, case
 from pytest_rig.checks.diff.requests import apis
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, MESSAGES, RESPONSES, assistant, user
 from pytest_rig.checks.diff.requests.prompts import AWKWARD
@@ -45,7 +46,7 @@ TEXTS = {
     "scripts": "\u041f\u0440\u0438\u0432\u0435\u0442 \u0645\u0631\u062d\u0628\u0627 e\u0301 \u200d\ufeff\x00\x7f WE'LL",
     "special tokens": "<|fim_prefix|>a<b><think><|im_start|> b <|im_end|></s><s>[INST]",
     "no text": "",
-    "a long run": "a" * 3000 + " " * 300,
+    "a long run": "a" * 600 + " " * 100,
 }
 
 
@@ -53,6 +54,8 @@ def _request_to(route: str, **options: Any) -> Request:
     verb, path = route.replace(":id_slot", "0").split()
     body = _ANY_ROUTE if verb == "POST" else None
     view = View.STATUS if path in _CUMULATIVE else View.WHOLE
+    if path == "/models/sse":  # this stream has no end
+        return Request(path, manner=Manner.HANG_UP, **(options | {"view": View.STATUS}))
     return Request(path, body, verb, **({"view": view} | options))
 
 
@@ -156,7 +159,13 @@ def invalid_tokens() -> Iterator[Case]:
         yield case("/detokenize", f"tokens of {ids}", Request("/detokenize", {"tokens": ids}), is_invalid=True)
 
 
-def embeddings() -> Iterator[Case]:
+def embeddings(slots: int) -> Iterator[Case]:
+    """Each case begins with empty slots, since some builds leave a cached prefix out of a mean."""
+    for each in _embeddings():
+        yield dataclasses.replace(each, steps=(*apis.erasures(slots), *each.steps))
+
+
+def _embeddings() -> Iterator[Case]:
     """Texts stay shorter than a small batch, whose size would otherwise show."""
     texts = _DOCUMENTS
     inputs: dict[str, Any] = {

@@ -24,10 +24,6 @@ def _text(name: str, lines: int = 12) -> str:
     return f"{name}{_STORY}" + "".join(f" line {number} of {name}." for number in range(lines))
 
 
-def _erasures(slots: int) -> list[Request]:
-    return [Request(f"/slots/{slot}?action=erase", {}, view=View.STATUS) for slot in range(slots)]
-
-
 def _slot(action: str, file: object = None, slot: object = 0) -> Request:
     return Request(f"/slots/{slot}?action={action}", {} if file is None else {"filename": file})
 
@@ -42,7 +38,7 @@ def counters() -> Iterator[Case]:
     chat = apis.ask(CHAT, _text("B", 30), 40, stream=True, ignore_eos=True)
     before = _with(_METRICS, view=View.SHAPE)
     yield case("/metrics", "", before, work, _METRICS, work, chat, _METRICS, _METRICS, work=Work.NO_MORE)
-    yield case("/slots", "", work, apis.LAST_SLOT, Request("/slots?fail_on_no_slot=1", view=View.SHAPE))
+    yield case("/slots", "", work, apis.LAST_SLOT, Request("/slots?fail_on_no_slot=1", view=View.STATUS))
     for path in ("/props", "/v1/models", "/health"):
         yield case(path, "after some work", Request(path))
 
@@ -51,7 +47,7 @@ def caching(slots: int, transcripts: Sequence[Transcript]) -> Iterator[Case]:
     """Each case starts with empty slots, and counts the tokens that its requests compute."""
 
     def sequence(topic: str, detail: str, *steps: Request, work: Work = Work.NO_MORE) -> Case:
-        return case(topic, detail, *_erasures(slots), *steps, traits=("the cache",), work=work)
+        return case(topic, detail, *apis.erasures(slots), *steps, traits=("the cache",), work=work)
 
     for number, route in enumerate(apis.GENERATING):
         text = _text(f"{number}r")
@@ -112,7 +108,7 @@ def cache_reuse(slots: int) -> Iterator[Case]:
     for reuse in (None, 8, 0):
         prompts = (f"{reuse}{start}{middle}{end}", f"{reuse}{start}{end} Then")
         steps = [apis.ask(COMPLETION, prompt, 3, n_cache_reuse=reuse) for prompt in prompts]
-        yield case("n_cache_reuse", f"set to {reuse}", *_erasures(slots), *steps, work=Work.EXACT)
+        yield case("n_cache_reuse", f"set to {reuse}", *apis.erasures(slots), *steps, work=Work.EXACT)
 
 
 def saved_slots(slots: int) -> Iterator[Case]:
@@ -123,7 +119,7 @@ def saved_slots(slots: int) -> Iterator[Case]:
         return apis.ask(COMPLETION, _text(name), 4, id_slot=slot)
 
     def exact(topic: str, detail: str, *steps: Request) -> Case:
-        return case(topic, detail, *_erasures(slots), *steps, traits=("slot actions",), work=Work.EXACT)
+        return case(topic, detail, *apis.erasures(slots), *steps, traits=("slot actions",), work=Work.EXACT)
 
     file = "diff.state"
     save, erase = _slot("save", file), _slot("erase")
@@ -153,7 +149,16 @@ def adapters(slots: int) -> Iterator[Case]:
 
     listed = Request("/lora-adapters")
     steps = [ask(lora=with_scales(*scales)) for scales in ((1, 0), (1, 0), (0, 1), (0.25, 0.5), (0,), (-1,))]
-    yield case("lora", "for one request", *_erasures(slots), listed, *steps, ask(), listed, work=Work.EXACT)
+    yield case(
+        "lora",
+        "for one request",
+        *apis.erasures(slots),
+        listed,
+        *steps,
+        ask(cache_prompt=False),
+        listed,
+        work=Work.EXACT,
+    )
     yield case("lora", "for one request", ask(CHAT, lora=with_scales(0, 1)), ask(CHAT, lora=[]))
     for scales in ((0, 0.5), (0.75,), (), (1, 1)):
         steps = [Request("/lora-adapters", with_scales(*scales)), listed, ask(cache_prompt=False)]
@@ -170,7 +175,7 @@ def full_context(slots: int) -> Iterator[Case]:
     lengths = [SLOT_CONTEXT + beyond for beyond in (-3, -2, -1, 0, 1)]
     steps = [apis.ask(COMPLETION, "", 6, prompt=_ids(length), temperature=0) for length in lengths]
     steps.append(apis.ask(COMPLETION, _STORY))
-    yield case("a prompt that fills the context", "", *_erasures(slots), *steps, traits=traits)
+    yield case("a prompt that fills the context", "", *apis.erasures(slots), *steps, traits=traits)
     for route in (COMPLETION, apis.TEXT, *apis.CHATS):
         too_long = apis.body_for(route, "x" * (SLOT_CONTEXT + 9))
         yield from apis.both_ways("a prompt beyond the context", "", route, too_long, traits)
@@ -186,7 +191,7 @@ def shifts(slots: int) -> Iterator[Case]:
     for fields in ({}, {"n_keep": 50}, {"n_keep": 1}, {"n_keep": -1}, {"n_discard": 100}, {"n_discard": 5000}):
         request = apis.ask(COMPLETION, "", 30, prompt=prompt, ignore_eos=True, temperature=0, **fields)
         topic = next(iter(fields), "a reply that fills the context")
-        yield case(topic, f"with {fields}", *_erasures(slots), request, traits=("a full context",))
+        yield case(topic, f"with {fields}", *apis.erasures(slots), request, traits=("a full context",))
 
 
 def randomness() -> Iterator[Case]:
@@ -198,7 +203,7 @@ def randomness() -> Iterator[Case]:
             yield case("seed", f"twice with {fields}", request, request)
         plain = apis.ask(route, _STORY, 20, id_slot=0)
         loaded = {"stop": ["old"], "grammar": 'root ::= "The" [a-z ]+', "n_probs": 1, "logit_bias": [[FIRST_WORD, 900]]}
-        special = apis.ask(route, _STORY, 3, id_slot=0, ignore_eos=True, return_tokens=True, **loaded)
+        special = apis.ask(route, _STORY, 3, id_slot=0, return_tokens=True, **loaded)
         yield case("settings of an earlier request", "", special, plain, apis.ask(route, _STORY, stop=["old"]), plain)
 
 

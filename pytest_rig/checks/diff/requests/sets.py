@@ -12,7 +12,7 @@ from pytest_rig.checks.diff.requests import fields, grammars, prompts, replies, 
 
 
 def independent_cases(
-    messages: Sequence[Transcript], fork_fields: Mapping[str, Sequence[Any]], *, has_key: bool = True
+    messages: Sequence[Transcript], fork_fields: Mapping[str, Sequence[Any]], *, slots: int = 2, has_key: bool = True
 ) -> list[Case]:
     """The cases that need no other before them, simplest first. `messages` are those that the model can recite."""
     all_fields = [*table.FIELDS, *fields.fork_fields(fork_fields)]
@@ -34,7 +34,7 @@ def independent_cases(
         *routes.http(),
         *routes.tokens(),
         *routes.invalid_tokens(),
-        *routes.embeddings(),
+        *routes.embeddings(slots),
         *routes.ranks(),
         *routes.pictures(),
         *fields.pairs(all_fields),

@@ -85,7 +85,7 @@ def test_other_rounding_is_no_difference(against, only, topics):
 
 def test_changes_are_found_and_named(against, only):
     only("control tokens", "CORS", "top_k", "seed", "/health")
-    result = reply_differences(against('exec "$REAL" "$@" --cors-methods GET --reverse-prompt after').rig)
+    result = reply_differences(against('exec "$REAL" "$@" --cors-methods GET --reverse-prompt fter').rig)
     found = {finding.key: finding for finding in result.findings}
     assert found.keys() == {
         "diff/effect[control tokens]",
