@@ -210,7 +210,8 @@ class Collection:
         needs = case.needs
         entry = Selected(test=case.blank(), fresh=needs.fresh, any_boot=needs.any_boot, skipped=needs.skip_reason)
         entry.shares_boots = self._settings.is_release and case.shares_boots
-        if not needs.skip_reason and not case.on_stand_in:
+        is_rehearsed = case.on_stand_in or (self._settings.is_release and not case.is_repeated)
+        if not needs.skip_reason and not is_rehearsed:
             for request in needs.boots:
                 launch = resolve(case.rig, request)
                 entry.boots.append(LaunchRecord(variant=launch.variant, cell=launch.cell, key=launch.key))

@@ -22,6 +22,8 @@ from pytest_rig.runtime.session import RigSession
 from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison
 from pytest_rig.runtime.warm_up import warm_up
 
+_MARGIN = 1.15
+
 
 @dataclass(eq=False)
 class _Claim:
@@ -35,7 +37,8 @@ class _Claim:
     allowance: Allowance = dataclasses.field(default_factory=Allowance)
     error: Exception | None = None
     """What ended its collecting. It is raised when its test runs."""
-    longest_visit: float = 0.0
+    last_visit: float = 0.0
+    """Seconds."""
 
     @property
     def comparison(self) -> RepeatedComparison[Any]:
@@ -102,25 +105,33 @@ class SharedBoots:
             self._visit_all(self._old, True, self._claims)
 
     def visit(self, *, is_reference: bool) -> bool:
-        """Boots that side anew if a comparison still lacks it, and leaves it running. Returns whether one did."""
+        """Boots that side anew if a comparison still lacks it, and leaves it running. Returns whether it did."""
         waiting = [claim for claim in self._claims if not claim.error and claim.collected.lacks(is_reference)]
         if not is_reference:  # the reference goes first, and sets the work
             waiting = [claim for claim in waiting if claim.collected.reference]
-        if waiting:
-            self._serve(ExtraBoot(is_reference), waiting)
-        return bool(waiting)
+        # A boot that the deadline cuts off would take the results of the earlier ones with it.
+        is_optional = all(claim.collected.candidate for claim in waiting)
+        if not waiting or (is_optional and self._seconds_for(waiting) > self._session.time_left):
+            return False
+        self._serve(ExtraBoot(is_reference), waiting)
+        return True
+
+    def _seconds_for(self, claims: Sequence[_Claim]) -> float:
+        """How long a boot that serves these claims may take, by the earlier ones."""
+        boot_seconds = self.pace.boot_seconds if self.pace else 0
+        return _MARGIN * (boot_seconds + sum(claim.last_visit for claim in claims))
 
     def settle(self, time_left: Callable[[], float]) -> None:
         """Makes the further boots that comparisons ask for, for as long as they fit in the time that is left."""
         # One that needs a boot or two to confirm a fault goes before one that could use any number.
         for claim in sorted(self._claims, key=lambda each: each.comparison.weight):
-            while self.pace and not claim.error and claim.collected.reference and claim.collected.candidate:
+            while not claim.error and claim.collected.reference and claim.collected.candidate:
                 try:
                     more = claim.collected.more()
                 except Exception as error:
                     claim.error = error
                     break
-                if not more or len(more) * (self.pace.boot_seconds + claim.longest_visit) > time_left():
+                if not more or len(more) * self._seconds_for([claim]) > time_left():
                     break
                 for extra in more:
                     if not claim.error:
@@ -166,7 +177,7 @@ class SharedBoots:
                 deployment = session.deploy(launch, test)
                 claim.collected.visit(Server(deployment, launch, test, session.issued), is_reference)
                 watch.sync(deployment)
-            claim.longest_visit = max(claim.longest_visit, time.monotonic() - start)
+            claim.last_visit = time.monotonic() - start
 
     @contextlib.contextmanager
     def _on_behalf_of(self, claims: Sequence[_Claim]) -> Iterator[TestContext]:

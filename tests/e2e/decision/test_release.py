@@ -46,6 +46,7 @@ def release(project):
         outcome = project.run("rigtests", "--rig-gate=gate_release", *options)
         outcome.word = outcome.record["rigs"]["t"]["release"]
         outcome.screen = " ".join(outcome.output.partition("rig verdict")[2].split())
+        outcome.summary = " ".join((outcome.folder / "summary.md").read_text().replace("\\", "").split())
         assert (outcome.code == 0) == (outcome.word == "deploy")
         assert (outcome.record["rigs"]["t"]["verdict"] == "pass") == (outcome.word == "deploy")
         assert f"rig t: {outcome.word.replace('-', ' ').upper()}" in outcome.screen
@@ -58,7 +59,7 @@ def release(project):
 def test_equal_builds_are_not_told_that_the_release_gate_does_not_apply(release):
     run = release(rig=RIG.replace("--seed 7", ""))
     assert run.word == "deploy"
-    assert "not covered the baseline and the candidate are the same" in run.screen
+    assert "differs nothing: both have the same files and launch" in run.screen
 
 
 def test_what_does_not_apply_or_fails_on_both_builds_does_not_block_and_what_is_mended_is_told(release):
@@ -88,10 +89,10 @@ def test_needs_g(llama_server): pass
         "baseline 0c1e57098 to candidate 0c1e57098",
         "better fixed: assertion in test_subject (an old bug",
         "both builds assertion: a slot",
-        "gates that do not apply: gate_t",
         "neither build can show it: the model is too weak",
     ):
         assert words in run.screen
+    assert "gates that do not apply: gate_t" in run.summary.replace("`", "")
 
 
 WORSE = {
@@ -128,12 +129,12 @@ def test_a_regression_is_not_deployed_and_spares_the_rig_the_long_gates(release,
     assert run.word == "do-not-deploy"
     assert (run.verdicts["test_cost"], run.verdicts["test_soak"]) == ("pass", "blocked")
     assert "worse" in run.screen
-    assert "left out once the answer was no" in run.screen
+    assert "left out once the answer was no" in run.summary
 
 
 def test_an_ability_that_the_candidate_has_lost_is_a_regression(release):
     run = release(api_test("is_new and pytest.skip('the build has no /v1/messages')"))
-    assert (run.word, run.test("can_do_all")["cause"]) == ("do-not-deploy", "unsupported")
+    assert (run.word, run.test("baseline_can[rig=t]")["cause"]) == ("do-not-deploy", "unsupported")
 
 
 ABORT = """
@@ -290,7 +291,7 @@ def test_a_changed_launch_is_named_and_its_cost_is_listed(release, project):
     project.write("rigtests/test_gate_cost.py", (REPOSITORY / "rigtests/test_gate_cost.py").read_text())
     run = release("", "--rig-candidate-args=-c 16384", rig=None)
     assert run.word == "deploy"
-    assert "launch -c 8192 -> -c 16384" in run.screen
+    assert "differs -c 8192 -> -c 16384" in run.screen
     assert "kv_mib[host] rose from" in run.screen
 
 
@@ -359,15 +360,16 @@ def test_decode_is_also_timed_behind_the_longest_prompt_that_fits(release, rig, 
     assert str(timed) in run.output
 
 
-def test_the_shipped_suite_runs_the_cheap_tests_first_and_plan_knows_the_time(project):
+def test_the_shipped_suite_boots_four_times_and_plan_knows_the_time(project):
     project.shipped_tests()
     project.rig()
     project.env["PYTEST_ADDOPTS"] = "-p rig"
     plan = json.loads(project.cli("plan", "--rig=t", "--gate=gate_release", "--json").output)
     names = [test.partition("::")[0] for boot in plan["boots"] for test in boot["tests"]]
-    order = [name.removeprefix("rigtests/test_gate_").removesuffix(".py") for name in dict.fromkeys(names)]
-    assert (order[:2], order[-3:]) == (["b", "r"], ["soak", "perf", "promote"])
-    assert len(plan["boots"]) <= 16
+    assert "rigtests/test_gate_perf.py" in names
+    shared = [boot["variant"] for boot in plan["boots"] if any("gate_perf" in test for test in boot["tests"])]
+    assert shared == ["baseline", "candidate", "candidate", "baseline"]
+    assert len(plan["boots"]) == 6, "two are llama-perplexity's, if they fit"
     assert plan["time"]["seconds"] is None
 
     run = project.run("-k", "holds_its_share")

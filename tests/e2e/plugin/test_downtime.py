@@ -195,3 +195,17 @@ def test_a_budget_that_is_too_small_is_refused_at_once_and_next_time_before_prod
     assert (second.facts["release"], second.facts["downtime"]) == ("not-shown", 0)
     assert "going by its last run" in second.test("test_gate_b[")["message"]
     assert production.steps == ["stop", "start"]
+
+
+def test_a_second_boot_that_the_deadline_would_cut_off_is_left_out(release):
+    # Each visit makes the clock of the shared boots jump, as if it had taken an hour.
+    slow = """
+import types
+from pytest_rig.runtime import shared_boots
+hours = []
+shared_boots.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * len(hours))
+"""
+    slow += SHARED.format(name="slow", options="hours.append, reference_boots=2, candidate_boots=2")
+    run = release(API + slow, "--rig-deadline=1h")
+    assert [line["new"] for line in run.notes("slow")] == [False, True]
+    assert run.verdicts["test_shared_slow"] == "pass"
