@@ -220,6 +220,10 @@ def play(rounds, seed, hosts):
         game.warm_up()
         while faults["rounds"] < rounds and not wrongs:
             dealt, wrong, output = game.round(rng)
+            if any(POWER_CUT in fault for fault in dealt) and any(len(builds) > 1 for builds in answers):
+                # That host's link stays moved until `recover`, and the other host cannot know.
+                faults["(a power cut left mixed builds until recover)"] += 1
+                answers[:] = [builds for builds in answers if len(builds) == 1]
             wrong += ["mixed builds (answered)"] * any(len(builds) > 1 for builds in answers)
             wrong += ["untested answers"] * any(not builds <= game.tested for builds in answers)
             faults.update(dealt + ["rounds"] * bool(dealt))

@@ -66,7 +66,7 @@ class Production:
         if state and state.trusted and state.trusted.new.targets.get(host_key(server.host)) == state.target:
             return state.trusted.new.name
         if server.image:
-            return server.image
+            return server.bin
         programs = self._hosts.programs
         number = _BUILD_NUMBER.search(programs.ask(server, programs.binding(server), ["--version"]).output)
         if number:

@@ -24,6 +24,7 @@ Row = tuple[str, str]
 """A label, which is empty on a further row, and a text."""
 
 _LACK_OF_ROOM = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY)
+_NEW_CONTAINER = "then create its container anew from that file; stopping and starting it changes nothing"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Steps:
             rows.append(("by hand", f"{'; '.join(self._link_commands(plan))}; {self._restart()}"))
         else:
             rows += self._new_build_by_hand(plan)
-            rows.append(("", self._restart()))
+            rows.append(("", _NEW_CONTAINER if (plan.new_folder or plan.old_folder or "").startswith(IMAGE_PREFIX) else self._restart()))
         return [("next", rows[0][1]), *rows[1:]]
 
     def _new_build_by_hand(self, plan: Plan) -> list[Row]:
