@@ -9,7 +9,7 @@ import argparse
 import sys
 
 from pytest_rig.cli.rig_options import add_rig_options, duration, hosts_of, rigs_of
-from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import Cause, InputError, RigFault
 from pytest_rig.report.digest import printable
 from pytest_rig.tools.upgrade.switching import holding
 
@@ -32,6 +32,10 @@ def run(args: argparse.Namespace) -> int:
                     pass
                 if lease.problems:
                     raise RigFault(*lease.problems)
+            except InputError as error:  # about its link; the other rigs must still be recovered
+                print(printable(f"{rig.name}: {error}"), file=sys.stderr)
+                failed = True
+                continue
             except RigFault as fault:
                 # rigs.toml may describe rigs whose GPUs are in other machines. That is an error only if one was named.
                 if args.rig or fault.finding.cause is not Cause.FLOOR_UNMEASURABLE:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.cli.rig_options import add_rig_options, hosts_of, rigs_of
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.core.outcomes import Release, RigFault
+from pytest_rig.core.outcomes import InputError, Release, RigFault
 from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.report.digest import printable
 from pytest_rig.runtime.lease import lock_keys
@@ -42,7 +43,11 @@ def _locks(rig: RigConfig) -> list[Json]:
     with hosts_of(rig) as hosts:
         try:
             raise_problems(connect(hosts))
-            states = link_states(hosts)
+            states = {}
+            try:
+                states = link_states(hosts)
+            except InputError as error:  # the locks can still be shown
+                print(printable(f"pytest-rig: {error}"), file=sys.stderr)
             for host, link in hosts.links.items():
                 build = {"build": _build(states[host], host)} if host in states else {}
                 for lock in link.agent.status(keys=lock_keys(hosts, host)):

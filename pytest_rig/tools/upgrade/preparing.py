@@ -17,6 +17,7 @@ from pytest_rig.hosts import Hosts
 from pytest_rig.hosts.identity import file_identities
 from pytest_rig.llama.programs import SERVER
 from pytest_rig.plan.launch import Launch, ProcessPlan
+from pytest_rig.plan.listening import production_port
 from pytest_rig.record.model import BootRecord, RunRecord
 from pytest_rig.runtime import inputs
 from pytest_rig.tools.upgrade.checking import require_tested_files, running_as
@@ -48,6 +49,7 @@ class Production:
         self.folders = {process.name: self._folder_of(process) for process in self.launch.owned}
         """By process: its programs' folder with every link resolved, or image:NAME."""
         self.folder = self.folders[server.name]
+        self._follow_the_running_server()
         self.name = self._name()
 
     def _folder_of(self, process: ProcessPlan) -> str:
@@ -59,6 +61,16 @@ class Production:
             return posixpath.dirname(str(state.target))
         return connection.agent.real_path(connection.path(process.bin))
 
+    def _follow_the_running_server(self) -> None:
+        """With no link, rigs.toml must be edited after each upgrade. If that was forgotten, the server knows better."""
+        is_port_known = self._rig.production or production_port(self.launch.server)
+        if self.states or not is_port_known or len(self._rig.hosts) > 1 or len(set(self.folders.values())) > 1:
+            return
+        program = self.stale_program()
+        if program and not program.endswith(" (deleted)"):
+            self.folder = posixpath.dirname(program)
+            self.folders = dict.fromkeys(self.folders, self.folder)
+
     def _name(self) -> str:
         """The build's release if that can be told, or else its image or its folder."""
         server = self.launch.server
@@ -68,14 +80,15 @@ class Production:
         if server.image:
             return server.bin
         programs = self._hosts.programs
+        server = dataclasses.replace(server, bin=self.folder)
         number = _BUILD_NUMBER.search(programs.ask(server, programs.binding(server), ["--version"]).output)
         if number:
             return f"b{number[1]}"
         return running_release(self._rig, self.folder) or name_of_folder(self.folder)
 
     def stale_program(self) -> str | None:
-        """The program that the running server was started from, if that is not of the build that the rig names."""
-        server = self.launch.server
+        """The program that the running server was started from, if that is not of the build in `folder`."""
+        server = dataclasses.replace(self.launch.server, bin=self.folder)
         connection = self._hosts.links[server.host]
         if server.image:
             return None

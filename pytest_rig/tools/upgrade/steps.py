@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ from pathlib import Path
 import tomlkit
 
 from pytest_rig.config.layers import IMAGE_PREFIX
-from pytest_rig.config.load import nearest_config
+from pytest_rig.config.load import load_config, nearest_config
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.core.outcomes import Cause
+from pytest_rig.core.outcomes import Cause, InputError
 from pytest_rig.plan.listening import production_port
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.digest import duration
@@ -59,7 +60,8 @@ class Steps:
             rows.append(("by hand", f"{'; '.join(self._link_commands(plan))}; {self._restart()}"))
         else:
             rows += self._new_build_by_hand(plan)
-            rows.append(("", _NEW_CONTAINER if (plan.new_folder or plan.old_folder or "").startswith(IMAGE_PREFIX) else self._restart()))
+            is_image = (plan.new_folder or plan.old_folder or "").startswith(IMAGE_PREFIX)
+            rows.append(("", _NEW_CONTAINER if is_image else self._restart()))
         return [("next", rows[0][1]), *rows[1:]]
 
     def _new_build_by_hand(self, plan: Plan) -> list[Row]:
@@ -120,9 +122,18 @@ class Steps:
         else:
             rows = [(label, f"the link leads to {new}; a server that is running stays on {old}"), *undo]
             next_rows = [("next", "restart the server; pytest-rig can do that once the rig has `stop` and `start`")]
+        if ending.outcome is not Outcome.WENT_BACK and (others := self._rigs_on_the_same_link()):
+            rows.append(("note", f"on the same link, and not tested with {new}: {', '.join(others)}"))
         if ending.alarm:
             return [*rows, ("ALARM", ending.alarm), ("next", self.command("recover"))]
         return [*rows, *next_rows]
+
+    def _rigs_on_the_same_link(self) -> list[str]:
+        """The other rigs of the file whose next start will run the build that this one's link leads to."""
+        with contextlib.suppress(InputError):  # the file has been edited since
+            others = [rig for rig in load_config(self.rig.file).rigs.values() if rig.name != self.rig.name]
+            return [rig.name for rig in others if rig.upgrade.link == self.rig.upgrade.link]
+        return []
 
     def if_there_was_no_room(self, record: RunRecord) -> list[Row]:
         """The lines to add to rigs.toml, if the test did not fit beside a server that the rig cannot stop."""

@@ -13,6 +13,7 @@ import pytest_rig
 from pytest_rig.config.gates import STANDARD_GATES
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import InputError, Verdict
+from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.record.contents import RECORD
 from pytest_rig.record.folder import read_record
 from pytest_rig.record.model import RunRecord
@@ -66,7 +67,8 @@ def run_release(rig: RigConfig, plan: Plan, folder: Path, wait: float) -> RunRec
     if record is None or record.started < began:
         with contextlib.suppress(OSError):
             (folder / PLAN).unlink()
-            folder.rmdir()
+            if folder.parent.name == RUNS:  # and so not the user's own
+                folder.rmdir()
         raise InputError(f"pytest could not begin the test (exit status {status}); production was not touched")
     if record.verdict is not Verdict.INTERRUPTED and status and record.succeeded:
         raise InputError(f"pytest ended with status {status} although its tests passed; see the lines above")

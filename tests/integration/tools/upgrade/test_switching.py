@@ -21,6 +21,7 @@ from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.runtime.lease import Lease
 from pytest_rig.runtime.preflight import connect, raise_problems
 from pytest_rig.tools.upgrade import switching
+from pytest_rig.tools.upgrade.preparing import Production
 from pytest_rig.tools.upgrade.switching import Outcome, Switching
 from pytest_rig.tools.upgrade.trust import Build, Switch
 
@@ -188,3 +189,14 @@ def test_prune_keeps_the_running_build_and_the_one_that_a_rollback_needs(site, c
     assert "2 builds would be pruned" in capsys.readouterr().out
     assert site.cli("prune", "--builds", "--keep=0") == 0
     assert sorted(path.name for path in store.glob("[!.]*")) == ["b1", "b2", "theirs"]
+
+
+def test_with_no_link_the_baseline_is_what_runs_even_if_the_rig_names_another_build(site):
+    site = site()
+    text = site.file.read_text().replace('link = "~/llama/current", ', "").replace("llama/current", "llama/new")
+    site.file.write_text(text)
+    with hosts_of(load_config(site.file).rig("t")) as hosts:
+        raise_problems(connect(hosts))
+        production = Production(hosts)
+        assert (production.name, production.folder) == ("old", site.switch.old.targets[""])
+        assert not production.runs(site.switch.new.targets[""])
