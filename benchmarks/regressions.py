@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomlkit
@@ -37,8 +37,8 @@ class Regression:
     set: str
     report: str
     symptom: str
-    causes: list[str]
     edits: list[dict[str, str]]
+    causes: list[str] = field(default_factory=list)
     model: str = "builtin:tiny"
     args: str = ""
     workers: int = 0
@@ -65,8 +65,8 @@ class Outcome:
         ]
 
 
-def regressions():
-    listed = tomlkit.parse(Path(__file__).with_suffix(".toml").read_text()).unwrap()["regressions"]
+def regressions(name="regressions.toml"):
+    listed = tomlkit.parse(Path(__file__).with_name(name).read_text()).unwrap()["regressions"]
     return [Regression(**each) for each in listed]
 
 
@@ -104,7 +104,7 @@ def run(folder, rig, more=()):
 
 
 def explain(outcome):
-    undecided = [test for test in outcome.tests if test["verdict"] not in ("pass", "skipped", "not-run")]
+    undecided = [test for test in outcome.tests if test["verdict"] not in ("pass", "skipped", "not-run", "blocked")]
     for test in undecided:
         also = " (the baseline's too)" * test["pre_existing"]
         print(f"    {test['verdict']}{also}: {test['id']}: {test['message'][:900]}", flush=True)
@@ -117,13 +117,13 @@ def score(chosen, outcomes):
     without_downtime = 0
     for fault, outcome in zip(chosen, outcomes, strict=True):
         found = outcome.new_faults()
-        fitting = [(cause, test) for cause, test in found if cause in fault.causes]
+        fitting = [(cause, test) for cause, test in found if cause in (fault.causes or [cause])]
         caught[fault.set].append(is_caught := outcome.word == "do-not-deploy" and bool(fitting))
         cause, test = (fitting or found or [("no cause", "no test")])[0]
         said = f"{outcome.word}, {cause}, {test}, {outcome.seconds:.0f} s, downtime {outcome.downtime:.0f} s"
         without_downtime += is_caught and not outcome.downtime
         print(f"{'caught' if is_caught else 'MISSED'}: {fault.name} ({fault.set}, {fault.area}): {said}", flush=True)
-        if not is_caught:
+        if not is_caught or not fault.causes:
             explain(outcome)
     for name, each in caught.items():
         print(f"{name}: {sum(each)} of {len(each)} caught")
@@ -147,10 +147,11 @@ def tally(outcomes):
 
 
 def main():
-    every = regressions()
+    every = regressions("regressions_blind.toml" if "--blind" in sys.argv else "regressions.toml")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", type=Path, metavar="DIR", help="for the edited tree and its build")
     parser.add_argument("--bin", type=Path, metavar="DIR", help="binaries that were built from the edited tree")
+    parser.add_argument("--blind", action="store_true", help="take regressions_blind.toml; give it its own --work")
     parser.add_argument("--set", choices=sorted({each.set for each in every}))
     parser.add_argument("--only", nargs="+", choices=[each.name for each in every], metavar="NAME")
     parser.add_argument("--same", type=int, default=0, metavar="N", help="runs of the default launch with no fault")
