@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pytest_rig.checks.diff import table
 from pytest_rig.checks.diff.cases import Case, Manner, Outcome, Response
 from pytest_rig.checks.diff.causes import Compared, Group, grouped
 from pytest_rig.checks.diff.differences import Difference, Kind
+from pytest_rig.checks.diff.requests import table
 from pytest_rig.checks.diff.wire import body_of
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core import reproduction

@@ -96,7 +96,7 @@ class _Reader:
     def _viewed(self, view: View, content: Json) -> Json:
         body = content.get("body")
         if view is View.SHAPE:
-            return _shape_of(content)
+            return dict(_shape_of(content))
         if view is View.LENGTH:
             return {"is short": len(str(body)) < _SHORT_REPLY}
         if view is View.NOVELTY and isinstance(body, dict):
@@ -113,7 +113,7 @@ class _Reader:
             is_full = any(slot.get("n_prompt_tokens", 0) > _FULL_CONTEXT for slot in body)
             return {"busy slots": sum(bool(slot.get("is_processing")) for slot in body), "context is full": is_full}
         if view is View.LAST_SLOT:
-            last = next((slot for slot in body if slot.get("served last")), {})
+            last: Json = next((slot for slot in body if slot.get("served last")), {})
             return {"slot": last | {"id": isinstance(last.get("id"), int)}}
         return content
 

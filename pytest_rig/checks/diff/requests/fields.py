@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.diff import table
 from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Request, case
-from pytest_rig.checks.diff.requests import apis
+from pytest_rig.checks.diff.requests import apis, table
+from pytest_rig.checks.diff.requests.table import Field
 from pytest_rig.checks.diff.speech import cue
-from pytest_rig.checks.diff.table import Field
 
 _PAIRS = 100
 _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -101,7 +100,7 @@ def _body_of(route: str, fields: Sequence[Field], values: Mapping[str, Any]) -> 
         body = apis.body_for(route, fields[0].prompt, None)
     for field in reversed(fields):
         body |= field.beside
-    return body | values
+    return {**body, **values}
 
 
 def _case_of(field: Field, route: str, value: Any, edge: str = "", *, stream: bool = False) -> Case:
@@ -109,7 +108,7 @@ def _case_of(field: Field, route: str, value: Any, edge: str = "", *, stream: bo
     steps = [Request(route, body)]
     if route in (apis.MESSAGES, apis.RESPONSES) and route == field.routes[0]:
         steps.append(apis.LAST_SLOT)  # their replies show neither the prompt nor the settings
-    traits = (edge,) if edge else ()
+    traits: tuple[str, ...] = (edge,) if edge else ()
     if field.is_sampled:
         traits += (apis.SAMPLED,)
     is_invalid = bool(edge) and edge not in _NEVER_INVALID

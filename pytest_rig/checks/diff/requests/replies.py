@@ -19,7 +19,9 @@ _PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {
 _AS_PERSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "p", "schema": _PERSON}}}
 
 
-def _recite(topic: str, detail: str, route: str, script: str, limit: int | None = _WHOLE, **fields: Any) -> list[Case]:
+def _recite(
+    topic: str, detail: str, route: str, script: str, limit: int | None = _WHOLE, /, **fields: Any
+) -> list[Case]:
     return both_ways(topic, detail, route, apis.body_for(route, cue(script), limit) | fields)
 
 
@@ -131,8 +133,9 @@ def under_speculation(transcripts: Sequence[Transcript]) -> Iterator[Case]:
     }
     for name, fields in options.items():
         yield from _recite(f"{name} under speculation", "", TEXT, "story", **fields, **_USAGE)
-    penalised = {"repeat_penalty": 1.1, "temperature": 0.3, "seed": 2}
-    for name, fields in {"greedy text": {"temperature": 0}, "sampling": penalised}.items():
+    penalised: Json = {"repeat_penalty": 1.1, "temperature": 0.3, "seed": 2}
+    greedy: Json = {"temperature": 0}
+    for name, fields in {"greedy text": greedy, "sampling": penalised}.items():
         request = apis.ask(COMPLETION, apis.BABBLE, 80, **fields)
         yield case(f"{name} under speculation", "", request, request, traits=(apis.SAMPLED,))
     yield from _recite("a chat under speculation", "", CHAT, "split")

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.diff import table
 from pytest_rig.checks.diff.cases import Case, Earlier, Manner, Request, View, case
-from pytest_rig.checks.diff.requests import apis
+from pytest_rig.checks.diff.requests import apis, table
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, MESSAGES, RESPONSES, assistant, user
 from pytest_rig.checks.diff.requests.prompts import AWKWARD
 from pytest_rig.checks.diff.speech import END, FIRST_WORD, cue
@@ -50,13 +49,12 @@ TEXTS = {
 }
 
 
-def _request_to(route: str, **options: Any) -> Request:
+def _request_to(route: str, *, with_key: bool = True) -> Request:
     verb, path = route.replace(":id_slot", "0").split()
-    body = _ANY_ROUTE if verb == "POST" else None
-    view = View.STATUS if path in _CUMULATIVE else View.WHOLE
     if path == "/models/sse":  # this stream has no end
-        return Request(path, manner=Manner.HANG_UP, **(options | {"view": View.STATUS}))
-    return Request(path, body, verb, **({"view": view} | options))
+        return Request(path, with_key=with_key, manner=Manner.HANG_UP, view=View.STATUS)
+    view = View.WHOLE if with_key and path not in _CUMULATIVE else View.STATUS
+    return Request(path, _ANY_ROUTE if verb == "POST" else None, verb, with_key=with_key, view=view)
 
 
 def every_route() -> Iterator[Case]:
@@ -82,7 +80,7 @@ def descriptions() -> Iterator[Case]:
 def keys() -> Iterator[Case]:
     """Each route without the API key, and the key in each form, right and wrong."""
     for route in table.ROUTES:
-        yield case("no API key", route.split()[0], _request_to(route, with_key=False, view=View.STATUS))
+        yield case("no API key", route.split()[0], _request_to(route, with_key=False))
     preflight = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
     yield case("no API key", "in a preflight", Request(CHAT, None, "OPTIONS", preflight, with_key=False))
     forms = {

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_rig.checks.api.transcripts import Transcript
-from pytest_rig.checks.diff import speech, table
+from pytest_rig.checks.diff import speech
 from pytest_rig.checks.diff.cases import Case
-from pytest_rig.checks.diff.requests import fields, grammars, prompts, replies, routes, sequences
+from pytest_rig.checks.diff.requests import fields, grammars, prompts, replies, routes, sequences, table
 
 
 def independent_cases(

@@ -8,10 +8,9 @@ from declared import declared_fields, declared_routes, never_sent
 from support import wrapper_bin
 
 from pytest_rig import Cause, reply_differences, sampled_differences
-from pytest_rig.checks.diff import table
 from pytest_rig.checks.diff.findings import OWN_FAULTS
 from pytest_rig.checks.diff.launches import Planner
-from pytest_rig.checks.diff.requests import apis, fields, sequences, sets
+from pytest_rig.checks.diff.requests import apis, fields, sequences, sets, table
 from pytest_rig.provision.pinned import pinned_source
 from pytest_rig.runtime.allowance import Allowance
 
@@ -84,7 +83,7 @@ def test_other_rounding_is_no_difference(against, only, topics):
 
 
 def test_changes_are_found_and_named(against, only):
-    only("control tokens", "CORS", "top_k", "seed", "/health")
+    only("control tokens", "CORS", "min_p", "seed", "/health")
     result = reply_differences(against('exec "$REAL" "$@" --cors-methods GET --reverse-prompt fter').rig)
     found = {finding.key: finding for finding in result.findings}
     assert found.keys() == {

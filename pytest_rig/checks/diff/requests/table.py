@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_rig.agent.wire import Json
 from pytest_rig.checks.diff.requests.apis import (
     BABBLE,
     CHAT,
@@ -84,18 +85,18 @@ def _of(route: str, name: str, *values: Any, prompt: str = cue("story"), **besid
     return Field(name, values, beside, prompt, (route,))
 
 
-_DRY = {"dry_multiplier": 2.0, "dry_allowed_length": 1, "dry_penalty_last_n": 64}
-_LOOPING = _DRY | {"prompt": BABBLE * 3, "dry_multiplier": 0.05, "n_probs": 24}
+_DRY: Json = {"dry_multiplier": 2.0, "dry_allowed_length": 1, "dry_penalty_last_n": 64}
+_LOOPING: Json = _DRY | {"prompt": BABBLE * 3, "dry_multiplier": 0.05, "n_probs": 24}
 """The prompt ends in a repeat of six tokens, whose length sets the penalty of the next."""
-_XTC = {"xtc_probability": 1.0, "xtc_threshold": 0.1}
-_ADAPTIVE = {"samplers": ["top_k", "adaptive_p"], "adaptive_target": 0.1}
-_ORDERED = {"temperature": 3.0, "top_p": 0.6, "min_p": 0.3, "top_k": 8, "typical_p": 0.9, "repeat_penalty": 1.5}
+_XTC: Json = {"xtc_probability": 1.0, "xtc_threshold": 0.1}
+_ADAPTIVE: Json = {"samplers": ["top_k", "adaptive_p"], "adaptive_target": 0.1}
+_ORDERED: Json = {"temperature": 3.0, "top_p": 0.6, "min_p": 0.3, "top_k": 8, "typical_p": 0.9, "repeat_penalty": 1.5}
 _WORD = FIRST_WORD + 5
 _MOST_WORDS = range(FIRST_WORD, END - 2)
-_LAZY = {"grammar": 'root ::= " Ada" " was here"', "grammar_lazy": True}
+_LAZY: Json = {"grammar": 'root ::= " Ada" " was here"', "grammar_lazy": True}
 _TRIGGER = [{"type": 1, "value": " Ada"}]
 _THOUGHT = cue("thought")
-_BUDGET = {
+_BUDGET: Json = {
     "reasoning_budget_tokens": 2,
     "reasoning_budget_start_tag": "<think>",
     "reasoning_budget_end_tags": ["</think>"],
@@ -103,7 +104,7 @@ _BUDGET = {
     "reasoning_budget_message": "",
 }
 _PERSON = {"type": "object", "properties": {"name": {"enum": ["Bo"]}}, "required": ["name"]}
-_PREFILLED = {"messages": [user(cue("story")), assistant("Once")], "add_generation_prompt": False}
+_PREFILLED: Json = {"messages": [user(cue("story")), assistant("Once")], "add_generation_prompt": False}
 _STOPS = (
     [" keeper"],
     "lamp",
