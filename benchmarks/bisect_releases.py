@@ -4,6 +4,7 @@
 
 DIR is the build that regressions.py makes, in which the variable FAULT switches a regression on. Each release is an
 archive of that build, served on loopback, whose llama-server is a script that sets the variable or does not.
+PYTEST_ADDOPTS="-k parsed_back" shortens the first run to the test that finds the default fault.
 """
 
 import argparse
