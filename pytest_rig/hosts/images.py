@@ -108,7 +108,7 @@ class Image:
         `command` is the process's program with no flags. Raises RigFault unless the container's process can be found,
         and has the host's network and our files. Returns a line for `pytest-rig check`.
         """
-        engine = self._facts["engine"]
+        engine: str = self._facts["engine"]
         cards = [gpu["uuid"] for gpu in self._devices.shown_to(plan.config)]
         needs = {command.argv[0], *cards, *files, *plan.more_files}
         if needs <= self._inspected:
