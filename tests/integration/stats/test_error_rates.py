@@ -46,6 +46,24 @@ def test_a_race_passes_equal_builds_and_finds_a_loss_of_a_tenth(rig):
     assert sim.share(sim.simulate(rig, [0.9, 1.0, 1.0], 60, seed=1), Speed.SLOWER) >= 0.9
 
 
+def test_a_release_passes_a_quiet_slow_rig_on_four_boots_and_refuses_a_loss_of_a_fifth():
+    quiet = sim.RELEASE_RIGS[len(sim.RIGS)]
+    same = sim.simulate(quiet, [1.0] * 6, 50, 1, sim.run_release)
+    assert (sim.share(same, "pass"), median(each.boots for each in same)) == (1, 4)
+    assert sim.share(sim.simulate(quiet, [0.8] + [1.0] * 5, 50, 1, sim.run_release), Speed.SLOWER) == 1
+
+
+@pytest.mark.parametrize("rig", [sim.RELEASE_RIGS[5], sim.RELEASE_RIGS[7]], ids=str)
+def test_with_few_boots_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass(rig):
+    assert sim.share(sim.simulate(rig, [0.85], 1500, 1, sim.run_release), "pass") <= 0.01
+    assert sim.share(sim.simulate(rig, [1.0] * 3, 1000, 1, sim.run_release), Speed.SLOWER) <= 0.01
+
+
+def test_slow_requests_that_a_typical_ratio_leaves_out_fail_a_race():
+    outcomes = sim.simulate(sim.RIGS[0], [1.0], 10, seed=1, fault=sim.Fault(requests=0.1))
+    assert sim.share(outcomes, Speed.SLOWER) >= 0.9
+
+
 def test_one_bad_boot_in_twenty_does_not_double_the_time():
     clean, with_outliers = (sim.simulate(rig, [1.0] * 3, 100, seed=1) for rig in sim.RIGS[:2])
     assert median(each.seconds for each in with_outliers) < 2 * median(each.seconds for each in clean)
