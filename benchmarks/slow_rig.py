@@ -29,6 +29,7 @@ from measuring import HERE, REPOSITORY, scratch
 
 from pytest_rig.provision import tiny
 from pytest_rig.provision.shape import Shape
+from pytest_rig.provision.writer import write_gguf
 
 ARGS = "-np 2 -c 65536 -t 1 --jinja"
 BUDGET = 900
@@ -39,6 +40,28 @@ CASES = {
     "deep-decode": ({"PACED_DEEP": "16000", "PACED_DEEP_LOSS": "0.2"}, "do-not-deploy"),
 }
 """What each case changes in the candidate's pace, and the verdict that it should get."""
+
+
+class NarrowModel(tiny._RandomModel):
+    """`builtin:tiny` with one layer and one narrow head, which leaves the CPU mostly idle even 30,000 tokens deep."""
+
+    HEAD = 8
+
+    def __init__(self):
+        super().__init__(Shape("tiny", layers=1))
+        self.head_size = self.HEAD
+        self.heads = self.kv_heads = 1
+
+    def write(self, path):
+        header = self.header()
+        header.add_key_length(self.HEAD)
+        header.add_value_length(self.HEAD)
+        write_gguf(path, header, list(self.tensors()), "the slow rig's model")
+
+    def _attention(self, block):
+        for part in "qkv":
+            yield self._matrix(f"{block}.attn_{part}", self.HEAD, self.width, gain=2 if part == "q" else 1)
+        yield self._into_residual(f"{block}.attn_output", self.HEAD, 1)
 
 
 def free_port():
@@ -94,6 +117,8 @@ def run(case, folder, shared, options):
             "candidate": {"bin": str(options.bin), "env": pace | loss},
         },
     }
+    if options.scale != 1:  # a deadline keeps this much back
+        rig["timeouts"] = {"restore": f"{60 / options.scale + 15:.0f} s", "stop": "3 s"}
     (folder / "rigs.toml").write_text(tomlkit.dumps({"rigs": {"slow": rig}}))
     argv = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "rig", "-p", "no:cacheprovider"]
     argv += ["rigtests", "--rig-gate=gate_release", "--rig=slow", f"--rig-config={folder}/rigs.toml"]
@@ -160,8 +185,7 @@ def main():
         subprocess.run(
             ["cc", "-O2", "-shared", "-fPIC", HERE / "paced.c", "-o", shared / "paced.so", "-ldl"], check=True
         )
-        # One layer with one head leaves the CPU mostly idle, even 30,000 tokens deep.
-        tiny.write(Shape("tiny", layers=1, width=64), shared / "model.gguf")
+        NarrowModel().write(shared / "model.gguf")
         jobs = []
         for case in options.cases or CASES:
             for number in range(options.runs if case == "equal" else 1):

@@ -36,6 +36,8 @@ _USABLE_CONTEXT = 0.9
 _PATIENCE = 1.5
 """A later boot is cut short once it has taken this many times its allowance."""
 _WARM_UP_PROMPT = 128
+_DEEP_LEAD_IN = 4
+"""The new tokens before a reply at depth. On a CPU, each of so few costs as much as a generated one."""
 
 
 @dataclass
@@ -190,7 +192,7 @@ class Climb:
     def _fill_context(self, *, to_the_top: bool) -> list[list[Reply]]:
         """Fills the first slot as far as time and room allow, and again if that was quick. Returns the replies."""
         chunk = self._plan.chunk
-        for_replies = min(_MOST_ROUNDS * (LEAD_IN + self._plan.generated), self._room // 4)
+        for_replies = min(_MOST_ROUNDS * (_DEEP_LEAD_IN + self._plan.generated), self._room // 4)
         most = max(1, (self._room - for_replies) // chunk)
         until = self._clock.moment(_FOR_THE_CLIMB)
         climbs: list[list[Reply]] = []
@@ -255,11 +257,11 @@ class Climb:
         """Goes on from the climb's prompt. If that was cut short, there is nothing to compare."""
         if len(self._context) < case.depth:
             return
-        most = min(_MOST_ROUNDS, (self._room - case.depth) // (LEAD_IN + case.tokens))
+        most = min(_MOST_ROUNDS, (self._room - case.depth) // (_DEEP_LEAD_IN + case.tokens))
         for number in self._clock.repeat(str(case), until, min(_LEAST_ROUNDS, most), most):
-            if len(self._context) + LEAD_IN + case.tokens > self._room:
+            if len(self._context) + _DEEP_LEAD_IN + case.tokens > self._room:
                 break
-            reply = self._extend(f"deep {number}", LEAD_IN, case.tokens)
+            reply = self._extend(f"deep {number}", _DEEP_LEAD_IN, case.tokens)
             self._watch.record(case, [reply])
             self._context += tokens_of(self._server, reply)[: case.tokens]
 
