@@ -60,7 +60,7 @@ def test_with_few_boots_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass
 
 
 def test_slow_requests_that_a_typical_ratio_leaves_out_fail_a_race():
-    outcomes = sim.simulate(sim.RIGS[0], [1.0], 10, seed=1, fault=sim.Fault(requests=0.1))
+    outcomes = sim.simulate(sim.RIGS[0], [1.0] * 3, 20, seed=1, fault=sim.Fault(requests=0.1))
     assert sim.share(outcomes, Speed.SLOWER) >= 0.9
 
 

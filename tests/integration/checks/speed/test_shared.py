@@ -13,7 +13,7 @@ from pytest_rig.checks.speed.shared import SharedSpeed, TimedBoot
 from pytest_rig.checks.speed.workload import Stopwatch
 from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.collecting import Collected
-from pytest_rig.runtime.rig import Rig
+from pytest_rig.runtime.session import RigSession
 
 RIG = 'workers = []\nunset = "-ts"\nperf.shared_boots = true\n'
 CASES = [
@@ -46,8 +46,8 @@ def scripted(bench, monkeypatch):
             return TimedBoot(side, Plan(CASES), 120)
 
         monkeypatch.setattr(SharedSpeed, "_collect", collect)
-        monkeypatch.setattr(Rig, "serve", lambda *args, **options: None)
-        monkeypatch.setattr(Rig, "time_allowed", property(lambda rig: boots - len(timed)))
+        monkeypatch.setattr(RigSession, "deploy", lambda *args, **options: None)
+        monkeypatch.setattr(RigSession, "time_left", property(lambda session: boots - len(timed)))
         result = speed(bench(RIG).rig, budget="10 h", **changes)
         result.order = "".join(side for side, _ in timed)
         result.last_cases = timed[-1][1]
@@ -159,7 +159,7 @@ def test_the_same_question_has_the_same_key_and_another_has_not(bench, monkeypat
         raise InterruptedError
 
     monkeypatch.setattr(Collected, "visit", note_the_key)
-    monkeypatch.setattr(Rig, "serve", lambda *args, **options: None)
+    monkeypatch.setattr(RigSession, "deploy", lambda *args, **options: None)
     rig = bench(RIG).rig
     for ask in (lambda: speed(rig), lambda: speed(rig, "baseline", ["candidate"]), lambda: speed(rig, margin=0.05)):
         with pytest.raises(InterruptedError):
