@@ -70,6 +70,16 @@ def victims(target, run, folder):
     }.get(target, [pid for pid, argv in ours.items() if target in argv and "--help" not in argv][-1:])
 
 
+def monitors_under(folder):
+    """Pids of podman's monitors that were started in this folder. One may outlive all record of its container."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "comm").read_text() == "conmon\n" and (process / "cwd").readlink().is_relative_to(folder):
+                found.append(int(process.name))
+    return found
+
+
 @contextlib.contextmanager
 def small_disk(folder):
     """Whether it could be mounted."""
@@ -154,7 +164,7 @@ class Chaos:
     def inspect(self, outcome):
         hung = self.production.folder / "hung"
         is_clean = wait_until(lambda: not processes_of(self.folder), 90)
-        is_clean &= not (self.image and containers_under(self.folder))
+        is_clean &= not (self.image and (containers_under(self.folder) or monitors_under(self.folder)))
         is_clean &= not any(is_alive(int(pid)) for pid in (hung.read_text().split() if hung.exists() else ()))
         hung.unlink(missing_ok=True)
         wrong = ["orphans"] * (not is_clean) + ["files lost"] * (not (outcome.folder / "logs/theirs.txt").exists())

@@ -213,11 +213,23 @@ def run_line(spec: Json, name: str, argv: list[str], passed_on: list[str]) -> li
     return [*words, *spec["args"], f"--entrypoint={argv[0]}", image["id"], *argv[1:]]
 
 
+def _kill_monitor(name: str) -> None:
+    """Kill podman's monitor of a container, and the runtime's process below it.
+
+    If its client is killed just as it starts them, podman forgets both, and they wait for good. Neither has our mark.
+    """
+    for pid in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
+        argv = procfs.read(f"/proc/{pid}/cmdline").split(b"\0")
+        monitor = procfs.stat(pid) if argv[0].endswith(b"conmon") and name.encode() in argv else None
+        if monitor:
+            kill_family({pid: monitor.start}, f"{MARK}={name}/")
+
+
 def remove_container(entry: Json, *, may_be_unborn: bool = True) -> bool:
     """Remove the container of a journal's entry, by the name that only we gave it. Tells whether it is surely gone.
 
-    `may_be_unborn` says that its client may have been killed while Docker's daemon was creating it. The daemon then
-    goes on, and denies all knowledge of the container until it has finished.
+    `may_be_unborn` says that its client may have been killed while the container was being created. Docker's daemon
+    then goes on, and denies all knowledge of the container until it has finished.
     """
     words = ["rm", "--force", "--volumes"]
     if entry["is_podman"]:
@@ -227,6 +239,8 @@ def remove_container(entry: Json, *, may_be_unborn: bool = True) -> bool:
     while True:
         waited = time.monotonic() - began
         done = _ask(entry["engine"], *words, entry["name"])
+        if may_be_unborn and entry["is_podman"]:
+            _kill_monitor(entry["name"])
         said = done.stderr.lower()
         if "no such container" in said:
             if waited >= patience:

@@ -214,3 +214,17 @@ def test_a_container_that_docker_is_still_creating_or_removing_is_waited_for(tmp
     (tmp_path / "docker").chmod(0o755)
     assert containers.remove_container({"engine": str(tmp_path / "docker"), "is_podman": False, "name": "pytest-rig-1"})
     assert (tmp_path / "removed").exists()
+
+
+def test_a_monitor_that_podman_has_forgotten_goes_with_its_container():
+    names = [f"pytest-rig-{os.getpid()}-1", f"pytest-rig-{os.getpid()}-10"]
+    ours, other = (
+        subprocess.Popen(
+            ["conmon", "-c", "read line", "-n", name], executable="sh", stdin=subprocess.PIPE, start_new_session=True
+        )
+        for name in names
+    )
+    with ours, other:
+        eventually(lambda: procfs.read(f"/proc/{ours.pid}/cmdline") and procfs.read(f"/proc/{other.pid}/cmdline"))
+        assert containers.remove_container({"engine": "true", "is_podman": True, "name": names[0]})
+        assert (ours.poll(), other.poll()) == (-signal.SIGKILL, None)
