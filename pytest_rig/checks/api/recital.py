@@ -24,7 +24,7 @@ measures(messages_recited=Measure())
 
 _CHAT_FLAGS = re.compile(r"chat|jinja|reason|think|tool|special|api-|ssl|--host|--port|--threads$")
 """The flags that the generated model keeps. The others describe the real model, and where it is placed."""
-_TEMPLATE_KEYS = {
+TEMPLATE_KEYS = {
     "chat_template": "tokenizer.chat_template",
     "chat_template_tool_use": "tokenizer.chat_template.tool_use",
 }
@@ -42,7 +42,7 @@ def _scripted_launch(rig: Rig, props: Json, texts: Sequence[str], *flags: str) -
     from pytest_rig.provision import scripted
 
     real = rig.plan()
-    templates = {in_gguf: props[in_props] for in_props, in_gguf in _TEMPLATE_KEYS.items() if props.get(in_props)}
+    templates = {in_gguf: props[in_props] for in_props, in_gguf in TEMPLATE_KEYS.items() if props.get(in_props)}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, f"scripted-{fingerprint([texts, templates])}.gguf")
         first_tokens = scripted.write(file, texts, templates, props.get("bos_token", ""), props.get("eos_token", ""))

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pytest_rig.checks.common.greedy import shared_start
 from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Outcome
 from pytest_rig.checks.diff.differences import Difference, Kind
 
@@ -95,7 +96,7 @@ def _by_trait(differing: Sequence[Compared], everything: Sequence[Compared]) -> 
 
 
 def _with_equal_symptoms_joined(groups: Sequence[Group]) -> list[Group]:
-    """Joins the groups in which the server dies at one place, refuses with the same words, or checks types anew."""
+    """Joins groups with one place of death, one refusal, a new check of types, or the same edit to their texts."""
     by_symptom: dict[object, Group] = {}
     for group in groups:
         first = by_symptom.setdefault(_symptom_of(group), group)
@@ -111,7 +112,18 @@ def _symptom_of(group: Group) -> object:
         return WRONG_TYPE, group.difference.old, group.difference.new
     if group.difference.kind is Kind.STATUS and group.difference.new >= 400:
         return group.difference.old, new.responses[group.difference.step].body
+    old, now = group.difference.old, group.difference.new
+    if group.difference.kind is Kind.OUTPUT and isinstance(old, str) and isinstance(now, str):
+        return _edit_between(old, now)
     return group.key
+
+
+def _edit_between(old: str, new: str) -> tuple[str, str]:
+    """What is left of each text without the start and the end that they share."""
+    start = shared_start(old, new)
+    old, new = old[start:], new[start:]
+    end = shared_start(old[::-1], new[::-1])
+    return old[: len(old) - end], new[: len(new) - end]
 
 
 def _by_field(differing: Sequence[Compared]) -> list[Group]:

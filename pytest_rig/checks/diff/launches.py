@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_rig.checks.api.embeddings import reranks
+from pytest_rig.checks.api.recital import TEMPLATE_KEYS
 from pytest_rig.checks.api.transcripts import CannotTranscribe, Transcript, transcribe
 from pytest_rig.checks.diff import speech
 from pytest_rig.checks.diff.cases import Case
@@ -34,10 +35,6 @@ _OF_ITS_SIZE = re.compile(
 )
 """Flags that users tune. Both sides get the baseline's. All other flags describe the real model, and are left out."""
 _OF_SPECULATION = re.compile(r"--spec-ngram|--spec-draft-[np]-m|--spec-default|--draft$|--draft-min")
-_TEMPLATE_KEYS = {
-    "chat_template": "tokenizer.chat_template",
-    "chat_template_tool_use": "tokenizer.chat_template.tool_use",
-}
 _SHORT_DRAFTS = ("--spec-draft-n-max", "4", "--draft-max", "4")
 """The same flag, as new and as old builds spell it."""
 _CONTEXT = 8192
@@ -92,7 +89,7 @@ class Planner:
                 self._messages.append(transcribe(server, message))
             except CannotTranscribe as reason:
                 self.notes.append(f"with your template, {message.name} was not tried: {reason}")
-        templates = {in_gguf: props[key] for key, in_gguf in _TEMPLATE_KEYS.items() if props.get(key)}
+        templates = {in_gguf: props[key] for key, in_gguf in TEMPLATE_KEYS.items() if props.get(key)}
         self._own = self._write(self._messages, templates, props.get("bos_token", ""), props.get("eos_token", ""))
 
     def own_rounds(self) -> list[Round]:

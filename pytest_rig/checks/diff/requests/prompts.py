@@ -68,7 +68,8 @@ CHATS: dict[str, list[Any]] = {
     "a result in parts": [_HI, _called(_call(1)), _result(1, [_text("4"), _text("2")])],
     "a result in JSON": [_HI, _called(_call(1)), _result(1, '{"n": 42}')],
     "no calls in the list": [_HI, _called(content="Yes"), _HI],
-    "null for the calls": [_HI, assistant("Yes", tool_calls=None, reasoning_content=None, refusal=None), _HI],
+    "null for the calls": [_HI, assistant("Yes", tool_calls=None, refusal=None), _HI],
+    "null for the reasoning": [_HI, assistant("Yes", reasoning_content=None), _HI],
 }
 _INVALID_CHATS: dict[str, Any] = {
     "no messages": [],

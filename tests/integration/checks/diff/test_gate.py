@@ -76,7 +76,8 @@ def test_other_rounding_is_no_difference(against, only, topics):
     if topics:
         only(*topics)
     result = reply_differences(against('exec "$REAL" "$@" -fa off -ub 128').rig)
-    assert (result.findings, result.changes) == ([], [])
+    assert result.findings == []
+    assert set(result.changes) <= {"errors in other words: input"}  # that error names the size of a batch
     assert result["requests_compared"] > 50
     if not topics:
         assert result["routes_covered"] == len(table.ROUTES)

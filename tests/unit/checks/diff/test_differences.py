@@ -134,8 +134,11 @@ def test_one_cause_is_one_finding():
     same, other = reply({"content": "a"}), reply({"content": "b"})
     healthy = [compared(case(f"field{number}", "", ASK), same, same) for number in range(9)]
     ignored = [compared(case(topic, "", ASK, traits=("top_k",)), same, other) for topic in ("top_k", "min_p", "stop")]
-    unrelated = compared(case("seed", "", ASK), same, other)
+    unrelated = compared(case("seed", "", ASK), same, reply({"content": "c"}))
     assert keys(*healthy, *ignored, unrelated) == {"diff/effect[top_k]": 3, "diff/effect[seed]": 1}
+
+    trimmed = [compared(case(word, "", ASK), reply({"content": f" {word}"}), reply({"content": word})) for word in "xy"]
+    assert keys(*healthy, *trimmed) == {"diff/effect[x]": 2}
 
     with_usage, without = reply({"usage": {"total": 1}}), reply({"usage": {}})
     lost = [compared(each.case, with_usage, without) for each in healthy]
