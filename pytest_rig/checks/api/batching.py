@@ -26,6 +26,8 @@ UNPENALISED = {"ignore_eos": True, "cache_prompt": False, "samplers": ["top_k", 
 _ONE_SCORED_STEP = {"n_predict": 1, "n_probs": 40, "top_k": 40, "temperature": 1, "post_sampling_probs": True}
 _MOST_STREAMS = 4
 _MOST_SLOTS = 32
+_SHORTEST_ANSWER = 24
+"""Shorter ones would hardly overlap."""
 _TRIES = 4
 _ENOUGH_OVERLAP = 0.5
 
@@ -115,7 +117,9 @@ def concurrent_answers(server: Server, check: Checker) -> None:
 
 def _check_shared_batches(server: Server, check: Checker) -> None:
     count = min(server.slots, _MOST_STREAMS)
-    generated = 2 * server.sizes.generated
+    # Each answer is generated twice: in the batch, and alone.
+    wanted = 2 * server.sizes.generated
+    generated = max(min(wanted, _SHORTEST_ANSWER), server.allowance.generated_tokens(wanted, 0.4 / count))
     refuse_overflow(server, count, 64 + 8 * count + generated)
     rng = server.test.random("concurrent")
     prompts = [prose.prompt(server, rng, 64 + 8 * number) for number in range(count)]

@@ -11,7 +11,7 @@ from pytest_rig.agent.wire import Json
 from pytest_rig.checks.api.answers import COUNTING_CHAT, NO_THINKING, ask
 from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
 from pytest_rig.checks.api.sending import CHAT_PATH, post_json
-from pytest_rig.core.outcomes import NotApplicable, RequestFailed
+from pytest_rig.core.outcomes import Cause, NotApplicable, RequestFailed
 from pytest_rig.runtime.server import Server
 
 _HOT: Json = {
@@ -125,18 +125,23 @@ def _check_limits(server: Server, check: Checker) -> None:
 
 
 def _check_logit_bias(server: Server, check: Checker) -> None:
-    """A bias of -100 bans the likeliest token, and one of 100 forces another."""
+    """A bias of -100 bans the likeliest token, and one of 100 forces another, for that request alone."""
     options: Json = {"logprobs": True, "top_logprobs": 5, "max_tokens": 1, "samplers": ["temperature"], **NO_THINKING}
     steps = ask(server, **options).steps
     require(steps and "id" in steps[0], "no-token-ids", "the logprobs have no token ids", None)
     best = steps[0]["id"]
     other = [token for token in server.tokenize(" the end of it") if token != best][-1]
 
-    def chosen(token: int, bias: int) -> list[int]:
-        return [step["id"] for step in ask(server, logit_bias={str(token): bias}, **options).steps]
+    def chosen(**more: Any) -> list[int]:
+        return [step["id"] for step in ask(server, id_slot=0, **options, **more).steps]
 
-    check.expect(best not in chosen(best, -100), "does-not-ban", "a bias of -100 does not ban its token")
-    check.expect(chosen(other, 100) == [other], "does-not-force", "a bias of 100 does not force its token")
+    unbanned = chosen(logit_bias={str(best): -100})
+    check.expect(best not in unbanned, "does-not-ban", "a bias of -100 does not ban its token")
+    forced = chosen(logit_bias={str(other): 100})
+    check.expect(forced == [other], "does-not-force", "a bias of 100 does not force its token")
+    is_left_over = chosen() == [other]
+    check.expect(not is_left_over, "outlives-its-request", "a request's logit_bias stays for the next one", Cause.LEAK)
+    chosen(logit_bias={})  # where a bias does stay, this keeps it from later checks
 
 
 def _check_penalties(server: Server, check: Checker) -> None:

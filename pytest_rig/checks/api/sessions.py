@@ -28,12 +28,15 @@ _TIME_TO_NOTICE = 5.0
 class _Session:
     """A chat with a long system prompt of its own, which grows by turns."""
 
-    def __init__(self, server: Server, tools: list[Json] | None) -> None:
+    def __init__(self, server: Server, tools: list[Json] | None, share: float = 1.0) -> None:
+        """`share` is the part of the check's allowance that this session may take."""
         self._server = server
+        self._reply_length = max(2, server.allowance.generated_tokens(8, share / 8))  # it gets up to four replies
         self._rng = server.test.random("session")
         self._options: Json = {"tools": tools} if tools else {}
         # A server may hand a cache to any prompt that shares a quarter of it, as a template's own opening could.
-        length = max(server.sizes.prompt, 4 * len(server.tokenize(server.apply_template(COUNTING_CHAT))))
+        shortest = 4 * len(server.tokenize(server.apply_template(COUNTING_CHAT)))
+        length = max(shortest, server.allowance.prompt_tokens(server.sizes.prompt, share / 2))
         text = server.detokenize(prose.filler(server, self._rng, length))
         self._messages: list[Json] = [{"role": "system", "content": f"{self._rng.randrange(10**6)}. {text}"}]
         self.add_turn()
@@ -50,9 +53,8 @@ class _Session:
         self._messages.append({"role": "user", "content": prose.sentence(self._rng)})
 
     def ask(self, **options: Any) -> Answer:
-        return ask(
-            self._server, self._messages, max_tokens=8, **self._options, **cache_options(self._server), **options
-        )
+        options = self._options | cache_options(self._server) | options
+        return ask(self._server, self._messages, max_tokens=self._reply_length, **options)
 
 
 def _require_rollback(server: Server) -> None:
@@ -116,7 +118,7 @@ def host_cache(server: Server, check: Checker) -> None:
     if not _has_host_cache(server):
         raise NotApplicable("the launch is not known to have a prompt cache in host memory")
     _require_rollback(server)
-    sessions = [_Session(server, None) for _ in range(server.slots + 1)]
+    sessions = [_Session(server, None, 1 / (server.slots + 1)) for _ in range(server.slots + 1)]
     length = len(sessions[0].tokens()) + 64
     refuse_overflow(server, 1, length)
     if server.flags.switch("--cache-idle-slots") is False and server.slots * length > server.context:

@@ -17,6 +17,8 @@ from pytest_rig.runtime.server import Server
 measures(drafted=Measure("tokens"), acceptance=Measure("share"))
 
 _GENERATED = 64
+_SHORTEST_ANSWER = 32
+"""A draft from the prompt needs about half as many tokens to match."""
 
 
 def speculates(flags: Flags) -> bool:
@@ -53,7 +55,8 @@ def speculation(rig: Rig) -> Result:
     rig.test.add(result)
 
     requests = _requests(server)
-    replies = [server.complete(prompt, _GENERATED, **options) for prompt, options in requests]
+    generated = max(_SHORTEST_ANSWER, server.allowance.generated_tokens(_GENERATED, 0.2))
+    replies = [server.complete(prompt, generated, **options) for prompt, options in requests]
     drafted = sum(reply.timings.get("draft_n", 0) for reply in replies)
     accepted = sum(reply.timings.get("draft_n_accepted", 0) for reply in replies)
     result.measure("drafted", drafted)

@@ -37,6 +37,7 @@ from pytest_rig.checks.api.transcripts import Transcript
 from pytest_rig.llama import client as client_module
 from pytest_rig.llama.client import Client
 from pytest_rig.provision import scripted
+from pytest_rig.runtime.allowance import Allowance
 
 pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:pytest_rig")
 
@@ -139,6 +140,32 @@ def test_checks_of_the_cache(bench, tamper, name, args, fault, cause):
     assert check(server).findings == []
     tamper(**fault)
     assert [finding.cause for finding in check(server).findings] == [cause]
+
+
+def test_a_bias_that_outlives_its_request(bench, tamper):
+    last = {}
+
+    def keep_the_bias(body):
+        if "logit_bias" in body:
+            last["logit_bias"] = body["logit_bias"]
+        body.update(last)
+
+    tamper(keep_the_bias)
+    findings = pytest_rig.sampling(bench(ALONE).serve()).findings
+    assert [finding.cause for finding in findings if finding.key.endswith("outlives-its-request")] == [Cause.LEAK]
+
+
+@pytest.mark.parametrize("name", ["host_cache", "concurrent_answers", "agent_session"])
+@pytest.mark.sampled(2)
+def test_a_check_generates_less_within_an_allowance(bench, name):
+    made = bench(ALONE)
+    server = made.serve()
+    generated = []
+    for allowance in (Allowance(), Allowance(seconds=2, prefill_rate=600, decode_rate=25)):
+        made.test.allowance, made.test.tokens = allowance, 0
+        assert getattr(pytest_rig, name)(server).findings == []
+        generated.append(made.test.tokens)
+    assert generated[1] < generated[0]
 
 
 def test_a_slot_that_works_on_for_nobody(bench, monkeypatch):
