@@ -158,7 +158,7 @@ def invalid_tokens() -> Iterator[Case]:
 
 
 def embeddings(slots: int) -> Iterator[Case]:
-    """Each case begins with empty slots, since some builds leave a cached prefix out of a mean."""
+    """Each case begins with empty slots. On some builds a mean depends on which slots share its batch."""
     for each in _embeddings():
         yield dataclasses.replace(each, steps=(*apis.erasures(slots), *each.steps))
 
