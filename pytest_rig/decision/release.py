@@ -41,7 +41,7 @@ def decide(record: RunRecord, rig: str) -> Decision:
     for test in record.tests_of(rig):
         if is_regression(test):
             worse.append(test)
-        elif not _is_decided(test):
+        elif not is_decided(test):
             undecided.append(test)
 
     gaps = list(_gaps(record, rig))
@@ -71,7 +71,7 @@ def unexcused(test: TestRecord) -> list[FindingRecord]:
     return new_findings(test.findings, [*test.baseline_findings, *test.accepted_findings])
 
 
-def _is_decided(test: TestRecord) -> bool:
+def is_decided(test: TestRecord) -> bool:
     """Whether a test that shows no regression has left nothing unknown."""
     if test.verdict is Verdict.SKIPPED:
         return test.skipped_by is not SkippedBy.MARKER
@@ -86,7 +86,7 @@ def _gaps(record: RunRecord, rig: str) -> Iterator[str]:
     facts = record.rigs[rig]
     tests = record.tests_of(rig)
     is_compared = any(launch.variant == BASELINE for test in tests for launch in test.launches)
-    if facts.lacks_baseline or (not is_compared and all(map(_is_decided, tests))):
+    if facts.lacks_baseline or (not is_compared and all(map(is_decided, tests))):
         yield "nothing was compared with a baseline; give the build that runs today as --rig-baseline"
     for marker, gate in facts.gate_details.items():
         if gap := _gap_in_gate(marker, gate, record.tests_of(rig, marker)):
@@ -106,7 +106,7 @@ def _gap_in_gate(marker: str, gate: GateRecord, tests: list[TestRecord]) -> str 
         return None
     if not tests:
         return f"the suite has no test of {marker}; `pytest-rig init --update` adds it"
-    if all(map(_is_decided, tests)) and not any(map(_has_a_result, tests)):
+    if all(map(is_decided, tests)) and not any(map(_has_a_result, tests)):
         return f"no test of {marker} ran to its end"
     return None
 

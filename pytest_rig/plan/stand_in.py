@@ -24,6 +24,7 @@ _OF_THE_MODEL_OR_THE_HOST = re.compile(
     re.VERBOSE,
 )
 """The names of flags that describe the real model, or where and how fast it runs."""
+_WITH_THEIR_OWN_CODE = ("--spec-draft-model", "--spec-type", "--spec-default", "--mmproj")
 
 
 def stand_in_rig(rig: RigConfig, models: Mapping[str, str], *, only_stock_flags: bool = False) -> RigConfig:
@@ -69,6 +70,24 @@ def stand_in_rig(rig: RigConfig, models: Mapping[str, str], *, only_stock_flags:
         "soak": rig.soak.model_copy(update={"duration": None}),
     }
     return without_cards(rig.as_stand_in(of_the_rig))
+
+
+def serves_alike(rig: RigConfig, stand_in: RigConfig) -> bool:
+    """Whether a request takes the same way through the stand-in's server as through the rig's own.
+
+    A router, a draft model and a projector each have code of their own. Nor does a stand-in keep every flag in which
+    the user has changed the candidate, or a fork's flags that it cannot boot with.
+    """
+    launches = [resolve(rig, Request(name)) for name in stand_in.variants]
+    if rig.router or len({(each.model, *each.server.settings.argv) for each in launches}) > 1:
+        return False
+    real = launches[-1].server.settings
+    kept = resolve(stand_in, launches[-1].request).server.settings
+    for flag in real:
+        has_its_own_code = flag.name in _WITH_THEIR_OWN_CODE or flag.spelling not in stock_flags()
+        if has_its_own_code and flag.name not in kept:
+            return False
+    return True
 
 
 def _server_flags(launch: Launch, only_stock_flags: bool) -> Flags:

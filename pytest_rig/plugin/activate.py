@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_rig.config.gates import STANDARD_GATES
+from pytest_rig.core import lifeline
 from pytest_rig.plugin.collection import Collection
 from pytest_rig.plugin.recorder import Recorder
 from pytest_rig.plugin.runner import Runner
@@ -20,6 +21,7 @@ from pytest_rig.record.resume import PreviousRun
 
 def activate(config: pytest.Config) -> None:
     """Registers our parts. An xdist worker runs tests, the controller records, and a lone process does both."""
+    lifeline.watch()
     register = config.pluginmanager.register
     from_controller = getattr(config, "workerinput", {}).get("rig_run")
     with as_usage_error():

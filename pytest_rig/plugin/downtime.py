@@ -17,6 +17,8 @@ from pytest_rig.runtime.budget import DEFAULT_DOWNTIME, Pace, restore_seconds
 from pytest_rig.runtime.session import RigSession
 
 _RUNS_READ = 10
+_TO_COMPARE = 10
+"""Seconds. A deadline ends the tests that only compare, too."""
 _COMFORT = 1.3
 """A deadline that is named to the user is this much longer than the shortest, as boots and rates vary."""
 
@@ -30,14 +32,19 @@ class Downtime:
         """The fewest seconds of downtime that would do, once that has been measured."""
         self._session = session
         self._deadline = deadline
+        self._share = share
         self._for_others = 0.0 if deadline.at is None else session.time_left * (1 - share)
         self.total = self.left(None)
 
     def left(self, pace: Pace | None) -> float:
         """Seconds from now until the rig must be given back."""
         if self._deadline.at is not None:
-            return self._session.time_left - self._for_others
+            return self._session.time_left - self._for_others - _TO_COMPARE
         return DEFAULT_DOWNTIME - self._session.lease.downtime - self._to_restore(pace)
+
+    def has_time_to_restore(self, pace: Pace | None) -> bool:
+        """Whether production can come back now, and still leave the tests that compare their time."""
+        return self._session.time_left > 2 * self._to_restore(pace) + _TO_COMPARE
 
     def _to_restore(self, pace: Pace | None) -> float:
         return restore_seconds(pace) if pace and self._session.lease.can_stop_production else 0.0
@@ -64,7 +71,7 @@ class Downtime:
         return line
 
     def _too_short(self, least: float, evidence: str) -> RigFault:
-        minutes = math.ceil(self._deadline.needed_for(least * _COMFORT) / 60)
+        minutes = math.ceil(self._deadline.needed_for(least * _COMFORT / self._share) / 60)
         problem = f"this launch needs {duration(least)} of downtime or more ({evidence}), and has less"
         return unfit(Cause.NOT_MEASURED, problem, fix=f"run it with --rig-deadline={minutes}min")
 

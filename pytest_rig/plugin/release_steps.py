@@ -11,6 +11,7 @@ from pytest_rig.config.gates import Stage
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
 from pytest_rig.core.outcomes import NotApplicable
 from pytest_rig.plan.launch import Request, has_variant, resolve
+from pytest_rig.plan.stand_in import serves_alike
 from pytest_rig.plugin.deadline import Deadline
 from pytest_rig.plugin.downtime import Downtime
 from pytest_rig.plugin.repeating import repeatable
@@ -40,6 +41,8 @@ class ReleaseSteps:
         """`context_of` always gives a test the same context. `runs` is the folder of earlier runs."""
         self.downtime: Downtime | None = None
         """Known from the first test on the rig's own launch."""
+        self.serves_alike = False
+        """Whether what the stand-in's server answers also holds for the real one."""
         self._session = session
         self._cases = cases
         self._deadline = deadline
@@ -65,6 +68,7 @@ class ReleaseSteps:
                 self._stand_in = reason
                 self._session.lease.notes.append(f"nothing was rehearsed: {reason}")
             else:
+                self.serves_alike = serves_alike(self._session.config, self._stand_in)
                 self._say("rehearsing on a generated model")
         if isinstance(self._stand_in, NotApplicable):
             raise self._stand_in
@@ -88,7 +92,8 @@ class ReleaseSteps:
             rig.shared_boots = shared
             if case.fits_budget or rig.test in shared:
                 rig.test.allowance = self._live_allowance
-            if case.stage >= Stage.COMPARISON and not self._is_given_back:
+            assert self.downtime
+            if case.stage >= Stage.COMPARISON and self.downtime.has_time_to_restore(shared.pace):
                 self._give_back_unless_needed(later, is_settled)
 
     def tests_ahead(self, case: RigTest, is_settled: Callable[[RigTest], bool]) -> list[RepeatableTest]:
@@ -124,13 +129,13 @@ class ReleaseSteps:
         work = shared.work(LIVE_TEST_WEIGHT * sum(map(_runs_live, cases)))
 
         def size(pace: Pace) -> Callable[[float], Allowance]:
-            with session.or_broken():
-                downtime.require(pace, work.least_seconds(pace))
+            downtime.require(pace, work.least_seconds(pace))
             allowance_for = functools.partial(work.allowance, pace=pace, seconds=downtime.left(pace))
             self._live_allowance = allowance_for(LIVE_TEST_WEIGHT)
             return allowance_for
 
-        shared.begin(size)
+        with session.or_broken():
+            shared.begin(size)
         self._shared = shared
         shared.visit(is_reference=False)
 
@@ -178,6 +183,8 @@ class ReleaseSteps:
 
     def _give_back_unless_needed(self, cases: Sequence[RigTest], is_settled: Callable[[RigTest], bool]) -> None:
         """Restores production, if these tests only compare what was collected."""
+        if self._is_given_back:
+            return
         for case in cases:
             boots_nothing = case.needs.skip_reason or case.needs.runs_last or case in self._without_rig
             if not boots_nothing and not is_settled(case):

@@ -9,6 +9,7 @@ from pytest_rig.core.outcomes import Cause, Verdict
 from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.decision.blocking import EarlyEnd, FailedGates, may_be_accepted_later
 from pytest_rig.decision.failures import Rules
+from pytest_rig.decision.release import is_decided, is_regression
 from pytest_rig.plan.launch import has_variant
 from pytest_rig.plugin.deadline import Deadline
 from pytest_rig.plugin.release_steps import ReleaseSteps
@@ -59,6 +60,7 @@ class RigRun:
         self._failed_gates = FailedGates(settings.gates)
         self._early_end = EarlyEnd()
         self._why_unusable: str | None = None
+        self._undecided_in_rehearsal: str | None = None
 
     def rules_for(self, case: RigTest) -> Rules:
         gates = [self._settings.gates[name] for name in case.gates]
@@ -77,7 +79,10 @@ class RigRun:
 
     def is_rehearsed(self, case: RigTest) -> bool:
         """Whether the stand-in has decided this test, so that the real launch is spared it."""
-        return not case.on_stand_in and not case.is_repeated and case.twin_key in self._rehearsed
+        if case.on_stand_in or case.is_repeated or case.twin_key not in self._rehearsed:
+            return False
+        # A test that boots a generated model of its own would only do the same again.
+        return not case.takes_the_live_server or bool(self.release and self.release.serves_alike)
 
     def _time_share(self, case: RigTest) -> float:
         """The share of the time until the deadline that a test may take: an equal one for each open-ended gate left."""
@@ -107,6 +112,8 @@ class RigRun:
         """Why the test must not run after what the earlier ones found, or None."""
         if reason := self._why_unusable or self._failed_gates.reason(case.gates):
             return reason
+        if self._undecided_in_rehearsal and not case.on_stand_in:
+            return f"the rehearsal has left {self._undecided_in_rehearsal} undecided, so production is not stopped"
         return self._early_end.reason(case.stage, on_stand_in=case.on_stand_in) if self.release else None
 
     def note(self, case: RigTest, test: TestRecord) -> None:
@@ -115,6 +122,9 @@ class RigRun:
         is_left_over = test.skipped_by is SkippedBy.REHEARSAL or test.verdict in (Verdict.BLOCKED, Verdict.NOT_RUN)
         if case.on_stand_in and not is_left_over:
             self._rehearsed.add(case.twin_key)
+            # With no baseline there is no verdict to miss, and the run is to say what works.
+            if has_variant(case.rig, BASELINE) and not is_decided(test) and not is_regression(test):
+                self._undecided_in_rehearsal = test.name
         if self.release:
             is_a_trade = may_be_accepted_later(test, self._settings.gates)
             self._early_end.note(test, case.stage, is_a_trade=is_a_trade)

@@ -204,7 +204,8 @@ class Runner:
 
     def _carried(self, case: RigTest, rig_run: RigRun) -> TestRecord | None:
         """The test's pass in the run of `--rig-resume`, if that still stands."""
-        if self._earlier is None:
+        # The shared boots are made anyway, and the memory that they gain shows a leak only under all their traffic.
+        if self._earlier is None or (rig_run.release and case.shares_boots):
             return None
         item = case.item
         return self._earlier.carry(item.nodeid, item.path, self._run.seed, self._sources, rig_run.session)

@@ -243,17 +243,21 @@ class RunningTest:
             self._leave_to_the_real_launch()
 
     def _is_for_the_real_launch(self) -> bool:
-        """Whether the test has run on the stand-in's server and decided nothing, which may be the stand-in's fault."""
+        """Whether the test has decided nothing on the stand-in, and the real launch may do better."""
         record = self.record
-        if not (self.case.on_stand_in and self.case.takes_the_live_server and self.has_begun):
+        if not (self.case.on_stand_in and self.has_begun):
             return False
         if record.skipped_by is SkippedBy.REHEARSAL or record.verdict is Verdict.INTERRUPTED:
             return False
         if any(finding.cause is Cause.HOST_LOST for finding in self.findings):
             return False
+        # Production shares the host's memory, so it may be what breached the floor.
+        if any(finding.cause is Cause.FLOOR_BREACHED for finding in self.findings):
+            return True
+        if not self.case.takes_the_live_server:  # its twin would do the same again, or less
+            return False
         if record.verdict is Verdict.KNOWN_FAILURE:
             return record.cut_short and record.pre_existing
-        # Production shares the host's memory, so it may be what breached the floor. The baseline is not asked then.
         return not is_regression(record) or self._baseline_findings is None
 
     def _leave_to_the_real_launch(self) -> None:

@@ -36,6 +36,8 @@ class Work:
     boots: int
     weight: float
     """The sum of all checks' weights, each counted once for every boot that it uses."""
+    spare_weight: float = 0.0
+    """That of the check for which one more boot is kept in hand, if there is time for that."""
 
     def least_seconds(self, pace: Pace) -> float:
         """The shortest time in which it can be done to any purpose."""
@@ -44,6 +46,9 @@ class Work:
 
     def allowance(self, weight: float, pace: Pace, seconds: float) -> Allowance:
         """What a check of that weight may spend on one boot, if all the work must be done in `seconds`."""
+        with_spare = Work(self.boots + 1, self.weight + self.spare_weight)
+        if self.spare_weight and with_spare.least_seconds(pace) <= seconds:
+            return with_spare.allowance(weight, pace, seconds)
         for_requests = max(0.0, seconds * _PLANNED - self.boots * pace.boot_seconds)
         return Allowance(for_requests * weight / self.weight, pace.prefill_rate, pace.decode_rate)
 

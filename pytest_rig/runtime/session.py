@@ -15,6 +15,7 @@ from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.hosts import Hosts
 from pytest_rig.llama.abilities import Abilities
+from pytest_rig.plan.commands import fixed_port
 from pytest_rig.plan.launch import Launch, Request
 from pytest_rig.runtime import boot, watch
 from pytest_rig.runtime.context import TestContext
@@ -203,11 +204,23 @@ class RigSession:
             if launch.server.attached or erase_slots(live):
                 return live
         try:
-            return self._boot(launch, test, fresh=fresh, beside=beside)
+            return self._boot_on_free_ports(launch, test, fresh=fresh, beside=beside)
         except RigFault as fault:
             if self.live is live:  # nothing was started
                 raise
             raise self._with_its_cause(fault, launch, test) from None
+
+    def _boot_on_free_ports(self, launch: Launch, test: TestContext, *, fresh: bool, beside: bool) -> Deployment:
+        """Boots the launch, and once more if another program took a port between our choosing and binding it."""
+        try:
+            return self._boot(launch, test, fresh=fresh, beside=beside)
+        except RigFault as fault:
+            has_fixed_ports = any(fixed_port(process) for process in launch.owned)
+            failed = self.boots[-1] if self.boots else None
+            if fault.finding.cause is not Cause.PORT_IN_USE or has_fixed_ports or not failed or not failed.stopped:
+                raise
+            failed.fault = None
+        return self._boot(launch, test, fresh=fresh, beside=beside)
 
     def deploy_together(self, launches: Sequence[Launch], test: TestContext) -> list[Deployment]:
         """Boots them at the same time. They must have been seen to fit side by side."""

@@ -91,13 +91,18 @@ class SharedBoots:
         reference_boots = max(each.reference_boots for each in comparisons)
         candidate_boots = max(each.candidate_boots for each in comparisons)
         weight = sum(each.weight * (each.reference_boots + each.candidate_boots) for each in comparisons)
-        return Work(reference_boots + candidate_boots - 1, weight + other_weight)
+        spare_weight = max((each.weight for each in comparisons if each.may_confirm), default=0)
+        return Work(reference_boots + candidate_boots - 1, weight + other_weight, spare_weight)
 
     def begin(self, size: Callable[[Pace], Callable[[float], Allowance]]) -> None:
-        """Boots the baseline, and lets every comparison collect. Given the pace, `size` gives allowances by weight."""
+        """Boots the baseline, and lets every comparison collect. Given the pace, `size` gives allowances by weight.
+
+        Raises the fault of a baseline that does not boot, as nothing can be shown without it.
+        """
         with self._timed():
-            if not self._boot(self._old, self._claims):
-                return
+            self._boot(self._old, self._claims)
+            if error := self._claims[0].error:
+                raise error
             assert self.pace
             allowance_for = size(self.pace)
             for claim in self._claims:
@@ -124,7 +129,7 @@ class SharedBoots:
     def settle(self, time_left: Callable[[], float]) -> None:
         """Makes the further boots that comparisons ask for, for as long as they fit in the time that is left."""
         # One that needs a boot or two to confirm a fault goes before one that could use any number.
-        for claim in sorted(self._claims, key=lambda each: each.comparison.weight):
+        for claim in sorted(self._claims, key=lambda each: (not each.comparison.may_confirm, each.comparison.weight)):
             while not claim.error and claim.collected.reference and claim.collected.candidate:
                 try:
                     more = claim.collected.more()

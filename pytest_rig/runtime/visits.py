@@ -69,6 +69,8 @@ class RepeatedComparison(Generic[Data]):
     candidate_boots: int = 1
     more: Callable[[Sequence[Data], Sequence[Data]], Sequence[ExtraBoot]] = _nothing_more
     """The boots that are needed next, given the data so far. It is asked until it names none, or time is up."""
+    may_confirm: bool = False
+    """It cannot refuse a candidate without a further boot, so time is kept in hand for one."""
     position: Position = Position.ANY
     weight: float = 10
     """Its claim on each of its boots, where time is short: about the seconds that it gets on a slow rig."""

@@ -77,7 +77,7 @@ def tensor_overrides(server: Server | Rig) -> Result:
     if isinstance(server, Server):
         return _moved_by_each_rule(server)
     rig = server
-    if rig.test.allowance.is_limited and rig.has_variant(BASELINE):
+    if rig.test.allowance.is_limited and _has_the_baselines_rules(rig):
         old, new = (_weights(rig.session.any_boot(rig.plan(side), rig.test)) for side in (BASELINE, CANDIDATE))
         if old and old.keys() == new.keys() and all(math.isclose(old[at], new[at], rel_tol=_SAME) for at in old):
             result = Result("Tensor overrides", launch=rig.plan())
@@ -87,6 +87,14 @@ def tensor_overrides(server: Server | Rig) -> Result:
             rig.test.add(result)
             return result
     return _moved_by_each_rule(rig.serve(rig.plan(args="-lv 5")))
+
+
+def _has_the_baselines_rules(rig: Rig) -> bool:
+    """Whether both sides have the same rules and model. A new rule that matches nothing would move no weights."""
+    if not rig.has_variant(BASELINE):
+        return False
+    old, new = rig.plan(BASELINE), rig.plan(CANDIDATE)
+    return old.model == new.model and old.server.settings.all("-ot") == new.server.settings.all("-ot")
 
 
 def _weights(boot: Deployment) -> dict[str, float]:

@@ -19,7 +19,7 @@ from pytest_rig.checks.parity.predictions import (
     force_again,
     nudging_flags,
 )
-from pytest_rig.checks.parity.rounding import compare_predictions, may_be_rounding
+from pytest_rig.checks.parity.rounding import compare_predictions, doubt_what_may_be_rounding, may_be_rounding
 from pytest_rig.checks.parity.workload import Workload
 from pytest_rig.config.layers import Overrides
 from pytest_rig.judge.results import Result
@@ -54,6 +54,7 @@ def rounding_comparison(rig: Rig, old: Launch, new: Launch, lengths: Sequence[in
         more=lambda reference, candidate: _more(reference, candidate, asked, nudged),
         reference_boots=2,
         weight=35,
+        may_confirm=True,
         key=f"predictions at {list(lengths)}",
     )
 
@@ -99,7 +100,7 @@ def _compare(reference: Sequence[Computed], candidate: Sequence[Computed], asked
         return result
     result = compare_predictions(old, new, asked)
     if _lacks_a_nudged_boot(result, reference):
-        result.notes.append("no time was left to measure the baseline's rounding in a second way")
+        doubt_what_may_be_rounding(result)
     return result
 
 

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from pytest_rig.checks.parity.forcing import LEAST_LOGPROB, Step, forcing_request
 from pytest_rig.checks.parity.predictions import CHAT, CONCURRENT, DEEP, SHALLOW, WARM, Passage, Predictions
-from pytest_rig.core.outcomes import Cause
+from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.core.reproduction import Expectation, Reproduction, Request, Rule
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.plan.differences import Differences
@@ -110,6 +110,14 @@ def may_be_rounding(result: Result) -> bool:
     differences = [row["difference"] for row in result.tables.get("rounding", ())]
     is_in_question = any((finding.key or "").startswith(_AGAINST_ROUNDING) for finding in result.findings)
     return is_in_question and max(differences, default=0) <= TIMES_ROUNDING * _MOST_ROUNDING
+
+
+def doubt_what_may_be_rounding(result: Result) -> None:
+    """Makes each finding that rests on the measure of rounding inconclusive, for want of a second measure."""
+    for number, finding in enumerate(result.findings):
+        if finding.cause and (finding.key or "").startswith(_AGAINST_ROUNDING):
+            message = f"{finding.message}, but no time was left to measure rounding in a second way"
+            result.findings[number] = Finding(None, message, key=f"unconfirmed-{finding.key}", size=finding.size)
 
 
 def _tokens(passage: Passage) -> tuple[list[int], list[int]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest_rig
 from pytest_rig.config.gates import STANDARD_GATES
 from pytest_rig.config.rig import RigConfig
+from pytest_rig.core import lifeline
 from pytest_rig.core.outcomes import InputError, Verdict
 from pytest_rig.core.runs_folder import RUNS
 from pytest_rig.record.contents import RECORD
@@ -56,7 +57,10 @@ def run_release(rig: RigConfig, plan: Plan, folder: Path, wait: float) -> RunRec
     argv.append(f"--rig-out={folder}")
     began = time.time()
     sys.stdout.flush()
-    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, process_group=0) as process:
+    with (
+        lifeline.held() as options,
+        subprocess.Popen(argv, stdin=subprocess.DEVNULL, process_group=0, **options) as process,
+    ):
         try:
             status = process.wait()
         except BaseException:

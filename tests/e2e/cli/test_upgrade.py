@@ -123,3 +123,12 @@ def test_a_server_from_a_plain_script_is_never_signalled(project, sandbox, impor
     assert (production.answering_build(), (production.folder / "pid").read_text()) == (str(production.old), pid)
     assert production.steps == []
     assert "restart it" in project.cli("upgrade", new, "--rig=mine").output
+
+
+def test_a_killed_upgrade_takes_its_test_with_it_and_production_comes_back(project, sandbox, imported):
+    production = imported()
+    project.tests("@pytest.mark.gate_b\ndef test_endless(rig):\n    time.sleep(600)", "test_a.py")
+    upgrade = project.start_cli("upgrade", other_build(sandbox / "production/new"), "--rig=mine", "--switch")
+    eventually(lambda: production.steps == ["stop"], 60)
+    upgrade.kill()
+    assert eventually(production.answering_build, 60) == str(production.old)

@@ -161,6 +161,24 @@ def test_without_a_stand_in_the_tests_run_on_the_real_launch(release):
     assert {line["production"] for line in run.notes("api")} == {False}
 
 
+def test_with_a_changed_launch_the_rehearsed_tests_also_run_on_the_real_one(release):
+    run = release(API + TWICE, "--rig-candidate-args=--rope-freq-base 9000")
+    assert [line["production"] for line in run.notes("api") if line["new"]] == [True, False]
+
+
+def test_production_is_not_stopped_once_the_rehearsal_has_ruled_out_deploy(release, production):
+    undecided = """
+@pytest.mark.gate_soak
+@pytest.mark.rehearsed(repeat=True)
+def test_undecided(rig, judge):
+    result = Result("Soak")
+    result.find(None, "too noisy")
+    judge(result)
+"""
+    run = release(undecided + TWICE)
+    assert (run.facts["release"], production.steps) == ("not-shown", [])
+
+
 def test_faults_of_both_builds_cost_no_further_boot(release):
     failing = "".join(
         f"\n@pytest.mark.gate_g\ndef test_old_fault_{number}(llama_server):\n    pytest.fail('old')\n"

@@ -291,3 +291,11 @@ def test_a_main_device_that_is_not_there_is_a_bad_argument(bench):
     finding = ending(bench('unset = "-ts"\nargs = "-sm none -mg 5"').serve)
     assert (finding.cause, finding.process) == (Cause.BAD_ARGUMENT, "server")
     assert "main_gpu" in finding.lines[0]
+
+
+def test_a_port_that_was_taken_once_costs_only_a_second_boot(bench, sandbox, llama_bin):
+    with taken_port() as port:
+        once = f'mkdir {sandbox}/tried && exec "$REAL" "$@" -p {port}\nexec "$REAL" "$@"'
+        b = bench(f"variants.candidate.bin = '{wrapper_bin(sandbox / 'bin', llama_bin, worker=once)}'")
+        assert b.serve().complete("Hello", 1).generated
+    assert (len(b.session.boots), b.test.faults) == (2, [])

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 from support import toml
 
 from pytest_rig.config.load import parse_config
 from pytest_rig.plan.launch import Request, resolve
-from pytest_rig.plan.stand_in import stand_in_rig
+from pytest_rig.plan.stand_in import serves_alike, stand_in_rig
 
 RIG = """
 model = "/models/big.gguf"
@@ -39,3 +40,18 @@ def test_it_keeps_what_holds_for_any_model_and_names_no_card_or_file_of_the_real
 def test_the_cautious_one_has_nothing_of_a_forks_own():
     launch = stand_in("candidate", only_stock_flags=True)
     assert ("--fork-flag" in launch.server.flags, launch.server.env) == (False, {})
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_alike"),
+    [
+        ('args = "-ot exps=CPU --spec-type ngram-mod --fork-flag"', True),
+        ('args = "-md draft.gguf"', False),
+        ('args = "--mmproj eye.gguf"', False),
+        ('variants.candidate.args = "--override-kv a=int:1"', False),
+        ('variants.candidate.model = "other.gguf"', False),
+    ],
+)
+def test_it_serves_alike_unless_it_lacks_something_that_requests_pass_through(changes, is_alike):
+    rig = parse_config(toml(changes), Path("/project/rigs.toml")).rig("t")
+    assert serves_alike(rig, stand_in_rig(rig, {"baseline": "/a.gguf", "candidate": "/a.gguf"})) == is_alike

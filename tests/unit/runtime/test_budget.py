@@ -28,3 +28,9 @@ def test_an_allowance_turns_seconds_into_tokens_and_never_into_more_than_are_wan
     assert (allowance.prompt_tokens(10**6, 0.5), allowance.generated_tokens(10**6)) == (3000, 250)
     assert allowance.seconds_for(3000, 250) == 15
     assert allowance.prompt_tokens(64) == Allowance().prompt_tokens(64) == 64
+
+
+def test_a_spare_boot_is_kept_in_hand_only_where_there_is_time_for_it():
+    plain, with_spare = Work(3, 500), Work(3, 500, spare_weight=35)
+    assert 4 * 60 + with_spare.allowance(535, SLOW, 770).seconds < 770
+    assert with_spare.allowance(10, SLOW, 280) == plain.allowance(10, SLOW, 280)

@@ -36,9 +36,9 @@ def test_an_attached_worker_has_no_log_to_search_so_the_checks_do_not_apply(benc
 
 
 @pytest.mark.parametrize(
-    ("rule", "boots", "found"), [("ffn_up=CPU", 2, []), ("nothing=CPU", 3, ["moved-no-tensor[rule 1]"])]
+    ("rule", "boots", "found"), [("ffn_up=CPU", 2, []), ("ffn_up=CPU,nothing=CPU", 1, ["moved-no-tensor[rule 2]"])]
 )
-def test_where_time_is_short_overrides_are_traced_only_if_the_weights_lie_elsewhere(bench, rule, boots, found):
+def test_where_time_is_short_overrides_are_traced_only_if_the_rules_or_the_weights_differ(bench, rule, boots, found):
     changes = 'variants.baseline.args = "-ot ffn_up=CPU"\n'
     b = bench(changes + f'variants.candidate.args = "-ot {rule}"')
     b.test.allowance = Allowance(seconds=8)

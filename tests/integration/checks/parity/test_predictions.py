@@ -58,6 +58,15 @@ def test_where_the_baseline_computes_alike_in_any_order_a_nudged_boot_measures_i
     assert b.session.boots[-1].launch.server.flags.value("--rope-freq-base") == "10001.00"
 
 
+def test_with_no_time_for_that_boot_the_candidate_is_not_blamed(secretly, monkeypatch):
+    b = secretly("--rope-freq-base 9999.5", args="-ctk q8_0 -ctv q8_0 --rope-freq-base 10000")
+    monkeypatch.setattr(type(b.session), "time_left", 0)
+    findings = parity(b.rig).parts[-1].findings
+    assert {(finding.cause, finding.key.partition("[")[0]) for finding in findings} == {
+        (None, "unconfirmed-beyond-rounding")
+    }
+
+
 def test_a_model_that_writes_no_text_is_skipped(secretly):
     b = secretly("")
     b.serve().deployment.generates = False
