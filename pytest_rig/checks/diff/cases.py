@@ -8,6 +8,8 @@ from enum import Enum, auto
 
 from pytest_rig.core.outcomes import Finding
 
+STATE_FILE = "saved-slot.state"
+"""The name of a saved slot. Each server gets a name of its own in its place, since all save in one folder."""
 WRONG_TYPE = "a wrong type"
 """The trait of the cases that give a field a value of another type than its own."""
 
@@ -95,7 +97,7 @@ class Case:
     """A server ought to refuse it, so one that begins to answer it has lost a check."""
     work: Work = Work.IGNORED
     is_racy: bool = False
-    """Its replies depend on timing, so a difference counts only if it shows twice."""
+    """Its replies depend on timing, so a difference that does not show again at once was chance."""
     is_private: bool = False
     """Neither its requests nor its replies may be shown."""
 

@@ -100,7 +100,8 @@ class Planner:
         if reranks(self._flags):
             singles = routes.without_embeddings(singles)
         speculation = self._own_speculation()
-        ordered = sets.ordered_cases(slots, self._messages, speculates=bool(speculation))
+        has_shift = bool(self._flags.switch("--context-shift"))
+        ordered = sets.ordered_cases(slots, self._messages, speculates=bool(speculation), has_shift=has_shift)
         rounds = [
             self.own_round(singles),
             self._round(self._own, ordered, [*self._own_files(), *speculation], sequences.SLOT_CONTEXT, ordered=True),
@@ -119,7 +120,7 @@ class Planner:
         files = self._write(messages, {"tokenizer.chat_template": speech.REFERENCE_TEMPLATE}, "", "<|im_end|>")
 
         def other(added: str, cases: Iterable[Case], flags: Sequence[str], context: int = _CONTEXT) -> Round:
-            is_ordered = context == sequences.SLOT_CONTEXT
+            is_ordered = context == sequences.SHIFTING_CONTEXT
             found = self._round(files, list(cases), [*flags, "-np", "2"], context, ordered=is_ordered, is_own=False)
             found.added = added
             return found
@@ -138,7 +139,7 @@ class Planner:
                 "a context shift, cache reuse and a draft model",
                 sets.with_a_shift_and_drafts(),
                 shifting,
-                sequences.SLOT_CONTEXT,
+                sequences.SHIFTING_CONTEXT,
             ),
             other("embeddings", routes.embeddings(2), [*embedding, "mean"]),
             other("reranking", routes.ranks(), [*embedding, "rank"]),

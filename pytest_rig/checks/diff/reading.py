@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import base64
+import functools
 import json
 import re
 import time
@@ -141,7 +142,10 @@ class _Reader:
         return value
 
     def _steady_object(self, found: Json) -> Json:
-        steady = {key: self._steady(key, value) for key, value in found.items()}
+        steady = dict(found)
+        for key, value in found.items():
+            if _may_be_unsteady(key) or type(value) in (dict, list):
+                steady[key] = self._steady(key, value)
         if _are_numbers(found, "prompt_n", "prompt_ms", "predicted_n", "predicted_ms"):
             self._computed.append(found["prompt_n"])
             steady |= self._what_timings_imply(found)
@@ -194,6 +198,12 @@ class _Reader:
         if name.endswith("_seconds"):
             return "a rate" if value > 0 else "no rate"
         return value
+
+
+@functools.cache
+def _may_be_unsteady(key: str) -> bool:
+    """Whether a plain value under this key needs a look. Most need none, and a run has millions."""
+    return key in (*_UNSTEADY, *_DATES, *_IDS, "id_slot", "embedding") or key.endswith(("_ms", "_per_second"))
 
 
 def _are_numbers(found: Json, *keys: str) -> bool:

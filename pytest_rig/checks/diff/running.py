@@ -72,22 +72,30 @@ def _compare(rig: Rig, round_: Round) -> list[Compared]:
     found = {number: differences(cases[number], old[number], new[number]) for number in new if number in old}
 
     def with_those_before(numbers: Sequence[int]) -> dict[int, Case]:
-        if round_.is_ordered and numbers:
-            numbers = [number for number in found if number <= max(numbers)]
-        return {number: cases[number] for number in numbers}
+        return {number: cases[number] for number in found if numbers and number <= max(numbers)}
 
-    # What differs between two boots of the baseline is noise. And a busy machine can fake a hang, or lose a race.
-    differing = [number for number in found if _blocks(found[number])]
-    suspects = [number for number in differing if not new[number].ending]
-    doubtful = [number for number in differing if _may_be_chance(cases[number], new[number])]
-    old_again = _Side(round_.baseline, with_those_before(suspects))
-    new_again = _Side(round_.candidate, with_those_before(doubtful))
+    def shown_again(number: int, outcome: Outcome) -> list[Difference]:
+        places = {(each.step, each.path) for each in differences(cases[number], old[number], outcome)}
+        return [each for each in found[number] if (each.step, each.path) in places]
+
+    # Both sides repeat what differs, on new boots. What differs between the baseline's two boots is noise.
+    suspects = [number for number in found if _blocks(found[number]) and not _has_died(new[number])]
+    repeated = with_those_before(suspects) if round_.is_ordered else {number: cases[number] for number in suspects}
+    old_again, new_again = _Side(round_.baseline, repeated), _Side(round_.candidate, repeated)
     _run(rig, old_again, new_again)
     for number in old_again.outcomes.keys() & suspects:
         found[number] = differences(cases[number], old[number], new[number], old_again.outcomes[number])
-    for number in new_again.outcomes.keys() & doubtful:
-        repeated = {each.path for each in differences(cases[number], old[number], new_again.outcomes[number])}
-        found[number] = [each for each in found[number] if each.path in repeated]
+
+    # A fault may need the requests before it, as when one leaves its settings behind. So those get their chance too.
+    outcomes = {number: new_again.outcomes[number] for number in suspects if number in new_again.outcomes}
+    gone = [n for n in outcomes if _blocks(found[n]) and not _blocks(shown_again(n, outcomes[n]))]
+    gone = [number for number in gone if not round_.is_ordered and not cases[number].is_racy]
+    in_order = _Side(round_.candidate, with_those_before(gone))
+    _run(rig, in_order)
+    outcomes |= {number: in_order.outcomes[number] for number in gone if number in in_order.outcomes}
+    for number, outcome in outcomes.items():
+        if not _has_died(outcome):
+            found[number] = shown_again(number, outcome)
 
     return [Compared(cases[n], old[n], new[n], found[n], round_.added, candidate.arguments) for n in found]
 
@@ -96,10 +104,9 @@ def _blocks(found: Sequence[Difference]) -> bool:
     return any(each.kind.blocks for each in found)
 
 
-def _may_be_chance(case: Case, outcome: Outcome) -> bool:
-    if outcome.ending:
-        return outcome.ending.cause is Cause.STALLED
-    return case.is_racy
+def _has_died(outcome: Outcome) -> bool:
+    """A death needs no second showing. A hang does, since a busy machine can fake one."""
+    return outcome.ending is not None and outcome.ending.cause is not Cause.STALLED
 
 
 class _Side:

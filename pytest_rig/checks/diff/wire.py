@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pytest_rig.agent.threads import side_by_side
-from pytest_rig.checks.diff.cases import Case, Earlier, Manner, Request, Response
+from pytest_rig.checks.diff.cases import STATE_FILE, Case, Earlier, Manner, Request, Response
 from pytest_rig.core.reproduction import API_KEY
 from pytest_rig.llama.client import Client
 
@@ -76,8 +76,11 @@ class Conversation:
     def _send(self, request: Request) -> Response:
         time.sleep(request.pause)
         data = body_of(request, self.responses)
+        shared_name = STATE_FILE.encode()
+        own_name = f"{urlsplit(self._client.url).port}-{STATE_FILE}".encode()
         try:
-            status, headers, body = self._exchange(request, data)
+            status, headers, body = self._exchange(request, data and data.replace(shared_name, own_name))
+            body = body.replace(own_name, shared_name)
         except TimeoutError:
             raise Hung from None
         except (OSError, http.client.HTTPException):

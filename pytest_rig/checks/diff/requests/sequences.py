@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_rig.checks.api.transcripts import Transcript
-from pytest_rig.checks.diff.cases import Case, Earlier, Manner, Request, View, Work, case
+from pytest_rig.checks.diff.cases import STATE_FILE, Case, Earlier, Manner, Request, View, Work, case
 from pytest_rig.checks.diff.requests import apis, routes
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, RESPONSES, assistant, user
 from pytest_rig.checks.diff.speech import FIRST_WORD, WORDS, cue
 
 SLOT_CONTEXT = 2048
 """The context of a slot in the launches that get the sequences. It is small, so that it fills quickly."""
+SHIFTING_CONTEXT = 512
+"""The same in the launch that is only there to shift."""
 _STORY = cue("story")
 _METRICS = Request("/metrics")
 _IDLE = Request("/slots", manner=Manner.UNTIL_IDLE, view=View.LOAD)
@@ -93,6 +96,10 @@ def caching(slots: int, transcripts: Sequence[Transcript]) -> Iterator[Case]:
     talks = [apis.ask(COMPLETION, _text(name).replace(_STORY, cue(name)), 4) for name in scripts]
     yield sequence("conversations in turn", "two", *talks[:2], *talks[:2])
     yield sequence("conversations in turn", "more than slots", *talks, *talks)
+    # They begin alike, as chats with one system prompt do, so each finds a little of itself in the other's slot.
+    for number, slot in enumerate((-1, 0)):
+        alike = [apis.ask(COMPLETION, _text(f"{number}s", 3) + f" {end}" * 150, 2, id_slot=slot) for end in "xy"]
+        yield sequence("conversations in turn", f"that begin alike, with an id_slot of {slot}", *alike, *alike)
     progress = apis.ask(COMPLETION, _text("F", 90), 2, stream=True, return_progress=True, cache_prompt=False)
     yield sequence("return_progress", "of a long prompt", progress)
     yield sequence("a refused request", "between two", talks[0], apis.ask(COMPLETION, "x", grammar="?"), talks[0])
@@ -121,18 +128,22 @@ def saved_slots(slots: int) -> Iterator[Case]:
     def exact(topic: str, detail: str, *steps: Request) -> Case:
         return case(topic, detail, *apis.erasures(slots), *steps, traits=("slot actions",), work=Work.EXACT)
 
-    file = "diff.state"
+    file = STATE_FILE
     save, erase = _slot("save", file), _slot("erase")
     yield exact("id_slot", "first and last", pinned("G"), pinned("H", last), apis.LAST_SLOT)
     yield exact("erasing a slot", "", pinned("I"), erase, erase, pinned("I"))
     yield exact("restoring a slot", "", pinned("J"), save, erase, _slot("restore", file), pinned("J"))
-    yield exact("restoring a slot", "into another", _slot("restore", file, last), pinned("J", last))
-    yield exact("restoring a slot", "over a longer text", pinned("KK"), _slot("restore", file), pinned("J"))
+    yield exact(
+        "restoring a slot", "into another", pinned("O"), save, erase, _slot("restore", file, last), pinned("O", last)
+    )
+    yield exact(
+        "restoring a slot", "over a longer text", pinned("P"), save, pinned("KK"), _slot("restore", file), pinned("P")
+    )
     yield exact("saving a slot", "and going on", pinned("L"), save, pinned("L"))
     yield exact("saving a slot", "that is empty", save, _slot("restore", file), pinned("M"))
     yield exact("restoring a slot", "from no file", pinned("N"), _slot("restore", "none.state"), pinned("N"))
     # A build that has lost its check writes these names, so none leads out of the folder for saved slots.
-    refused = [_slot("save", name) for name in ("", "./diff.state", "a/b", "a:b", 7, None)]
+    refused = [_slot("save", name) for name in ("", f"./{file}", "a/b", "a:b", 7, None)]
     refused += [_slot("erase", slot=slot) for slot in (99, -1, "x")] + [_slot("other")]
     for request in refused:
         yield case("a bad slot action", f"{request.path} {request.body}", request, is_invalid=True)
@@ -169,7 +180,7 @@ def _ids(length: int) -> list[int]:
     return [FIRST_WORD + place * 7 % len(WORDS) for place in range(length)]
 
 
-def full_context(slots: int) -> Iterator[Case]:
+def full_context(slots: int, *, has_shift: bool) -> Iterator[Case]:
     """Prompts and replies that reach the end of a slot's context."""
     traits = ("a full context",)
     lengths = [SLOT_CONTEXT + beyond for beyond in (-3, -2, -1, 0, 1)]
@@ -179,15 +190,16 @@ def full_context(slots: int) -> Iterator[Case]:
     for route in (COMPLETION, apis.TEXT, *apis.CHATS):
         too_long = apis.body_for(route, "x" * (SLOT_CONTEXT + 9))
         yield from apis.both_ways("a prompt beyond the context", "", route, too_long, traits)
-    yield from shifts(slots)
+    # Without a shift, the fields that steer one have no effect.
+    yield from itertools.islice(shifts(slots, SLOT_CONTEXT), None if has_shift else 1)
     for route in (apis.TEXT, *apis.CHATS):
         body = apis.body_for(route, "".join(WORDS) * 80, 130) | {"temperature": 0}
         yield from apis.both_ways("a reply that fills the context", "", route, body, traits)
 
 
-def shifts(slots: int) -> Iterator[Case]:
+def shifts(slots: int, context: int) -> Iterator[Case]:
     """A reply that goes past the end of the context. If a shift drops the cue, the model begins to babble."""
-    prompt = ["Go", _STORY, *_ids(SLOT_CONTEXT - 16)]
+    prompt = ["Go", _STORY, *_ids(context - 16)]
     for fields in ({}, {"n_keep": 50}, {"n_keep": 1}, {"n_keep": -1}, {"n_discard": 100}, {"n_discard": 5000}):
         request = apis.ask(COMPLETION, "", 30, prompt=prompt, ignore_eos=True, temperature=0, **fields)
         topic = next(iter(fields), "a reply that fills the context")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_rig.checks.api.transcripts import Transcript
 from pytest_rig.checks.diff import speech
-from pytest_rig.checks.diff.cases import Case
-from pytest_rig.checks.diff.requests import fields, grammars, prompts, replies, routes, sequences, table
+from pytest_rig.checks.diff.cases import Case, Request, View
+from pytest_rig.checks.diff.requests import apis, fields, grammars, prompts, replies, routes, sequences, table
 
 
 def independent_cases(
@@ -43,17 +44,20 @@ def independent_cases(
     ]
 
 
-def ordered_cases(slots: int, messages: Sequence[Transcript], *, speculates: bool) -> list[Case]:
+def ordered_cases(
+    slots: int, messages: Sequence[Transcript], *, speculates: bool, has_shift: bool = True
+) -> list[Case]:
     """The cases in which the cache, the slots and the counters are compared."""
-    return [
+    cases = [
         *sequences.counters(),
         *sequences.caching(slots, messages),
         *sequences.saved_slots(slots),
         *sequences.adapters(slots),
         *sequences.randomness(),
-        *sequences.full_context(slots),
+        *sequences.full_context(slots, has_shift=has_shift),
         *(replies.under_speculation(messages) if speculates else ()),
     ]
+    return _seeded(cases)
 
 
 def with_other_settings(messages: Sequence[Transcript]) -> list[Case]:
@@ -73,4 +77,17 @@ def with_other_settings(messages: Sequence[Transcript]) -> list[Case]:
 
 def with_a_shift_and_drafts() -> list[Case]:
     """For a launch that shifts its context, reuses parts of its cache and has a draft model."""
-    return [*sequences.cache_reuse(2), *sequences.shifts(2), *replies.under_speculation([])]
+    shifts = sequences.shifts(2, sequences.SHIFTING_CONTEXT)
+    return _seeded([*sequences.cache_reuse(2), *shifts, *replies.under_speculation([])])
+
+
+def _seeded(cases: Sequence[Case]) -> list[Case]:
+    """The cases for a launch without `--seed`. Only a request that is about chance is left to it."""
+
+    def with_seed(request: Request) -> Request:
+        if request.path not in apis.GENERATING or request.view is View.NOVELTY or not isinstance(request.body, dict):
+            return request
+        steady = {"temperature": 0} if request.path == apis.MESSAGES else {"seed": 1}  # that API takes no seed
+        return dataclasses.replace(request, body=steady | request.body)
+
+    return [dataclasses.replace(each, steps=tuple(map(with_seed, each.steps))) for each in cases]

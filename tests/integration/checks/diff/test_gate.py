@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 from declared import declared_fields, declared_routes, never_sent
@@ -96,6 +97,23 @@ def test_changes_are_found_and_named(against, only):
     assert stopped.cause is Cause.API_BROKEN
     assert "beforeafter" in stopped.reproduction.good.body
     assert "beforeafter" not in stopped.reproduction.bad.body
+
+
+def test_a_difference_that_does_not_show_again_does_not_block(against, only, sandbox):
+    only("control tokens")
+    once = f'[ -e {sandbox}/seen ] && exec "$REAL" "$@"; touch {sandbox}/seen; exec "$REAL" "$@" --reverse-prompt fter'
+    assert reply_differences(against(once).rig).findings == []
+    assert (sandbox / "seen").exists()
+
+
+def test_the_two_builds_never_share_a_saved_slot(bench, monkeypatch):
+    cases = list(sequences.saved_slots(2))[:4]
+    monkeypatch.setattr(Planner, "own_rounds", lambda planner: [planner.own_round(cases)])
+    monkeypatch.setattr(Planner, "other_rounds", lambda planner: [])
+    made = bench(PLAIN)
+    assert reply_differences(made.rig).findings == []
+    scratch = Path(made.session.hosts.links[None].facts["scratch"])
+    assert len(list(scratch.glob("*saved-slot.state"))) == 2
 
 
 # It passes every request on, except one that has the word: at that it ends the server, or keeps the client waiting.

@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from pytest_rig.checks.diff.cases import Outcome, Request, Response, Work, case
+from pytest_rig.checks.diff.cases import Outcome, Request, Response, View, Work, case
 from pytest_rig.checks.diff.causes import Compared
 from pytest_rig.checks.diff.differences import Kind, differences
 from pytest_rig.checks.diff.findings import OWN_FAULTS, result_of
+from pytest_rig.checks.diff.requests import apis, sets
 from pytest_rig.core.outcomes import Cause, Finding
 
 ASK = Request("/completion", {"prompt": "Hi"})
@@ -173,3 +174,10 @@ def test_a_death_blocks_unless_the_baseline_dies_too():
 def test_builds_that_refuse_everything_do_not_pass():
     (finding,) = result_of("", [compared(CASE, reply({}, 401), reply({}, 401))]).findings
     assert (finding.cause, finding.key) == (None, "diff/mostly-refused")
+
+
+def test_a_launch_without_a_seed_leaves_no_text_to_chance():
+    cases = sets.ordered_cases(2, [], speculates=True) + sets.with_a_shift_and_drafts()
+    steps = [step for each in cases for step in each.steps if step.path in apis.GENERATING]
+    unseeded = [step for step in steps if "seed" not in step.body and step.body.get("temperature") != 0]
+    assert {step.view for step in unseeded} == {View.NOVELTY}
