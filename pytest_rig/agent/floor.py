@@ -1,4 +1,8 @@
-"""Watches free memory, and kills our processes the moment it falls below a floor."""
+"""Watches free memory, and kills our processes the moment it falls below a floor.
+
+It does not ask pytest first. pytest stops the rest of the launch on the other hosts once it hears of the breach.
+Polling cannot prevent one large allocation, so runtime/predict.py refuses beforehand what it can foresee.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Locks that let only one run use a GPU, a rig or a production service. Each is a file that names its last holder.
 
 The kernel drops a lock when the last process that holds it dies.
+
+There is one for each GPU, or for the rig's name on a host with no GPU. Production's goes by its host and port, however
+the address is spelt. They hold between users.
 """
 
 from __future__ import annotations

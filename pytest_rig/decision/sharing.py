@@ -1,4 +1,13 @@
-"""Whether the baseline has a fault too. Faults are compared by key and size, and never by their wording alone."""
+"""Whether the baseline has a fault too. Faults are compared by key and size, and never by their wording alone.
+
+These are the keys and sizes:
+
+    finding            key                                        size
+    a crash            the source file and assertion, or signal   larger, the fewer requests were served
+    a missed bar       the metric                                 the distance to the bar
+    a check's own      what the check calls the fault             a count, a share or a distance
+    a plain `assert`   its place                                  none, so the messages must be equal
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Nothing here is retried, and nothing waits with a deadline: keep-alive comments defeat read time-outs, so the caller
 judges a stall by `progress_at`.
+
+A retry would hide a fault, or warm a cache. Every token is read and timed as it comes: reading in bursts is cheaper,
+but makes conversations that ran one after another look as if they overlapped.
 """
 
 from __future__ import annotations

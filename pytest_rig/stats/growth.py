@@ -1,4 +1,8 @@
-"""Does something grow with every request, or has it only filled up? docs/soak.md has the method."""
+"""Does something grow with every request, or has it only filled up?
+
+The readings after the warm-up are cut into six blocks. The five steps between the blocks' medians give the rate and its
+Student's t interval. A leak keeps its pace, while a pool that fills takes ever smaller steps.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,20 @@
 """Slowdowns that strike only some requests, or only some boots. A typical ratio does not show them.
 
 A noisy host strikes both sides alike. So each test counts how often the candidate fell far behind its usual ratio,
-and how often the baseline did. docs/statistics.md has the method.
+and how often the baseline did.
+
+Only the candidate's surplus counts, and only if it costs over half of the loss that matters.
+
+- Slow requests are shown by a surplus in pair after pair, by a t test from four pairs on. About 11 strikes against none
+  also show them, if every pair has some; fewer than four pairs are enough for that only once time is up.
+- Slow boots are shown by nine struck pairs against none, 13 against one, and so on.
+
+Less than that keeps the comparison going: a single slow boot does so until the eleventh pair. If time runs out, four
+struck boots against none, or six requests, leave it inconclusive. Fewer get a note.
+
+A fault can be missed. If it strikes one boot in four, two pairs meet none in over half the runs, and four pairs in a
+third. Slow requests are missed if few are sent. And with two pairs, a host that is busy on and off during just the
+candidate's boots looks like slow requests.
 """
 
 from __future__ import annotations

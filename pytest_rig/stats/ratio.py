@@ -1,7 +1,35 @@
 """Is the candidate slower than the baseline by the margin? Sequential bounds on the log ratios of pairs of boots.
 
 Call `judge_ratio` after every pair. Each bound holds over all looks together with probability 1 - ALPHA, so the loop
-may stop at any look. docs/statistics.md has the method.
+may stop at any look.
+
+Only pairs count as samples, since every boot has a bias of its own. The first of these verdicts that fits is given:
+
+    faster         the worse bound is beyond 1, and the better one beyond the margin
+    equivalent     the worse bound is within the margin
+    slower         even the better bound shows a loss
+    inconclusive   none of those
+
+So a pass proves that any loss is smaller than the margin. `slower` proves that there is a loss, which may exceed the
+margin. `Terms.tolerated` changes that for a release. The forecast of further boots assumes that the ratio and the noise
+stay as measured.
+
+The bounds are one-sided Student's t bounds. From five pairs on, the mean is also taken without the highest and the
+lowest fifth (Tukey and McLaughlin's t), and the narrower interval is used, so that one bad boot does not cost the
+verdict. The first look is at the third pair, and four pairs are the practical least. The error rate does not cover
+running a comparison again until it passes.
+
+A release often has only two boots a side. `_bounds_of_few_boots` then helps out, and it assumes three things:
+
+- Boots differ about as much as their requests suggest. A boot's standard deviation is taken as half that of a request,
+  combined with `_LEAST_BOOT_NOISE`. A noisy host shows in its requests, and gets wide intervals. Boots that differ by
+  5% or more although their requests are steady can agree by chance, and the verdict is then wrong in up to 2 or 3 runs
+  of 100.
+- Both builds are about equally noisy, and nothing slows just the two middle boots. Steady drift cancels.
+- A boot gains no more by luck than `Terms.luck`. With the luck of a CPU, two pairs cannot decide a loss between about
+  3% and 13%.
+
+tests/integration/stats/test_error_rates.py and benchmarks/ab_simulation.py show the error rates by simulation.
 """
 
 from __future__ import annotations

@@ -2,6 +2,15 @@
 
 A round is one request to each side. Rounds are noisy, and more of them are cheap. A boot has a bias of its own,
 which only more boots average out.
+
+A pair's ratio is the mean of the middle half of its rounds' log ratios. The first pair samples for about as long as its
+boots took. From then on the race estimates the variance of a round, the variance that boots add, and the seconds that
+each costs, and takes the plan that is forecast to decide soonest. Slow boots thus get many requests, and biased boots
+few.
+
+A track is no longer sampled once it is settled. It goes on after a `slower` that the remaining pairs could still show
+to be `equivalent`, and after an `equivalent` that looks like a gain beyond the margin. The race ends when all tracks
+are settled, at a settled loss, at the most pairs, or when the time is up.
 """
 
 from __future__ import annotations

@@ -1,7 +1,11 @@
 """Steps and slow drift in one metric's history.
 
 The history is cut into flat and sloping stretches. Each cut and each slope must explain more than noise could,
-so noise alone leaves one flat stretch. docs/statistics.md has the method and its error rates.
+so noise alone leaves one flat stretch.
+
+The fit is by least squares on the logarithms, or on the values if any is zero or negative. The price of a cut or a
+slope comes from Student's t, and the noise from the differences between neighbouring runs. One or two odd runs in a row
+are ignored, so a regression shows from its third run. `benchmarks/ab_simulation.py trends` gives the error rates.
 """
 
 from __future__ import annotations

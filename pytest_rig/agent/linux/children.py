@@ -1,4 +1,8 @@
-"""A process of ours and all that descends from it: a session of its own, with its output forwarded."""
+"""A process of ours and all that descends from it: a session of its own, with its output forwarded.
+
+Our processes are known by their session, their parents and a mark in their environment, so even a wrapper script that
+does not `exec` leaves nothing behind.
+"""
 
 from __future__ import annotations
 

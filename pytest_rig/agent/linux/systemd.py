@@ -4,6 +4,14 @@ When a unit stops, systemd kills every process in its cgroup, whatever its sessi
 only by being moved to another cgroup. We ask systemd for that, as a new scope: it owns the tree of cgroups, and under
 cgroup v2 the kernel lets no ordinary user move a process out of a system unit. Root asks the system's manager.
 Anybody else asks their own, which has the system's manager make the move where it may not.
+
+Where no scope can be had, the run is refused before production stops, except in three cases:
+
+- The unit has `KillMode=process` or `none`, and so kills neither production nor the guardian.
+- `start` only hands production over to a manager, such as `systemctl` or a detached `docker`.
+- Production is in the agent's cgroup already, as when both are in one container.
+
+In the last two the guardian ends with the unit, and `pytest-rig recover` must then restore production.
 """
 
 from __future__ import annotations

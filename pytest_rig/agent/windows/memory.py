@@ -1,4 +1,9 @@
-"""The host's memory. Of the cards, only NVIDIA's are read on Windows."""
+"""The host's memory. Of the cards, only NVIDIA's are read on Windows.
+
+Commit charge includes what the driver backs of a card's memory. A page file that Windows may enlarge counts at its
+present size, so the floor can trip while memory is free. A model's mapped pages count as available, even with
+`--mlock`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The build parses back the very message that its chat template renders. A generated model recites it."""
+"""The build parses back the very message that its chat template renders. A generated model recites it.
+
+The message is a tool call, two calls, or reasoning and then an answer. The arguments hold quotes, line ends, Unicode,
+nesting, and numbers as strings. It must come back both streamed and unstreamed. A message that the template cannot
+render whole is not tried, and a note says why.
+"""
 
 from __future__ import annotations
 

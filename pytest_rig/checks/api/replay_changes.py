@@ -1,4 +1,9 @@
-"""Compares what the baseline and the candidate made of the same recorded requests."""
+"""Compares what the baseline and the candidate made of the same recorded requests.
+
+A refusal of what the baseline answers, a 5xx for its 4xx, other tool calls, and more calls that do not fit their
+schemas always fail. Another text, finish reason or length of prompt fails where the builds must agree exactly. An
+answer to what the baseline refuses is only noted.
+"""
 
 from __future__ import annotations
 

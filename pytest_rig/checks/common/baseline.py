@@ -1,4 +1,9 @@
-"""Runs the candidate's tests on the baseline, to learn which faults are old, which are fixed and what was lost."""
+"""Runs the candidate's tests on the baseline, to learn which faults are old, which are fixed and what was lost.
+
+The second run has the same seed, and the user's own fixtures keep their values. A test is not repeated if one of those
+rests on ours, or if it takes `request`. Its findings then count against the candidate, as do those of a comparison of
+the two builds, of a test that boots a third variant, and of a breach of the floor.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 A last bit that depends on the size of a batch can send a cached value to another of q4_0's 16 levels. On CUDA that
 moves logprobs by over a nat, against a few hundredths with f16.
+
+So where a concurrent, drafted or restored token lies beyond its tolerance on such a cache, the server's own rounding is
+added to the tolerance. A fault between streams that is as small goes unseen. Nothing is added for a variant with `exact
+= false`, nor between two values in `tune`: there, raise `tolerances.logprob`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Counts what one boot costs, with counters that a busy machine does not move."""
+"""Counts what one boot costs, with counters that a busy machine does not move.
+
+Traffic comes from the kernel's counters of the sockets, so it needs neither root nor a proxy. Graphs and buffers come
+from the log, a process's peak from the kernel, and a card's from NVML. The requests are a cold prompt, and a reply
+whose tokens a bias picks. Each is sent in several rounds, and the least of those after the first counts.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Compares the counts of two boots, and finds the counters that rose. Everything here is pure."""
+"""Compares the counts of two boots, and finds the counters that rose. Everything here is pure.
+
+A rise beyond the tolerance fails. With `significant_only`, as in a release, it fails only if `significance.py` finds
+that it matters, and if the user's own change of the launch does not ask for it. Graphs then never fail, as the
+comparison of speed shows what they cost.
+
+The predicted loss takes each round trip to cost the link's latency, and each byte its time at the bandwidth. Traffic
+cannot be compared if the sides draft different numbers of tokens.
+"""
 
 from __future__ import annotations
 

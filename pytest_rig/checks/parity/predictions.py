@@ -1,4 +1,16 @@
-"""Collects how likely one boot finds some fixed passages. `rounding.py` compares two such collections."""
+"""Collects how likely one boot finds some fixed passages. `rounding.py` compares two such collections.
+
+The cases are:
+
+    SHALLOW      prose, followed by the prose that comes next
+    WARM         the same, after the prompt has gone into the cache in small pieces
+    CONCURRENT   the same, while the launch's other slots write
+    LENGTHS      a few tokens after prompts of other lengths
+    CHAT         the answers to plain questions through the chat template, one of them about its system prompt
+    DEEP         words that are copied from all over a long prompt of random ones
+
+The first boot finds the sizes that fit its allowance, and the other boots repeat them.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,12 @@
 """Tells rounding from damage: how far the candidate's predictions lie from the baseline's, against how far the
 baseline's own lie from each other when it computes them in another order. Everything here is pure.
+
+Where the user has changed the launch so that it is meant to predict otherwise, the KL divergence beyond rounding is
+judged instead, and the candidate must still agree with itself.
+
+A fault that is as small as rounding passes. A build that quantises its cache in another way can be refused though it is
+no worse. The thresholds have met one trained model, SmolLM2; experts and recurrent layers have been generated weights
+only.
 """
 
 from __future__ import annotations

@@ -1,6 +1,14 @@
 """Decides from the probe's times whether a server slows down as it ages. Everything here is pure.
 
 A machine can slow down or speed up by itself, so the aged server is compared with fresh boots of the same launch.
+
+- If a fresh boot fits beside the aged server, they take turns. A decay is certain if most fresh boots are a quarter
+  faster, and the aged server also ends a tenth slower than its own best.
+- If not, the fresh boot is timed after the aged server has stopped. A decay is then certain only if the aged server has
+  been a quarter slower than its own best for some minutes.
+
+In any other case the machine could explain the difference. `run.py` then soaks another boot with as many requests, and
+fails only if that one decays too.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""Decides from a soak's readings which resources grow with the requests. Everything here is pure."""
+"""Decides from a soak's readings which resources grow with the requests. Everything here is pure.
+
+A process's memory is what is anonymous, shared or swapped. Mapped files do not count, and memory that is never written
+to is not seen. The server's prompt cache is taken off by what its log says that it holds, up to `--cache-ram`. A GPU's
+memory is read by card, so the processes that share one are named together.
+
+A `Trend` that grows is a leak, and one that is harmless passes. Any other is undecided.
+"""
 
 from __future__ import annotations
 

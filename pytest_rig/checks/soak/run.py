@@ -1,4 +1,9 @@
-"""The soak: bursts of mixed traffic, and between them a fixed probe and a reading of what each process uses."""
+"""The soak: bursts of mixed traffic, and between them a fixed probe and a reading of what each process uses.
+
+Between bursts the server is left idle, and its slots are erased, or overwritten where it cannot do that. Each reading
+goes to disk at once, so a soak that was killed still has its charts. The server's log grows by about 15 kB a request.
+At `-lv 4` it lists the whole prompt cache at every request, so a thousand distinct prompts make about 100 MB.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A/B on speed: pairs of boots in balanced order, until the ratios are decided or the time is up."""
+"""A/B on speed: pairs of boots in balanced order, until the ratios are decided or the time is up.
+
+With `source = "llama-bench"`, one run of that tool counts as a boot. It runs in the server's place, over the same
+workers and under the same floor, and measures neither TTFT nor concurrency. Flags that it does not take are left out,
+so a comparison cannot pass if the sides differ in one of those.
+"""
 
 from __future__ import annotations
 

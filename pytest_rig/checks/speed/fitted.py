@@ -1,4 +1,13 @@
-"""Times one boot within an allowance. The first boot watches the clock, and the later ones repeat what it did."""
+"""Times one boot within an allowance. The first boot watches the clock, and the later ones repeat what it did.
+
+A climb gives these ratios:
+
+    prefill, ttft      the first half of the chunks, by the server's clock and by the client's
+    prefill at depth   the second half
+    decode at depth    replies behind the whole prompt
+    decode             replies to a short prompt
+    decode x4          replies on all the launch's slots at once, here four
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""A/B on speed from few boots, which other checks may share: A, B, B, A, and further pairs only to settle a ratio."""
+"""A/B on speed from few boots, which other checks may share: A, B, B, A, and further pairs only to settle a ratio.
+
+With no margin given, a loss that is shown and is estimated at over 5% fails. A ratio passes once a loss of 15% is ruled
+out; if its estimate is worse than 5%, further pairs narrow it while there is time. Anything else is undecided.
+stats/ratio.py says what bounds from so few boots assume.
+
+The workload is a `Climb`, unless the user has said what to time.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Whether the sides of a speed comparison can be alive at once, so that a machine's drift cancels between them."""
+"""Whether the sides of a speed comparison can be alive at once, so that a machine's drift cancels between them.
+
+Side by side they take turns at each request. If they turn out to crowd each other, the comparison starts again with one
+side alive at a time.
+"""
 
 from __future__ import annotations
 

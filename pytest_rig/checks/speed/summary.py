@@ -1,4 +1,9 @@
-"""Turns a speed comparison's samples and ratios into verdicts, metrics and tables. Everything here is pure."""
+"""Turns a speed comparison's samples and ratios into verdicts, metrics and tables. Everything here is pure.
+
+A verdict is withheld if something other than the candidate's speed would explain it. A flagged sample is kept, and
+counts as such an explanation if one side alone is flagged in half the pairs or more. A flag on the baseline then
+withholds a pass. Throttling or a foreign process on the candidate's side withholds `slower`.
+"""
 
 from __future__ import annotations
 

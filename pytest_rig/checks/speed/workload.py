@@ -1,4 +1,13 @@
-"""Times one boot on a workload, by the server's clock and by ours."""
+"""Times one boot on a workload, by the server's clock and by ours.
+
+A speed counts only if the boot did the work that was asked for. A prefill must be cold, or begin at its depth.
+Concurrent decodes must stream at the same moment. Replies must be whole and, on a real model, not degenerate. The
+warm-up is never timed.
+
+Verdicts use the server's clock, except for TTFT and concurrent requests, which only the client sees whole. A TTFT
+includes the server's saving of the last prompt to its host cache, where the launch has one. A rate from here compares
+only with another from here: where the client shares its cores with the server, a bare script gets other rates.
+"""
 
 from __future__ import annotations
 
