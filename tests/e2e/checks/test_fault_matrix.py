@@ -1,6 +1,8 @@
 """Planted faults against the shipped suite: each is caught by the gate that should catch it, with the right cause.
 
-docs/faults.md lists the same rows.
+The faults are real flags, altered weights, libraries or state, and wrapper scripts. A proxy in front of the real server
+stands in only where nothing else can. A corrupted KV cache and a real context shift are tested with the recall scenario
+itself, and dying or frozen processes with the diagnosis.
 """
 
 from dataclasses import dataclass, field
@@ -8,7 +10,7 @@ from dataclasses import dataclass, field
 import needs
 import pytest
 from faults import altered_model, copied_bin, edited_source, proxied_bin, router_faults
-from support import REPOSITORY, USUAL_ARGS, toml, wrapper_bin
+from support import USUAL_ARGS, toml, wrapper_bin
 
 from pytest_rig import provision
 
@@ -129,8 +131,3 @@ def test_the_right_gate_catches_it(project, fault, args):
     assert caught[:1] == [(fault.cause, fault.process)]
     assert run.record["rigs"]["t"]["gates"][fault.gate] in ("fail", "error")
     assert run.code == 1
-
-
-def test_the_docs_list_every_fault():
-    rows = [line for line in (REPOSITORY / "docs/faults.md").read_text().splitlines() if "| `" in line]
-    assert rows == [f"| {fault.what} | `{fault.gate}` | `{fault.cause}` |" for fault in FAULTS]
