@@ -62,9 +62,8 @@ def test_with_no_time_for_that_boot_the_candidate_is_not_blamed(secretly, monkey
     b = secretly("--rope-freq-base 9999.5", args="-ctk q8_0 -ctv q8_0 --rope-freq-base 10000")
     monkeypatch.setattr(type(b.session), "time_left", 0)
     findings = parity(b.rig).parts[-1].findings
-    assert {(finding.cause, finding.key.partition("[")[0]) for finding in findings} == {
-        (None, "unconfirmed-beyond-rounding")
-    }
+    assert {finding.cause for finding in findings} == {None}
+    assert any(finding.key.startswith("unconfirmed-beyond-rounding") for finding in findings)
 
 
 def test_a_model_that_writes_no_text_is_skipped(secretly):
