@@ -1,4 +1,8 @@
-"""Points every file that a launch would write into our scratch folder, so that production's files stay as they are."""
+"""Points every file that a launch would write into our scratch folder, so that production's files stay as they are.
+
+Logs, saved slots and backends' dumps start empty. A cache that is read at the start, such as `--lookup-cache-dynamic`,
+is copied for each boot. A worker's `-c` cache starts empty in each run, and needs disk for its share of the weights.
+"""
 
 from __future__ import annotations
 

@@ -60,7 +60,8 @@ def start_workers(deployment: Deployment) -> None:
 def start_server(deployment: Deployment) -> None:
     """Start the server, and return once it is ready and is the launch that was asked for.
 
-    Ready means: our process owns the port, /health is 200, and a real completion has succeeded.
+    Ready means: our process owns the port, /health is 200, and a real completion has succeeded. Older servers share
+    a taken port, a worker exits with 0 on one, and /health stays 200 when a worker is dead.
     """
     hosts = deployment.hosts
     launch = deployment.launch

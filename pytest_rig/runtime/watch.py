@@ -1,4 +1,8 @@
-"""Watches a deployment, so that every wait ends as soon as a process dies or stalls, or a host raises the alarm."""
+"""Watches a deployment, so that every wait ends as soon as a process dies or stalls, or a host raises the alarm.
+
+A stall is a lack of progress, not a slow answer: keep-alive comments defeat read time-outs, and a healthy prefill can
+last many minutes.
+"""
 
 from __future__ import annotations
 
