@@ -1,4 +1,15 @@
-"""A rig's hosts, connected: their agents, devices, programs and processes."""
+"""A rig's hosts, connected: their agents, devices, programs and processes.
+
+A Windows host shows less than a Linux one:
+
+- A process's pinned and swapped memory and the host's swap are not read, so a bar on one is not measured.
+- RPC traffic is counted at the Linux end. Between two Windows processes it is unknown.
+- A suspended process, and a worker's unread requests, both read as a stalled server.
+- The desktop's programs may count as other users of a card, whose growth and peak are then not judged.
+- The DLLs that llama-perplexity loads are unknown, so its base is made again in each run.
+- An attached worker that is busy may refuse the connection, and then reads as unreachable.
+- Containers are refused. WSL's sshd can be the host instead, but WSL has locks of its own.
+"""
 
 from __future__ import annotations
 

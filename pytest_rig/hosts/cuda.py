@@ -1,4 +1,8 @@
-"""The order in which CUDA numbers a host's NVIDIA cards, which is what `CUDA1` and `-ts` mean in production."""
+"""The order in which CUDA numbers a host's NVIDIA cards, which is what `CUDA1` and `-ts` mean in production.
+
+CUDA numbers the fastest card first, while nvidia-smi goes by slot. So CUDA itself is asked, on the host, unless the
+process's variables set CUDA_DEVICE_ORDER=PCI_BUS_ID.
+"""
 
 from __future__ import annotations
 

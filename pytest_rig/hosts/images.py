@@ -1,4 +1,9 @@
-"""The launcher for a build that is a container image."""
+"""The launcher for a build that is a container image.
+
+A container runs as our own user, whatever the image says. So the agent finds, measures and kills its process itself,
+and the floor never waits for an engine. It has the host's network, so it listens on loopback as a native process does.
+The image's entry point is not run. The launch's files are mounted read-only at the paths that they have on the host.
+"""
 
 from __future__ import annotations
 

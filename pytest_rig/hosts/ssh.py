@@ -1,4 +1,7 @@
-"""The system's OpenSSH client, with the user's own config. It never prompts, and host-key checks stay as they are."""
+"""The system's OpenSSH client, with the user's own config. It never prompts, and host-key checks stay as they are.
+
+What the login's banner or profile prints is ignored. A profile must not read standard input, which carries the agent.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Vulkan ignores CUDA's and ROCm's variables, and ggml takes every card that it finds. Only GGML_VK_VISIBLE_DEVICES
 limits that. It lists positions in the Vulkan loader's own order, so the loader on the host has to be asked.
+
+A discrete card that has no sensor, such as Intel's, is therefore hidden. To use one, a rig names it in that variable
+and sets `memory = "unified"`. Only the host's memory is then guarded.
 """
 
 from __future__ import annotations

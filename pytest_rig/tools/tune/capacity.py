@@ -1,6 +1,10 @@
 """The largest context that survives being filled, approached from below; and the placement that allows the most.
 
 A `shape` is a change without its `-c`. A `misfit` is a fill that failed, or that did not keep the headroom.
+
+The first boot is small. What each boot took corrects the forecast, and each next boot goes most of the way to the
+corrected limit, until little is left to gain. A crash or a breach is a result, below which the search halves its way.
+The room is what was free when the search began, so a program that takes memory later can only lower the answer.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Finds the fastest of several launches, and accepts it only if it also fits and answers as today's does."""
+"""Finds the fastest of several launches, and accepts it only if it also fits and answers as today's does.
+
+There are four steps: choose a leader in rounds, confirm it against the reference in fresh pairs, fill it, and check its
+answers. A gain is claimed only if the whole interval of the fresh pairs lies above 1, so luck in the choice counts for
+nothing.
+"""
 
 from __future__ import annotations
 

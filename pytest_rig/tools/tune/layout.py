@@ -1,4 +1,9 @@
-"""The model's layers and the launch's devices, and the flags that put whole layers on each."""
+"""The model's layers and the launch's devices, and the flags that put whole layers on each.
+
+llama.cpp deals out `-ngl` whole layers in the proportions of `-ts`: to the workers first and then to the server's own
+cards, or in the order of `-dev`. The last is the output layer, which has weights but no cache. This holds only for
+`-sm layer`, and the launch's `-ot` rules are left as they are.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,19 @@
-"""A search as data, which is what `--json` prints, and as a chart."""
+"""A search as data, which is what `--json` prints, and as a chart.
+
+The keys of tune.json:
+
+    args, worker_args      The flags found, to put on top of the launch. Empty if nothing beats it or with no answer.
+    launch, summary, notes The answer in words. `launch` is null if there is none.
+    boots, boots_resumed   The server's starts, and how many of them came before an interruption.
+    ended                  done, budget or interrupted.
+    context, binds, filled `binds` is a device, "model", "option" (for --up-to), or the cause of a crash.
+    headroom_mib, devices  By device: free_mib when idle, floor_mib, room_mib, and the answer's takes_mib and
+                           least_free_mib.
+    mix, speed             The best other launch against today's: verdict, ratio, low, high and pairs.
+    toml, commands         The lines for rigs.toml, and a command for each process.
+    tried                  The table's rows, each with its outcome, message and logs. A fill's decode is that of one
+                           slot at full depth.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +34,7 @@ Report = dict[str, Any]
 
 
 def summarise(trials: Trials, answer: Answer) -> Report:
-    """The answer, the lines that apply it, and all that was tried. docs/tune.md describes the keys."""
+    """The answer, the lines that apply it, and all that was tried. The module's docstring has the keys."""
     hosts = trials.rig.session.hosts
     change = answer.change or Change()
     notes = answer.notes + disturbances(trials)

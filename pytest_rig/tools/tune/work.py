@@ -1,4 +1,8 @@
-"""What a boot is given to do: every slot filled, or a mix of prefill and decode to time."""
+"""What a boot is given to do: every slot filled, or a mix of prefill and decode to time.
+
+A fill sends every slot a prompt of nearly its whole length, all at once. It then sends a whole batch at the end of one,
+and starts a new conversation, at which the server copies its slots to the host's prompt cache. It sends only text.
+"""
 
 from __future__ import annotations
 

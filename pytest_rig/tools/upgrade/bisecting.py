@@ -1,4 +1,8 @@
-"""`upgrade --bisect`: finds the first bad release from the archives, with only the tests that failed."""
+"""`upgrade --bisect`: finds the first bad release from the archives, with only the tests that failed.
+
+Releases with no archive for the rig's hosts are passed over, so the fault may have come with one just before the one
+that is named. Each try's run is kept in the run's bisect/ folder. Of the builds, only the newest good one is kept.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The releases of llama.cpp at a rig's `upgrade.releases`, and their archives."""
+"""The releases of llama.cpp at a rig's `upgrade.releases`, and their archives.
+
+A plain mirror needs only RELEASES/download/TAG/FILE, and for `latest` also RELEASES/latest/download/nightly-tag.txt.
+Mirrors and older releases publish no digest, so their archives cannot be checked against one.
+"""
 
 from __future__ import annotations
 

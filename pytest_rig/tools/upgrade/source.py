@@ -1,4 +1,9 @@
-"""Builds a commit so that it can take the running build's place: optimised, relocatable, and with the same options."""
+"""Builds a commit so that it can take the running build's place: optimised, relocatable, and with the same options.
+
+The options come from the CMakeCache.txt above the running build's folder, or else are the backend's defaults. The web
+UI, HTTPS and the further programs follow what its files show. GGML_NATIVE is kept only for this machine; another host
+gets every CPU variant, as in upstream's archives.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Where a rig's hosts keep fetched builds, and how an archive gets there. A host needs no network for it."""
+"""Where a rig's hosts keep fetched builds, and how an archive gets there. A host needs no network for it.
+
+That is pytest-rig-builds/ beside production's link, or else ~/.local/share/pytest-rig/builds/. A build's folder appears
+whole or not at all, can be read by all users, and is never changed.
+"""
 
 from __future__ import annotations
 
