@@ -14,13 +14,17 @@ class Bar(Table):
     """The limits within which a metric must lie."""
 
     min: Limit | None = None
+    """The least value that passes."""
     max: Limit | None = None
+    """The greatest value that passes."""
     reference: Limit | None = None
+    """A usual value."""
     below: Limit | None = None
-    """How far under the reference a value may lie, as a share of it."""
+    """The share of `reference` by which a value may lie under it."""
     above: Limit | None = None
+    """The share by which it may lie over it."""
     gating: bool = True
-    """False: the value is shown against the bar, and never fails."""
+    """If false, the value is shown against the bar and never fails."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:

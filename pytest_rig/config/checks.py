@@ -21,20 +21,35 @@ class Workload(Table):
     """What each boot is timed on. Lengths are in tokens."""
 
     source: Literal["server", "llama-bench"] = "server"
+    """What is timed: the server, or `"llama-bench"`."""
     metrics: tuple[SpeedMetric, ...] = Field(default=("prefill", "decode", "ttft"), min_length=1)
+    """What is judged. TTFT is judged on the shortest prompt."""
     prefill: tuple[Count, ...] = Field(default=(512, 2048, 4096), min_length=1)
+    """Prompt lengths. A default that a slot cannot hold is left out."""
     generated: Annotated[int, Field(ge=8, strict=True)] = 64
+    """Tokens in a timed decode."""
     depths: tuple[Depth, ...] = Field(default=(0,), min_length=1)
+    """Tokens already in the cache."""
     concurrency: tuple[Count, ...] = Field(default=(1,), min_length=1)
+    """Requests at once, each on its own slot.
+
+    A rate is all their tokens over the time that they took together.
+    """
     repeats: Count = 3
-    """The requests of each kind in a boot. If it is not set, they are as many as decide soonest."""
+    """Requests of each kind in a boot. If it is not set, as many as decide soonest."""
     margin: Annotated[Limit, Field(gt=0, lt=1)] = 0.05
+    """A loss that is shown to be smaller than this share does not fail."""
     pairs: Annotated[int, Field(ge=2, strict=True)] = 200
+    """The most pairs of boots."""
     budget: Duration = 1800.0
+    """The time for each test.
+
+    No pair after the first begins if it would end later, at the pace so far.
+    """
     together: bool = True
     """Whether the sides may be alive at once, where they fit."""
     one_core: bool | None = None
-    """Whether both sides are pinned to the same core while timed. By default, only a lone CPU server with `-t 1`."""
+    """Whether both sides are pinned to one core. By default, only a lone CPU server with `-t 1`."""
 
     def refuse_unmeasurable(self) -> None:
         """Raises ValueError if the source cannot measure what is asked for."""
@@ -59,12 +74,13 @@ class Perf(Workload):
         dict[Name, Workload],
         BeforeValidator(_table_of_names, json_schema_input_type=list[str] | dict[str, Workload]),
     ] = Field(default_factory=dict)
-    """Where gate_perf runs, each with what it changes about the workload. By default, on the rig's own launch."""
+    """The cells to time: a list, or a table with each one's own workload. By default, the rig's own launch."""
     candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
+    """The variants to compare with the baseline."""
     in_cells: bool = True
-    """Whether cell A's prefill bar and promotion are judged by the interval, or their ratios only recorded."""
+    """Whether speed is judged in `cell_a` and `gate_promote`, or only recorded."""
     shared_boots: bool = False
-    """Whether the baseline and the candidate are timed on few boots, which other checks share. A release sets it."""
+    """Whether speed is judged from a few boots that other checks share. A release turns it on."""
 
     @property
     def gated_cells(self) -> dict[str, str | None]:
@@ -108,8 +124,9 @@ class Network(Table):
     """A link between the server and a worker."""
 
     latency: Duration
-    """Of a round trip, as ping gives it."""
+    """A round trip, as ping gives it."""
     bandwidth: Bandwidth
+    """The link's rate."""
 
 
 class Cost(Table):
@@ -120,7 +137,7 @@ class Cost(Table):
     accept: dict[str, Annotated[Limit, Field(ge=0)]] = Field(default_factory=dict)
     """Rises that are meant, by counter (`kv_mib`) or by one of its metrics (`kv_mib[worker1]`)."""
     significant_only: bool = False
-    """A rise fails only where it matters on this rig. A release sets it, unless `tolerance` is given."""
+    """A rise fails only where it matters on this rig. A release turns it on, unless `tolerance` is set."""
     link: Network | None = None
     """The link for which a change's cost is predicted. By default, each worker's own, as measured."""
 
@@ -137,7 +154,7 @@ class Soak(Table):
     """How long the soak runs, and what counts as a leak."""
 
     duration: Duration | None = None
-    """By default, until growth is decided, and 30 minutes at most."""
+    """How long it runs. By default, until growth is decided, and 30 minutes at most."""
     growth: Size = 16 * 1024
     """The memory that a process may gain with each request."""
 
@@ -148,40 +165,56 @@ class Quality(Table):
     text: str | None = None
     """A file on this machine; by default, a short text of our own."""
     context: Annotated[int, Field(ge=16, strict=True)] = 256
+    """Tokens in a chunk. The second half of each is scored."""
     chunks: Count = 16
-    """At most this many contexts of the text are read. The second half of each is scored."""
+    """The most chunks that are read."""
     optional: bool = False
-    """Whether a build without llama-perplexity skips the check. A release sets it, if this table is empty."""
+    """Whether a build without `llama-perplexity` skips the check. A release turns it on if this table is empty."""
     cell: Name | None = None
+    """The cell whose launch is used."""
     candidates: tuple[Name, ...] = Field(default=("candidate",), min_length=1)
+    """The variants to compare with the baseline."""
 
 
 class Effective(Table):
     """What a server really runs with, by its log and by what it reports."""
 
     split: Literal["none", "layer", "row", "tensor"] | None = None
-    """`none`: at most one device holds weights."""
+    """`layer`, `row`, `tensor`, or `none` if at most one device holds weights."""
     devices: Depth | None = None
+    """How many devices hold weights."""
     flash_attn: bool | None = None
+    """Whether flash attention is on."""
     type_k: str | None = None
+    """The type of the K cache."""
     type_v: str | None = None
+    """The type of the V cache."""
     context: Count | None = None
+    """The context size."""
     slots: Count | None = None
+    """The number of slots."""
     offloaded: Depth | None = None
+    """The number of offloaded layers."""
 
 
 class Mode(Switch):
     """A launch, and what must come of it."""
 
     description: str = ""
+    """Free text."""
     cell: Name | None = None
+    """The cell that it starts from."""
     boots: Effective = Field(default_factory=Effective)
     refused: Regex | None = None
-    """The launch must be declined, with a log line that matches."""
+    """The server must exit, with a log line that matches this pattern."""
     cause: Cause | None = None
+    """The refusal's cause."""
     warns: tuple[Regex, ...] = ()
+    """Patterns that some log must match."""
     never_warns: tuple[Regex, ...] = ()
+    """Patterns that no log may match."""
     same_perplexity_as: Name | None = None
+    """Another mode, whose perplexity on `quality`'s text must agree within 0.1%."""
 
     @model_validator(mode="after")
     def _boots_or_is_refused(self) -> Self:
@@ -199,7 +232,7 @@ class Diff(Table):
     """What the comparison of replies sends besides upstream's own fields."""
 
     fields: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(default_factory=dict)
-    """A fork's request fields, each with ordinary values for it."""
+    """A fork's own request fields, each with a list of ordinary values."""
 
 
 class Replay(Table):

@@ -31,9 +31,14 @@ _DEEPEST_KEY = 20
 
 class GateTable(Table):
     title: str | None = None
+    """What reports call it."""
     needs: Texts | None = None
+    """The gates whose failure blocks it."""
     required: bool | None = None
-    """Whether a release is not shown without a result from this gate."""
+    """Whether a release needs a result from it. By default, false for a gate of your own.
+
+    If false, its tests count only where they exist. A standard gate keeps its own rule unless this is set.
+    """
 
 
 class Document(Table):

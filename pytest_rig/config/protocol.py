@@ -17,21 +17,27 @@ class OwnTest(Table):
     """A test program of the candidate's, such as test-backend-ops or ctest."""
 
     run: Arguments = Field(min_length=1)
-    """`{bin}` stands for the candidate's folder."""
+    """A test program of the candidate's, with its arguments. `{bin}` is the candidate's folder."""
     process: Name = "server"
     """It runs on this process's host and GPUs."""
     env: Environment = Field(default_factory=dict)
+    """Its variables."""
     count: Regex | None = None
-    """Its first group is the number of tests that passed."""
+    """A pattern whose first group is the number of tests that passed."""
     timeout: Duration = 1800.0
+    """How long it may run."""
 
 
 class BuildExpectation(Table):
     same_binaries: bool = False
-    """Candidate and baseline are meant to be one build, and differ in their arguments at most."""
+    """Candidate and baseline are meant to be one build.
+
+    They then differ in their arguments at most.
+    """
     symbols: Texts = ()
+    """Symbols that the candidate must define."""
     env: Texts = ()
-    """NAME or NAME=VALUE that every candidate process must really have."""
+    """`NAME` or `NAME=VALUE` that every candidate process must really have."""
     commands: dict[Name, OwnTest] = Field(default_factory=dict)
 
 
@@ -39,10 +45,13 @@ class KvPair(Table):
     """A pair of KV cache types, and how attention is expected to run with it."""
 
     k: str
+    """The type of the K cache."""
     v: str
+    """The type of the V cache."""
     draft: bool = False
+    """Whether the pair is the draft model's."""
     expect: AttentionMode | dict[Name, AttentionMode] = "direct"
-    """One mode for all, or a table by process."""
+    """`direct`, `f16`, `unsupported` or `unknown`; or a table of these by process."""
 
     def __str__(self) -> str:
         pair = f"{self.k}-{self.v}"
@@ -53,8 +62,9 @@ class Feature(Table):
     """The change under test, and how a log shows that it is active."""
 
     name: str = "the feature"
+    """What reports call it."""
     evidence: Regex
-    """A log line that appears only when the feature is active."""
+    """The pattern of a log line that appears only when the feature is active."""
     processes: tuple[Name, ...] | None = Field(default=None, min_length=1)
     """Where it is active, if not in every process."""
 
@@ -70,19 +80,24 @@ class LogPattern(Table):
     """A log line that is a sign of trouble."""
 
     pattern: Regex
+    """A log line that is a sign of trouble."""
     cause: Cause
+    """The cause that it shows."""
     fatal: bool = False
-    """True: the line ends the launch even if the process lives on."""
+    """Whether the line ends the launch even if the process lives on."""
 
 
 class Logs(Table):
     patterns: tuple[LogPattern, ...] = ()
     events: dict[Name, Regex] = Field(default_factory=dict)
-    """Lines to count. Each name becomes a metric of every scenario."""
+    """Patterns of lines to count, by name. Each name becomes a metric of every scenario."""
     direct_attention: Regex | None = None
     """A fork's line that says a K/V pair runs directly; `{k}` and `{v}` stand for the types."""
     samples: dict[Name, str] = Field(default_factory=dict)
-    """A line from a real log for an event, which its pattern must match. It shows that a count of 0 means something."""
+    """A real line for each event, which its pattern must match.
+
+    It shows that a count of 0 means something.
+    """
 
     @model_validator(mode="after")
     def _samples_match(self) -> Self:
@@ -98,4 +113,10 @@ class KnownFailure(Table):
     test: str = Field(min_length=1)
     """A test function's name, or a glob over test ids."""
     reason: str = Field(min_length=1)
+    """Why it fails."""
     cause: Cause | None = None
+    """Covers only this cause.
+
+    Without one, the entry covers neither a fault of the rig nor a breach of the floor. It never covers an inconclusive
+    test. The report says when a listed test passes, or when its entry does not apply.
+    """

@@ -65,15 +65,19 @@ Url = Annotated[str, AfterValidator(_valid_url)]
 
 class Timeouts(Table):
     boot: Duration = 600.0
+    """For a process to listen, and for the model to load."""
     stall: Duration = 120.0
     """Without a token or a prefill step; five times as long while a log keeps growing."""
     stop: Duration = 5.0
     """From SIGTERM to SIGKILL."""
     link: Duration = 30.0
-    """Of silence, after which pytest and an agent each give the other up."""
+    """Of silence, after which pytest and a host each give the other up."""
     sensor: Duration = 5.0
+    """For a memory sensor to answer."""
     drain: Duration = 120.0
+    """For production to stop and free its memory."""
     restore: Duration = 600.0
+    """For production to be healthy again."""
 
     @property
     def clean_up(self) -> float:
@@ -85,23 +89,45 @@ class ProcessTable(Table):
     """The keys that a server and a worker share."""
 
     host: Destination | None = None
+    """An ssh destination. By default, this machine."""
     address: str | None = None
-    """Where the server finds a worker on another host. Our other processes listen on loopback."""
+    """Where a worker listens if its server is on another host.
+
+    By default, the private address by which ssh reached it. Every other process listens on loopback.
+    """
     port: int | None = Field(default=None, ge=1, le=65535)
-    """The port that this process has in production. A run never listens on it."""
+    """Its port in production. A run never listens on it."""
     test_port: int | None = Field(default=None, ge=1, le=65535)
-    """A fixed port for the process under test, as a firewall may need. By default each boot takes a free one."""
+    """A fixed port for the run, as a firewall may need.
+
+    By default each boot takes a free one. It may not be one of production's, and it rules out timing two builds side by
+    side.
+    """
     gpu: Texts = ()
+    """Its cards, by UUID, PCI address, index, part of the name or a name such as `CUDA1`; or `"all"`.
+
+    An index is that of nvidia-smi. A process with neither `gpu` nor `memory` is shown no GPU, and `floor` guards host
+    memory. Do not also set CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES.
+    """
     gpu_order: Literal["listed", "cuda"] = "listed"
-    """With "cuda", the cards of `gpu` come in CUDA's own order, as in a container that is given them."""
+    """With `"cuda"`, the cards come in CUDA's own order, as in a container."""
     memory: Literal["unified"] | None = None
+    """`"unified"` if the GPU shares the host's memory, which `floor` then guards."""
     floor: Size | None = None
+    """Replaces the rig's, for this process's devices."""
     ceiling: Size | None = None
+    """The most memory that may be in use at the peak.
+
+    On a GPU or in unified memory it counts all that is in use; on a CPU, the process's own.
+    """
     args: Arguments = ()
+    """Arguments for this process alone."""
     env: Environment = Field(default_factory=dict)
+    """Variables for this process alone."""
     bin: dict[Name, str] = Field(default_factory=dict)
+    """A table of folders by variant, for a host with a build of its own."""
     image: dict[Name, Annotated[str, Field(pattern=IMAGE)]] = Field(default_factory=dict)
-    """By variant, like `bin`."""
+    """The same for container images."""
 
     def _refuse_launch_keys(self, key: str) -> None:
         """Raise if a process that `key` attaches has a key that only makes sense for one that we start."""
@@ -112,9 +138,14 @@ class ProcessTable(Table):
 
 class ServerProcess(ProcessTable):
     program: Literal["llama-server", "llama serve"] = "llama-server"
-    """Which of the two is run, in a build that has both."""
+    """Or `"llama serve"`: which to run in a build that has both.
+
+    A build with only one runs that. Tools such as llama-perplexity are run as subcommands of `llama` in the same way.
+    """
     url: Url | None = None
+    """Attaches to a server that is already running."""
     api_key: str | None = Field(default=None, repr=False)
+    """The key that requests carry."""
 
     @property
     def name(self) -> str:
@@ -133,9 +164,11 @@ class ServerProcess(ProcessTable):
 
 class WorkerProcess(ProcessTable):
     name: Name
+    """Its name. The server's is `server`."""
     endpoint: str | None = Field(default=None, pattern=r"^(\S+:\d{1,5}|.*\$\{.*)$")
+    """Attaches to a worker that is already running, at `HOST:PORT`."""
     all_interfaces: bool = False
-    """Listen on 0.0.0.0 if the worker's own host cannot bind its `address`. RPC has no authentication."""
+    """Listen on 0.0.0.0 if the host cannot bind `address`, as behind NAT. RPC has no authentication."""
 
     @property
     def attached(self) -> bool:
@@ -151,16 +184,24 @@ class WorkerProcess(ProcessTable):
 
 
 class Production(Table):
+    """A service that uses the rig between runs. If it is healthy when a run begins, it must be so at the end."""
+
     health: Url
+    """A URL that answers 200 on its host while it is up. It may hold `user:password@`."""
     stop: str | None = Field(default=None, min_length=1)
+    """The shell command that stops it. Without one, it is left running."""
     start: str | None = Field(default=None, min_length=1)
+    """The shell command that starts it."""
     host: Destination | None = None
+    """Where it runs. By default, this machine."""
     holds_memory: bool = True
     """False for a service that loads its model only when asked."""
     url: Url | None = None
-    """Of its llama-server, for the sanity check; by default `health` without /health."""
+    """Its llama-server, for the sanity check. By default, `health` without `/health`."""
     api_key: str | None = Field(default=None, repr=False)
+    """That server's key."""
     bars: dict[str, Bar] = Field(default_factory=dict)
+    """Bars for the sanity check."""
 
     @model_validator(mode="after")
     def _can_be_restored(self) -> Self:
@@ -171,11 +212,14 @@ class Production(Table):
 
 class Containers(Table):
     engine: str | None = None
-    """podman, docker, or the path of either. By default, the first of them that has the image."""
+    """podman, docker or a path. By default, the first of the two that has the image."""
     args: Arguments = ()
     """More options for the engine's `run`, such as a memory limit."""
     mounts: Texts = ()
-    """Further files or folders of the host, mounted read-only at their own paths."""
+    """Further paths of the host, mounted read-only.
+
+    Each has the same path in the container.
+    """
     pull: bool = False
     """Whether an image that the host lacks is pulled."""
 
@@ -192,7 +236,9 @@ class Containers(Table):
 
 class Router(Table):
     preset: str | None = None
+    """The router's preset INI file."""
     models_dir: str | None = None
+    """The router's folder of models."""
 
     @model_validator(mode="after")
     def _has_models(self) -> Self:
@@ -202,41 +248,54 @@ class Router(Table):
 
 
 class RigConfig(Layer):
+    """One rig's table in rigs.toml."""
+
     name: SkipJsonSchema[str] = Field(default="", exclude=True)
     file: SkipJsonSchema[Path] = Field(default=Path("rigs.toml"), exclude=True)
     extends: Name | None = None
+    """Another rig to build on."""
     description: str = ""
+    """Free text."""
     server: ServerProcess = Field(default_factory=ServerProcess)
     workers: tuple[WorkerProcess, ...] = ()
+    """The RPC workers, in the order of `--rpc`."""
     containers: Containers = Field(default_factory=Containers)
     router: Router | None = None
     served_model: str | None = Field(default=None, min_length=1)
-    """The model under test, by the name that a router or a proxy knows it by."""
+    """The name by which a router or a proxy knows the model under test."""
     variants: dict[Name, Variant] = Field(default_factory=dict)
     cells: dict[Name, Cell] = Field(default_factory=dict)
     sizes: Sizes = Field(default_factory=Sizes)
     bars: dict[str, Bar] = Field(default_factory=dict)
     collapse: Limit = 2.0
-    """A decode rate, in tokens a second, at or under which a scenario fails whatever its bars."""
+    """A scenario fails at or under this decode rate, in tokens a second, whatever its bars."""
     floor: Size = 3 * GIB // 2
+    """Our processes are killed if a device has less memory free.
+
+    0 is for a device that is oversubscribed on purpose.
+    """
     host_floor: Size = 3 * GIB // 2
+    """The same for host memory, where the device is a GPU with memory of its own."""
     predict: bool = True
+    """Ask `llama-fit-params` before a boot, and refuse a launch that cannot fit."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
     ssh_args: Arguments = ()
+    """Options for `ssh`."""
     python: str | dict[str, str] = "python3"
-    """On remote hosts: one for all, or a table by host."""
+    """Python 3.9 or newer on the other hosts: one for all, or a table by host."""
     production: Production | None = None
     upgrade: Upgrade = Field(default_factory=Upgrade)
     notify: str | None = None
+    """A shell command that gets summary.md on stdin when a run goes wrong."""
     known_failures: tuple[KnownFailure, ...] = ()
     logs: Logs = Field(default_factory=Logs)
     build: BuildExpectation = Field(default_factory=BuildExpectation)
     kv_types: tuple[KvPair, ...] = ()
     feature: Feature | None = None
     same_without_rpc: bool = False
-    """Gate R also compares the output with that of the server alone, which must then fit."""
+    """`gate_r` also compares the output with that of the server alone, which must then fit."""
     measure_rounding: bool = False
-    """Outputs may differ from the baseline's by as much as rounding is measured to move those. A release sets it."""
+    """Outputs may differ from the baseline's by as much as measured rounding. A release turns it on."""
     state: State = Field(default_factory=State)
     perf: Perf = Field(default_factory=Perf)
     cost: Cost = Field(default_factory=Cost)
@@ -245,6 +304,7 @@ class RigConfig(Layer):
     modes: dict[Name, Mode] = Field(default_factory=dict)
     diff: Diff = Field(default_factory=Diff)
     replay: ReplayFile | None = None
+    """A file of recorded requests, or a table with `file` and `show`."""
 
     _in_file: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
     _is_stand_in: bool = PrivateAttr(default=False)

@@ -41,8 +41,11 @@ PlatformName = Annotated[str, AfterValidator(_valid_platform)]
 
 class Upgrade(Table):
     releases: Annotated[str, AfterValidator(valid_releases)] = UPSTREAM_RELEASES
-    """A repository's page of releases, or a mirror of it. Archives are at RELEASES/download/TAG/FILE."""
+    """A page of releases, or a mirror. Archives are at `RELEASES/download/TAG/FILE`."""
     platform: PlatformName | dict[str, PlatformName] | None = None
-    """Such as "ubuntu-cuda-12.8-x64": one for all hosts, or a table by process. By default, the running build's."""
+    """What follows `-bin-` in an archive's name, or a table of that by process. By default, the running build's.
+
+    For example "ubuntu-cuda-12.8-x64", or { server = "ubuntu-x64", w1 = "win-vulkan-x64" }.
+    """
     link: str | None = Field(default=None, min_length=1)
     """The symbolic link that production starts from."""

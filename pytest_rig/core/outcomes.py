@@ -10,17 +10,26 @@ from pytest_rig.core.reproduction import Reproduction
 
 
 class Verdict(StrEnum):
-    """Listed worst first, which is the order in which verdicts roll up."""
+    """What came of a test. They are listed worst first, and a gate, a rig and a run take the worst of their tests'."""
 
     INTERRUPTED = "interrupted"
+    """The run ended during it, or was killed."""
     ERROR = "error"
+    """The rig or its config is at fault, so nothing was learned."""
     FAIL = "fail"
+    """The variant under test is wrong, crashed or is too slow."""
     BLOCKED = "blocked"
+    """A gate that it needs failed, the floor tripped earlier in its gate, or the rig cannot be used."""
     INCONCLUSIVE = "inconclusive"
+    """It ran, but the evidence does not decide."""
     PASS = "pass"
+    """It was shown to hold."""
     KNOWN_FAILURE = "known-failure"
+    """It fails as the rig's `known_failures` says."""
     SKIPPED = "skipped"
+    """The rig lacks something that the test needs."""
     NOT_RUN = "not-run"
+    """It was not selected, or the run ended before it."""
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -37,48 +46,98 @@ class Release(StrEnum):
 
 
 class Cause(StrEnum):
-    """The kind of a fault. docs/causes.md explains each."""
+    """The kind of a fault."""
 
     ASSERTION = "assertion"
+    """A test's own `assert` or a build's test program failed, or the diff touches a protected path."""
     WRONG_BUILD = "wrong-build"
+    """A binary is missing, does not run, lacks a symbol, is of another commit, changed during the run, or is the
+    baseline's.
+    """
     FLOOR_BREACHED = "floor-breached"
+    """Free memory fell under a floor, or was predicted to. Shrink the launch, or find what else holds memory.
+
+    Our processes were killed. If memory was low at the start, or predicted to be, nothing booted.
+    """
     FLOOR_UNMEASURABLE = "floor-unmeasurable"
+    """A memory sensor failed, a `gpu` was not found, or a process uses a GPU that the rig does not declare."""
     WORKER_DIED = "worker-died"
+    """A worker ended. The message gives its status and last lines."""
     SERVER_DIED = "server-died"
+    """The server ended. The message gives its status and last lines."""
     STALLED = "stalled"
+    """A process is frozen, or nothing happened for `timeouts.stall`. Raise that if one batch takes so long."""
     HOST_LOST = "host-lost"
+    """A host stopped answering. Its agent cleans up by itself; see `pytest-rig status`."""
     OUT_OF_MEMORY = "out-of-memory"
+    """An allocation failed, or the kernel's OOM killer struck. Lower `-c`, or move layers with `-ts`."""
     BAD_ARGUMENT = "bad-argument"
+    """A program refused a flag or value. `pytest-rig check` lists the flags that a binary lacks."""
     BAD_MODEL = "bad-model"
+    """A model or an adapter is missing, damaged, made for another model, or was replaced during the run."""
     UNSUPPORTED = "unsupported"
+    """The build refuses a KV type, split mode, architecture or chat template, or lacks HTTPS for a download."""
     RPC_VERSION_MISMATCH = "rpc-version-mismatch"
+    """Server and worker speak different RPC versions. Build both from one commit."""
     BUILD_SKEW = "build-skew"
+    """Processes run different builds. Copy one build to all like hosts."""
     PORT_IN_USE = "port-in-use"
+    """A fixed port is taken. Leave `test_port` out to get a free one."""
     RIG_BUSY = "rig-busy"
+    """Another run holds the rig, or another server an attached worker. Queue with `--rig-wait`."""
     RESTORE_FAILED = "restore-failed"
+    """Production is down, or not as it was. Fix its `start`, then run `pytest-rig recover`."""
     WORKER_UNUSED = "worker-unused"
+    """A worker holds no weights, or no KV for its layers. Check `-ts`, `-ngl` and `-dev`."""
     CPU_FALLBACK = "cpu-fallback"
+    """A process that was given a GPU does not use it. Check the build's backend, the driver and `-ts`."""
     CONFIG_DRIFT = "config-drift"
+    """The server runs with another context, offload, KV type, split or environment than was asked for. Look for a
+    context over the training length, or `/etc/llama.cpp/config.ini`.
+    """
     FEATURE_INACTIVE = "feature-inactive"
+    """A process does not log the feature's evidence, an `-ot` rule moved nothing, or the draft model is unused.
+
+    Workers take `worker_args` and `env`, not `args`.
+    """
     PARITY_BROKEN = "parity-broken"
+    """Output or saved state differs from the baseline's. A small gap suggests changed arithmetic: see `exact`."""
     KV_LOST = "kv-lost"
+    """History was shifted, evicted or corrupted, or a restored slot differs."""
     LEAK = "leak"
+    """An answer holds, or depends on, another request's content."""
     DEGENERATE_OUTPUT = "degenerate-output"
+    """A reply is empty, loops or is broken text. The transcript is attached."""
     NO_OVERLAP = "no-overlap"
+    """The server has several slots, yet served conversations one after the other."""
     CACHE_NOT_REUSED = "cache-not-reused"
+    """A cached prompt was processed again. Look for `--no-cache-prompt`, or at a recurrent model's checkpoints."""
     CONTEXT_OVERFLOW = "context-overflow"
+    """The workload does not fit. Raise `-c`, or lower `sizes`."""
     API_BROKEN = "api-broken"
+    """A client's request got a wrong answer. The message has the request, the reply and a `curl` line."""
     SLOWER = "slower"
+    """The interval of a speed ratio shows a loss, or a rate is under its reference."""
     COSTLIER = "costlier"
+    """The candidate needs more round trips, bytes, graphs or memory. If that is meant, accept it."""
     MEMORY_GROWTH = "memory-growth"
+    """Memory, open files or threads grow with the requests, or a router keeps part of an unloaded model."""
     BAR_MISSED = "bar-missed"
+    """A metric is outside its bar, or memory is over a `ceiling`."""
     RIG_UNFIT = "rig-unfit"
+    """Something else is wrong with the rig: its disk, an address, a key, an RDMA link, or production's `stop`."""
     REQUEST_FAILED = "request-failed"
+    """The server answered with an error, broke off a stream or cut a reply short."""
     NOT_COLD = "not-cold"
+    """The server used its cache though told not to, so no prefill rate is given."""
     NOT_MEASURED = "not-measured"
+    """A bar or check has nothing to go on, as with a misspelt metric or a log without buffer lines."""
     COLLAPSE = "collapse"
+    """Decode fell to the rig's `collapse` rate. Usually memory is being paged between host and card."""
     PRODUCTION_UNHEALTHY = "production-unhealthy"
+    """Production, which the run did not stop, is no longer healthy, or was neither up nor down at the start."""
     HARNESS_ERROR = "harness-error"
+    """A test or pytest-rig raised an unexpected exception, or an xdist worker crashed."""
 
     @property
     def verdict(self) -> Verdict:
@@ -109,6 +168,8 @@ _FAULTS_OF_THE_RIG = frozenset(
 
 @dataclass(frozen=True)
 class Metric:
+    """A measured value with its unit."""
+
     value: float
     unit: str = ""
 

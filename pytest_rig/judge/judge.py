@@ -27,6 +27,8 @@ class Judgement:
 
 
 class Judge:
+    """The type of the `judge` fixture."""
+
     def __init__(self, configured: Mapping[str, Bar], record: Callable[[Result], None]) -> None:
         """`configured` are the rig's bars, for a result that names no launch. `record` is called with each result."""
         self._configured = configured

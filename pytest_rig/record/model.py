@@ -21,31 +21,50 @@ class _Record(BaseModel):
 
 class MetricRecord(_Record):
     value: float | None
-    """None for a value that JSON cannot hold."""
+    """The value, or null if it is not finite."""
     unit: str = ""
+    """Its unit."""
 
 
 class BarRecord(MetricRecord):
     metric: str
+    """The metric's name."""
     bar: str
+    """The bar, in words."""
     gating: bool
+    """Whether a miss fails."""
     holds: bool
+    """Whether the value meets it."""
 
 
 class FindingRecord(_Record):
     verdict: Verdict
+    """`fail`, `error` or `inconclusive`."""
     cause: str | None = None
+    """Its cause, or null if it is inconclusive."""
     process: str | None = None
+    """A worker's name, or `server`."""
     message: str = ""
+    """What happened."""
     lines: list[str] = []
+    """The log lines that show it."""
     variant: str | None = None
-    """The one that could not run the rig's own launch."""
+    """The variant that could not run the rig's own launch, if any."""
     key: str = ""
-    """Which fault it is, within its cause and process. Empty in the records of release 0.1.0."""
+    """Which fault it is, on any build and seed.
+
+    It is unique within its cause and process, and empty in the records of release 0.1.0.
+    """
     size: float | None = None
-    """How bad it is. None where nobody has said: for a plain `assert`, or a finding that was given no key."""
+    """How bad it is; larger is worse.
+
+    None where nobody has said: for a plain `assert`, or a finding that was given no key.
+    """
     reproduction: Reproduction | None = None
-    """The requests that show it, if its check has named them."""
+    """The `requests` that show it, the `expectations` that a good build meets, and the `good` and `bad` reply.
+
+    None unless its check has named them.
+    """
 
     @classmethod
     def of(cls, finding: Finding) -> FindingRecord:
@@ -70,51 +89,80 @@ class FindingRecord(_Record):
 
 class Attachment(_Record):
     title: str
+    """Its name."""
     path: str
-    """Relative to the run folder."""
+    """Its file, relative to the run's folder."""
     kind: str = "text"
-    """text, log, file, or table (a JSON list of rows, which `title` names: turns, memory, sweep...)."""
+    """`text`, `log`, `file`, or `table`, which is a JSON list of rows.
+
+    A table's `title` says which it is, and charts are drawn from these. `turns` has a row for each turn: conversation,
+    turn, depth, cached, prefilled, generated, ttft, prefill_rate, decode_rate, and the times sent, first_token and
+    last_token. `memory` has device, t, free_mib and floor_mib, in at most 512 rows a device, thinned so that no minimum
+    is lost. `trace before the breach` has device, t and free_mib. `ratios` has metric, variant, ratio, low, high,
+    verdict, pairs and margin. `rounding` has case, depth, and in nats difference, rounding and limit. `sweep` has
+    parameter, value, prefill_rate, decode_rate and ttft, or outcome if it did not run.
+    """
     start: int = 0
+    """For a log: the first byte that was written during the test."""
     end: int | None = None
-    """For a log: the bytes that were written during the test."""
+    """The end of that range."""
 
 
 class Step(_Record):
     """A scenario's or a check's result."""
 
     title: str
+    """What it did."""
     judged: bool = False
+    """False if it was only recorded."""
     seconds: float = 0.0
+    """How long a scenario took."""
     metrics: dict[str, MetricRecord] = {}
+    """As for a test."""
     bars: list[BarRecord] = []
+    """Each bar that was applied, with the metric's `value` and `unit`."""
     findings: list[FindingRecord] = []
+    """As for a test."""
     notes: list[str] = []
+    """As for a test."""
     changes: list[str] = []
     """How the candidate differs from the baseline without being worse."""
     attachments: list[Attachment] = []
+    """As for a test."""
 
 
 class LaunchRecord(_Record):
     variant: str
+    """The variant that was launched."""
     cell: str | None = None
+    """Its cell."""
     key: str = ""
+    """A digest of the launch."""
     shape: str = ""
-    """Equal for launches that differ at most in their binaries."""
+    """A digest that is equal for launches that differ only in their binaries."""
 
 
 class BootRecord(LaunchRecord):
     rehearsal: bool = False
     """It ran a generated model on the CPU, and not the rig's own launch."""
     fresh: bool = False
-    """Its test needed a boot of its own, so no running launch would have done."""
+    """Its test needed a boot of its own.
+
+    No running launch would have done: it was a sample of an A/B, a tool in the server's place, or `fresh=True`.
+    """
     seconds: float = 0.0
+    """Until it was ready, or had failed."""
     commands: list[dict[str, Any]] = []
-    """process, host, argv and env of each."""
+    """The `process`, `host`, `argv` and `env` of each process."""
     files: dict[str, dict[str, Any]] = {}
-    """By process: its host, and the sha256 by path of what it loaded."""
+    """By process: its `host`, and the `sha256` of each file that it loaded, or its `image`.
+
+    The files are the executable and llama.cpp's libraries, by path. An image has `name`, `id` and `digest`.
+    """
     model: dict[str, Any] = {}
+    """Its `path`, `size`, `mtime`, and `sampled_sha256`, a digest of parts of the file."""
     inputs: list[dict[str, Any]] = []
-    """Like `model`, for the launch's other files: further shards, a template, a projector."""
+    """The same for further shards, a template or a projector."""
     build: str | None = None
     """As the server gives it, with the commit."""
 
@@ -131,51 +179,78 @@ class SkippedBy(StrEnum):
 
 
 class TestRecord(_Record):
+    """One test's entry in run.json."""
+
     __test__ = False
 
     id: str
+    """pytest's node id. A rig that could not be given back adds `giving_back[rig=NAME]`."""
     rig: str
+    """The rig's name."""
     verdict: Verdict = Verdict.NOT_RUN
+    """Its verdict."""
     cause: str | None = None
+    """The cause of the worst finding."""
     process: str | None = None
+    """The process of the worst finding."""
     message: str = ""
+    """All findings as text, or the reason for a skip."""
     metrics: dict[str, MetricRecord] = {}
+    """Metrics by name, such as `least_free_mib[gpu0]`. One that is measured again gets `#2`."""
     selector: str | None = None
-    """What selects it from the folder in which pytest ran, where that is not its id."""
+    """What selects it on pytest's command line, where that is not its id.
+
+    It is relative to the folder in which pytest ran.
+    """
     description: str = ""
+    """Its docstring."""
     gates: list[str] = []
+    """Its gates' markers."""
     cell: str | None = None
+    """Its cell."""
     started: float | None = None
-    """Seconds since the epoch."""
+    """Seconds since the epoch, or null if it never began."""
     seconds: float = 0.0
+    """Its length."""
     findings: list[FindingRecord] = []
+    """What went wrong, worst first."""
     notes: list[str] = []
+    """What qualifies the verdict."""
     steps: list[Step] = []
+    """Each scenario and check."""
     attachments: list[Attachment] = []
+    """Its logs, and what it attached itself."""
     launches: list[LaunchRecord] = []
+    """The launches that it asked for."""
     boots: list[int] = []
-    """Numbers, from 1, in the rig's `launches`."""
+    """Its places in the rig's `launches`, counted from 1."""
     tokens: int = 0
-    """How many it had generated."""
+    """How many tokens were generated for it."""
     used_production: bool = False
+    """Whether it sent requests to production."""
     stand_in: bool = False
-    """It ran in the rehearsal: on a generated model and the CPU, and not on the rig's own launch."""
+    """It ran in the rehearsal, on a generated model and the CPU."""
     pre_existing: bool = False
     """The baseline has all of its findings too."""
     baseline_findings: list[FindingRecord] = []
-    """Those of the same test on the baseline, if it was run there."""
+    """The same test's findings on the baseline, if it ran there."""
     accepted_findings: list[FindingRecord] = []
-    """Those that `pytest-rig accept` has accepted of this test, for this pair of builds."""
+    """Those that `pytest-rig accept` has accepted for this pair of builds."""
     cut_short: bool = False
     """A fault ended it early, so some of what it checks is unknown."""
     skipped_by: SkippedBy | None = None
+    """`launch` (it does not apply), `test`, `marker`, or `rehearsal` (its twin decides)."""
     carried_from: str | None = None
+    """The run from which `--rig-resume` kept this pass."""
     rested_on: list[BootRecord] = []
-    """For a pass that was carried over: the earlier run's boots."""
+    """That run's boots."""
     basis: str | None = None
     """A digest of the test's source, launches and bars, for `--rig-resume`."""
     basis_parts: dict[str, str] = {}
-    """A short digest of each thing in `basis` by name, so that `--rig-resume` can say which one has changed."""
+    """A digest of each part of `basis`.
+
+    With them, `--rig-resume` can say which one has changed.
+    """
     sources: dict[str, str | None] = {}
     """Digests of the user's modules that were loaded when it passed."""
 
@@ -193,13 +268,15 @@ class TestRecord(_Record):
 
 class GateRecord(_Record):
     title: str
+    """What reports call it."""
     required: bool = False
-    """A release of this rig needs a result from it."""
+    """Whether a release needs a result from it."""
     ran: int = 0
-    """Tests that reached a verdict of their own."""
+    """Its tests that reached a verdict of their own. With fewer than `total`, it is partial."""
     total: int = 0
+    """Its tests in the suite, plus `unread`."""
     unread: int = 0
-    """How many of the total are files that could not be collected, and may hold tests of this gate."""
+    """Files that could not be collected, and may hold tests of this gate."""
     unmeasured: list[str] = []
     """The bars on its tests that nothing measured."""
 
@@ -214,49 +291,77 @@ class BarOutcome(StrEnum):
 
 class ConfiguredBar(_Record):
     key: str
-    """Within the rig's table, such as cells.d.bars.recall."""
+    """Its place in the rig's table, such as `cells.d.bars.recall`."""
     metric: str
+    """The metric's name."""
     bar: str
+    """The bar, in words."""
     gating: bool = True
+    """Whether a miss fails."""
     cell: str | None = None
+    """Its cell."""
     of_production: bool = False
+    """Whether it is for the sanity check."""
     outcome: BarOutcome = BarOutcome.NOT_RUN
+    """`held`, `missed`, `never-measured` or `not-run`."""
 
 
 class UnreadFile(_Record):
     path: str
+    """A test file that pytest did not collect."""
     why: str
+    """The reason."""
     on_purpose: bool = False
+    """Whether pytest was told to ignore it."""
 
 
 class RigRecord(_Record):
     verdict: Verdict = Verdict.NOT_RUN
+    """The worst of its tests' verdicts."""
     release: Release | None = None
-    """The verdict on deploying, if the run was a release."""
+    """In a release: `deploy`, `do-not-deploy` or `not-shown`."""
     lacks_baseline: bool = False
+    """True if the rig has no baseline."""
     differences: list[str] = []
-    """How the candidate's launch differs from the baseline's, apart from its binaries."""
+    """The flags and model in which the candidate's launch differs from the baseline's."""
     gates: dict[str, Verdict] = {}
+    """A verdict for each gate's marker."""
     boots: int = 0
+    """The number of boots."""
     gate_details: dict[str, GateRecord] = {}
     not_selected: list[str] = []
+    """The ids of the suite's other tests."""
     bars: list[ConfiguredBar] = []
     unmatched_events: list[str] = []
     """Those of `logs.events` that have no sample, and matched no line of this run."""
     lost: list[str] = []
     """Logs that lack lines, as the disk was full."""
     notes: list[str] = []
+    """Remarks on the rig."""
     twins: list[list[str]] = []
     """Pairs of variants with the same binaries, argv and environment: A/A."""
     upgrade: dict[str, Any] = {}
-    """Where two different builds ran: the `baseline`'s and `candidate`'s commits, and the `changes` for an owner."""
+    """The commits of `baseline` and `candidate`, their `changes`, and what each was `made_from`.
+
+    It is filled in where two different builds ran. `made_from` has each build's archive or CMake options, where known.
+    """
     hosts: dict[str, dict[str, Any]] = {}
+    """Each host's hardware, system and `gpus`. This machine is `local`.
+
+    The keys are hostname, machine, cpu, cores, system, python, round_trip_ms, and gpus with their name, uuid and
+    driver.
+    """
     launches: list[BootRecord] = []
+    """Each boot."""
     production: dict[str, Any] = {}
+    """`was_up`, `is_up`, and free MiB by device `before`, `drained` and `after`."""
     downtime: float | None = None
-    """Seconds for which production was stopped or, on a rig without one, for which the rig's own launch was in use."""
+    """Seconds for which production was stopped or, without one, the rig's own launch was in use."""
     least_downtime: float | None = None
-    """The fewest seconds in which a release can be decided on this launch, by its measured boot and rates."""
+    """The fewest seconds in which a release can be decided on this launch.
+
+    It follows from the measured boot and rates.
+    """
     depth: int | None = None
     """The most tokens that a slot of the candidate's own launch held during the run."""
     first_bad: str | None = None
@@ -274,19 +379,32 @@ class RigRecord(_Record):
 
 
 class RunRecord(_Record):
+    """A whole run.json."""
+
     format: int = FORMAT
+    """The format's number, 1."""
     verdict: Verdict = Verdict.INTERRUPTED
+    """The worst of the rigs' verdicts."""
     seed: int = 0
+    """The value for `--rig-seed`."""
     version: str = ""
+    """pytest-rig's version."""
     command: list[str] = []
+    """pytest's arguments, with keys masked."""
     started: float = 0.0
+    """Seconds since the epoch."""
     seconds: float = 0.0
+    """The run's length."""
     strict: bool = False
+    """Whether `--rig-strict` was given."""
     notes: list[str] = []
+    """Remarks on the whole run."""
     rigs: dict[str, RigRecord] = {}
+    """A rig for each name."""
     unread: list[UnreadFile] = []
     """Files of the suite that pytest did not collect."""
     tests: list[TestRecord] = []
+    """The selected tests, in their order."""
 
     @property
     def succeeded(self) -> bool:
