@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The tests start pytest hundreds of times, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup smoke unit test lint
+.PHONY: setup smoke unit test lint reference
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.12")'
@@ -26,6 +26,10 @@ unit: $(VENV)/.installed
 # One more than two cores, as many tests wait for a process.
 test: setup
 	$(BIN)/pytest tests -n 3 --dist worksteal
+
+# Run this after a change to an option, a key, a cause, a gate or an export.
+reference: $(VENV)/.installed
+	$(BIN)/python docs/make_reference.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

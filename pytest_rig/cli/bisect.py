@@ -2,6 +2,10 @@
 
 Each commit is built in a worktree of its own and run as the candidate. Those that do not build, or that the
 selection cannot judge, are skipped. Exits with 0 if one commit was found, and 1 if several remain.
+
+Both ends are run first, and the search is refused if nothing fails at --bad or if --good fails alike. A commit is bad
+if it fails a test with the same cause and key. For speed, set perf.margin to about half the loss. Builds are made on
+this machine, so other hosts must see the cache under the same path. Each step stops and restores production.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--source", required=True, type=Path, metavar="DIR", help="the git checkout; it is left as it is")
     add("--cmake", action="append", default=[], metavar="OPTION", help="e.g. --cmake=-DGGML_CUDA=ON; repeatable")
     add("--keep-baseline", action="store_true", help="use the rig's own baseline, not the good commit")
-    add("--rig", metavar="NAME", help="or --rig in the selection, or PYTEST_RIG")
+    add("--rig", metavar="NAME", help="default: --rig in the selection, or $PYTEST_RIG")
     add("--config", type=Path, metavar="FILE", help="default: the rigs.toml that pytest finds")
     add("--out", type=Path, metavar="DIR", help=f"for each step's run; default: a new folder under {RUNS}/")
     add("selection", nargs="*", metavar="-- PYTEST ARGUMENT", help="e.g. -- rigtests -m gate_perf")

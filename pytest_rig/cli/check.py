@@ -1,7 +1,10 @@
 """Show everything that would stop a run, each with its fix.
 
-Hosts, binaries, flags, model, devices, production, locks, ports, links and predicted memory. If the rig is free,
-it is locked for a moment and its workers are started, without a model. Production is never stopped.
+It looks at hosts, binaries, flags, models, devices, production, locks, ports, links and predicted memory. A free rig
+is locked for a moment and its workers are started, without a model. Production is never stopped.
+
+What cannot be checked, as on a busy rig, is marked `not checked`. A test's own overrides, matrix switches and modes are
+checked only by a run. Any problem makes the exit status 1.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rig_options(parser, binaries=True)
     parser.add_argument("--variant", help="only this variant")
     parser.add_argument("--cell", help="only this cell")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -26,10 +26,10 @@ _ASPECTS = {"cell": "cell", "model": "model", "launch": "arguments or environmen
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", type=Path, metavar="RUN", help="a run's folder, or its run.json")
-    parser.add_argument("new", type=Path, metavar="RUN", help="the run to compare with it")
+    parser.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or its run.json")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the run to compare with it")
     parser.add_argument("--all", action="store_true", help="every metric, not only the headline ones")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,6 +1,9 @@
 """Read saved logs: where the model was placed, and what went wrong.
 
 Give the server's log and its workers' together. With --rig, each of that rig's patterns is shown with what it matched.
+
+If a process was killed, add the journal or dmesg. Newer builds log their placement only with -lv 4. One cause is given,
+and those of other processes are notes. In a router's log each child is read apart.
 """
 
 from __future__ import annotations
@@ -23,8 +26,8 @@ from pytest_rig.report.digest import plural, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("logs", nargs="+", type=Path, metavar="LOG", help="a saved log")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_rig_options(parser)
 
 

@@ -2,6 +2,9 @@
 
 Production keeps running. If free memory falls below the floor, the command is killed with all that it started.
 Unless CMAKE_BUILD_PARALLEL_LEVEL is set, it is set to as many jobs as fit above the floor.
+
+The floor is the rig's host_floor, or the floor of a process here that uses host memory if that is higher. A job is
+taken to need 2 GiB. The status is 1 if memory is below the floor, at the start or later.
 """
 
 from __future__ import annotations

@@ -38,15 +38,15 @@ _COLUMNS = ["metric", "runs", "median", "latest", "unit", "against median", "tre
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", nargs="?", type=Path, metavar="DIR", help=f"the folder that holds the runs; default: {RUNS}")
-    add("--rig", metavar="NAME[,NAME]")
-    add("--cell", metavar="NAME[,NAME]")
+    add("--rig", metavar="NAME[,NAME]", help="only these rigs")
+    add("--cell", metavar="NAME[,NAME]", help="only these cells")
     add("--test", metavar="TEXT", help="only tests whose id contains this")
     add("--metric", metavar="NAME[,NAME]", help="default: rates, TTFT, speed ratios, perplexity and KLD")
     add("--all", action="store_true", help="every metric")
     add("--last", type=int, metavar="N", help="only each metric's newest N runs")
     add("--plot", type=Path, metavar="FILE", help="draw the trends, as PNG or SVG")
     add("--upgrades", action="store_true", help="only the upgrades and rollbacks")
-    add("--json", action="store_true")
+    add("--json", action="store_true", help="print the result as JSON")
     add("--rebuild", action="store_true", help=f"make {DATABASE} again, from the run folders that still exist")
 
 

@@ -28,9 +28,9 @@ from pytest_rig.tools.importers.source import STDIN, Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="+", metavar="FILE", help="or - for stdin")
-    parser.add_argument("--name", help="of the rig; default: the file's, or each model's or service's")
-    parser.add_argument("--kind", choices=importers.KINDS, help="of every FILE; default: told from each")
+    parser.add_argument("file", nargs="+", metavar="FILE", help="a launch file, or - for stdin")
+    parser.add_argument("--name", help="the rig's name; default: the file's, or each model's or service's")
+    parser.add_argument("--kind", choices=importers.KINDS, help="the kind of every FILE; default: detected")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,6 +2,9 @@
 
 It also proposes a rig, `here`, from the GPUs and the llama.cpp builds that it finds. A file that is already there is
 never changed, except that --update replaces the suite's files that you have not edited.
+
+Builds are looked for as build*/bin/llama-server in DIR and in folders named *llama* in DIR, beside it and in your home
+folder, and then on PATH. --update knows the unedited files by rigtests/.written.json, so commit that.
 """
 
 from __future__ import annotations
@@ -45,13 +48,15 @@ _NIGHT = "03:00"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=Path(), metavar="DIR")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: the current folder"
+    )
     parser.add_argument("--examples", action="store_true", help="also write the rigs 1xgpu, 2xrtx and 4xspark")
     parser.add_argument("--update", action="store_true", help="bring in new gates and newer files; keep edited ones")
     parser.add_argument("--ci", action="store_true", help=f"also write {_WORKFLOW}")
     timer_options = parser.add_argument_group("a nightly upgrade")
-    timer_options.add_argument("--timer", action="store_true", help="write only a systemd service and timer for it")
-    timer_options.add_argument("--rig", metavar="NAME", help="needed if rigs.toml has several")
+    timer_options.add_argument("--timer", action="store_true", help="write only a systemd service and timer")
+    timer_options.add_argument("--rig", metavar="NAME", help="the timer's rig, if rigs.toml has several")
     timer_options.add_argument("--at", metavar="HH:MM", help=f"default: {_NIGHT}")
     timer_options.add_argument("--notify", metavar="COMMAND", help="a shell command that is given each result on stdin")
 

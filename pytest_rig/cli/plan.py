@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="markers", metavar="EXPRESSION", help="count the boots of these tests only")
     parser.add_argument("--gate", "--rig-gate", metavar="NAME", help="count those of this gate and all that it needs")
     parser.add_argument("--runs", type=Path, metavar="DIR", help="earlier runs, for the time; default: rig-runs")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _placeholder_binding(process: ProcessPlan) -> commands.Binding:

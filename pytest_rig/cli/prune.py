@@ -2,6 +2,8 @@
 
 Only what a run wrote is removed, and never from a run that may still be going. A build stays if production
 runs it or a rollback would, if any server runs from it, or if rigs.toml names it.
+
+A run goes only if no option spares it. One that has not ended is spared until it has been silent for a day.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Finish an interrupted run's clean-up: end its processes, settle its switch, and restore production.
 
-Without --rig: the rigs on this machine. With nothing to do, it does nothing.
+Without --rig, it takes the rigs on this machine. With nothing to do, it does nothing.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from pytest_rig.tools.upgrade.switching import holding
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rig_options(parser)
-    parser.add_argument("--wait", type=duration, default=5, metavar="DURATION", help="for a run or clean-up under way")
+    parser.add_argument(
+        "--wait", type=duration, default=5, metavar="DURATION", help="wait this long for a run or clean-up under way"
+    )
     parser.add_argument(
         "--forget", action="store_true", help="drop a restore that cannot succeed; production stays down"
     )

@@ -1,6 +1,8 @@
 """Draw a run's charts, rewrite its reports, and build its Allure page.
 
 Everything is made from the run folder, so this works on a run that was killed, and on one from another machine.
+
+The exit status says nothing of the run's verdict: it is 1 if a report or the page could not be made.
 """
 
 from __future__ import annotations

@@ -22,7 +22,9 @@ _BUILDS = "a folder, image:NAME, release:TAG, pr:NUMBER or git:REF"
 
 def add_rig_options(parser: argparse.ArgumentParser, *, binaries: bool = False) -> None:
     """Add --rig and --config; with `binaries`, also --baseline and --candidate."""
-    parser.add_argument("--rig", metavar="NAME[,NAME]", default=os.environ.get("PYTEST_RIG"), help="or PYTEST_RIG")
+    parser.add_argument(
+        "--rig", metavar="NAME[,NAME]", default=os.environ.get("PYTEST_RIG"), help="the rigs; default: $PYTEST_RIG"
+    )
     parser.add_argument("--config", type=Path, metavar="FILE", help="default: the nearest rigs.toml")
     if binaries:
         for variant in (BASELINE, CANDIDATE):

@@ -1,6 +1,6 @@
 """Run the production sanity check against a server's URL.
 
-Three requests: a cold one, the same again, and a unique probe. Nothing is started, stopped, locked or erased.
+It sends a cold request, the same again, and a unique probe. Nothing is started, stopped, locked or erased.
 """
 
 from __future__ import annotations
@@ -27,9 +27,11 @@ from pytest_rig.runtime.server import Server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", help="a key, if it needs one, is read from LLAMA_API_KEY")
+    parser.add_argument("url", metavar="URL", help="the server; its key is read from LLAMA_API_KEY")
     parser.add_argument("--reference", type=float, metavar="T/S", help="the probe's usual prefill rate")
-    parser.add_argument("--below", type=float, default=20, metavar="PERCENT", help="how far under it may be (20)")
+    parser.add_argument(
+        "--below", type=float, default=20, metavar="PERCENT", help="how far under that it may be; default: 20"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,6 +1,6 @@
 """Say who holds a rig, whether a restore is unfinished, and which build is trusted.
 
-Without --rig: the rigs on this machine.
+Without --rig, it takes the rigs on this machine.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _STATE_TEXTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rig_options(parser)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _locks(rig: RigConfig) -> list[Json]:

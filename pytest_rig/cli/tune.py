@@ -74,7 +74,7 @@ def _mix(text: str) -> Mix:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rig_options(parser, binaries=True)
     add = parser.add_argument
-    add("--for", dest="goal", required=True, choices=("context", "split", "speed"))
+    add("--for", dest="goal", required=True, choices=("context", "split", "speed"), help="what to search for")
     add_values = functools.partial(add, action="append", default=[], metavar="'FLAG A|B'")
     add_values("--try", dest="tries", help="speed: values for the server, like '-ub 256|512'; repeatable")
     add_values("--try-workers", dest="worker_tries", help="speed: the same for the workers")
@@ -85,10 +85,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--headroom", type=_mib, default="128 MiB", metavar="SIZE", help="to keep above each floor; default: 128MiB")
     add("--budget", type=duration, default="1h", metavar="DURATION", help="for the search; default: 1h")
     add("--fresh", action="store_true", help="do not go on from an unfinished search")
-    add("--variant", default=CANDIDATE, help="default: candidate")
-    add("--cell")
+    add("--variant", default=CANDIDATE, help="the variant to launch; default: candidate")
+    add("--cell", help="the cell to launch")
     add("--wait", type=duration, default=0, metavar="DURATION", help="queue this long for a busy rig")
-    add("--json", action="store_true")
+    add("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:

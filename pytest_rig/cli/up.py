@@ -1,6 +1,9 @@
 """Hold a launch under the floor and the lock, for work by hand.
 
 Production is stopped as for a run. Ctrl-C, SIGTERM or a fault ends the launch and gives the rig back.
+
+The server's URL goes to stdout. The status is 0 after a signal, and 1 after a breached floor or a dead process. A
+worker that freezes is not noticed, since no request is being watched.
 """
 
 from __future__ import annotations
@@ -25,8 +28,8 @@ from pytest_rig.runtime.standalone import hold
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rig_options(parser, binaries=True)
-    parser.add_argument("--variant", default=CANDIDATE, help="default: candidate")
-    parser.add_argument("--cell")
+    parser.add_argument("--variant", default=CANDIDATE, help="the variant to launch; default: candidate")
+    parser.add_argument("--cell", help="the cell to launch")
     parser.add_argument("--wait", type=duration, default=0, metavar="DURATION", help="queue this long for a busy rig")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the logs; default: a new folder in rig-runs/up/")
 

@@ -38,7 +38,7 @@ class Layer(FlagEdits):
     A rig that starts a server needs one, a `router`, or -hf in its `args`.
     """
     env: Environment = Field(default_factory=dict)
-    """For every process."""
+    """Variables for every process."""
     worker_env: Environment = Field(default_factory=dict)
     """Variables for the workers only."""
     inherited: SkipJsonSchema[tuple[FlagEdits, ...]] = Field(default=(), exclude=True)

@@ -1,4 +1,8 @@
-"""`bin = "builtin"`: one known llama.cpp, built once for this machine's CPU."""
+"""`bin = "builtin"`: one known llama.cpp, built once for this machine's CPU.
+
+It is compiled here because a rig needs the RPC backend, which conda-forge's builds leave out. To save build time, only
+ggml, the tokenizer and the sampler are optimised.
+"""
 
 from __future__ import annotations
 

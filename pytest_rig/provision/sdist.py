@@ -1,4 +1,8 @@
-"""Fetches a source tree that is published inside a Python source distribution."""
+"""Fetches a source tree that is published inside a Python source distribution.
+
+pip fetches it by name, so the user's index, proxy and certificate settings apply. Its SHA-256 is checked, and its
+Python build backend is never run.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The run folder: making it, locking it, and reading and writing its files."""
+"""The run folder: making it, locking it, and reading and writing its files.
+
+run.json is replaced atomically before and after every test, and says `interrupted` until the run has ended. A record of
+over 1 MiB may lag by a second for each MiB. A file of over 256 MiB is refused as no record.
+"""
 
 from __future__ import annotations
 

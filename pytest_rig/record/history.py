@@ -1,6 +1,10 @@
 """Past runs' metrics in SQLite: an index of the run folders, which also keeps the figures of pruned runs.
 
 Memory must not grow with the number of runs. So records are read one at a time, and so are series.
+
+The database is brought up to date from the run.json files whenever it is read. If it is damaged it is rebuilt, and kept
+as history.sqlite.old. One of a newer pytest-rig is refused and left alone. A record that cannot be read is named and
+left out.
 """
 
 from __future__ import annotations

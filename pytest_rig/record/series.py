@@ -1,4 +1,9 @@
-"""A run's metrics, each under a key that says which values of other runs it may be compared with."""
+"""A run's metrics, each under a key that says which values of other runs it may be compared with.
+
+The key has the rig, test, cell and metric, the model's name and sampled digest, a digest of the launch, and the
+scenario's title. So a changed flag starts a new series, while a new driver shows as a step. Failed tests count; errors,
+interrupted tests and passes that were carried over do not.
+"""
 
 from __future__ import annotations
 

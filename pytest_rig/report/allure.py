@@ -1,4 +1,9 @@
-"""Writes allure-results/ from the record, so that Allure shows the record's verdicts."""
+"""Writes allure-results/ from the record, so that Allure shows the record's verdicts.
+
+In a rig test, allure.attach, allure.attach.file, allure.step and allure.dynamic.description reach the page; Allure's
+links, labels and titles do not. A log slice or transcript is cut in the middle to 512 KiB, or to as little as 16 KiB in
+a run with thousands. An attached file over 4 MiB is left out. The page says where the whole is.
+"""
 
 from __future__ import annotations
 

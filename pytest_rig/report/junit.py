@@ -1,4 +1,8 @@
-"""junit.xml, with the record's verdicts: nothing but a pass is written as one."""
+"""junit.xml, with the record's verdicts: nothing but a pass is written as one.
+
+A run can exit with an error although no test failed, as when it is inconclusive or a release is not shown. It then gets
+one more entry, `the_run`, which is red and says why.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """summary.md, to be pasted into a pull request as it is: no pictures, no links, and short enough for a comment.
 
 It is built from blocks, such as a heading, a paragraph or a table. An empty block is left out.
+
+A GitHub comment holds 65,536 characters, so the folded parts are dropped where the text would pass 60,000. Provenance
+and launch commands name files without their folders; the pytest command, findings and notes are quoted as they are.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""allure-report/index.html: one file that the Allure CLI builds, and that asks no server for anything."""
+"""allure-report/index.html: one file that the Allure CLI builds, and that asks no server for anything.
+
+Allure's analytics script is removed, and a content security policy lets the page load nothing from a network. Allure
+3.18 is tested in a browser. Allure 2.46 builds the page too, without history and with charts as attachments only. The
+percentage in Allure's ring leaves out skipped tests. The history file holds the last 50 runs.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The blocks, branches, labels and calls of cmd.exe's batch files."""
+"""The blocks, branches, labels and calls of cmd.exe's batch files.
+
+Understood are `^`, `set` with /a and /p, %NAME% with substrings and replacements, `cd`, `if` on known values, `goto`,
+`call`, `cmd /c`, and `start` with its title and options.
+"""
 
 from __future__ import annotations
 

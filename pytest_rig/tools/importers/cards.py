@@ -2,6 +2,9 @@
 
 The layers count differently. A container's NVIDIA_VISIBLE_DEVICES is a set of nvidia-smi's numbers. Among the cards
 that this leaves, CUDA_VISIBLE_DEVICES is a list of CUDA's numbers, and the flags count within that list.
+
+A process that names no card gets "all", unless it runs on this machine and that has none. `-ot exps=CUDA0` hides no
+card; -dev does. A container that is given no GPU gets none.
 """
 
 from __future__ import annotations

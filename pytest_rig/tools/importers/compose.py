@@ -1,4 +1,8 @@
-"""The services of compose files, each translated to the options of `docker run`."""
+"""The services of compose files, each translated to the options of `docker run`.
+
+`${...}` with .env, env_file, anchors, extends, include and the override file are understood. Files from one folder are
+merged in the order given. volumes_from is refused, as it hides where a path is.
+"""
 
 from __future__ import annotations
 

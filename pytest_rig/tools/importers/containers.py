@@ -1,4 +1,10 @@
-"""A container, from the options of `docker run`. Compose files, quadlets and pods are translated to these options."""
+"""A container, from the options of `docker run`. Compose files, quadlets and pods are translated to these options.
+
+Paths and the port become the host's, by the mounts and the published ports; a path in no mount is kept, with a note.
+Binaries that are mounted from the host become `bin`, and no container is used. Limits, ulimits, shm size and other
+devices go to `containers.args`, unless a rig's containers differ in them. The image is not opened, so what it sets by
+itself, such as a CMD, is not known.
+"""
 
 from __future__ import annotations
 

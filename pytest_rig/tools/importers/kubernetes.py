@@ -1,4 +1,7 @@
-"""Kubernetes pods, alone or as a workload's template, each container translated to the options of `docker run`."""
+"""Kubernetes pods, alone or as a workload's template, each container translated to the options of `docker run`.
+
+ConfigMaps, Services and volumes are followed, and a Secret's values become variables.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The simple commands of sh, bash and zsh: prompts, redirections, here-documents, assignments and `cd`."""
+"""The simple commands of sh, bash and zsh: prompts, redirections, here-documents, assignments and `cd`.
+
+Conditions are not worked out. A launch in each branch is a rig of its own, and a variable that only one branch sets is
+taken to be set, with a note. A script that a plain script runs is read only if it is given as a further FILE.
+"""
 
 from __future__ import annotations
 

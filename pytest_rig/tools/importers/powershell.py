@@ -1,4 +1,10 @@
-"""PowerShell's statements: assignments, parameters, functions, branches and loops."""
+"""PowerShell's statements: assignments, parameters, functions, branches and loops.
+
+Understood are backticks, $env:, arrays, hashtables and splatting, `param` with its defaults, `if`, `switch` and `try`,
+`+`, -f and -join, Join-Path, Split-Path and Resolve-Path, `&`, Start-Process and Invoke-Expression. A launch that uses
+the result of any other cmdlet, method or operator is refused, as is one in the script block of Start-Job or
+Invoke-Command.
+"""
 
 from __future__ import annotations
 

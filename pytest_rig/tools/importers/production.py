@@ -1,4 +1,10 @@
-"""The `production` table that follows from a service's file, and the link that production starts from."""
+"""The `production` table that follows from a service's file, and the link that production starts from.
+
+A unit or a quadlet is stopped by `systemctl --user` or `sudo -n systemctl`, a compose file by `docker compose -f`, a
+`docker run` with --name and --restart by `docker stop`, a launchd job by `launchctl bootout`, and a Deployment or a
+StatefulSet by `kubectl scale`. llama-swap's config alone gives no commands. There is no table for a container whose
+port is not published, nor for a Windows service, whose host the file does not name.
+"""
 
 from __future__ import annotations
 

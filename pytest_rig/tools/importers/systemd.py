@@ -1,4 +1,8 @@
-"""The commands of systemd's services. Podman's quadlets are units too, and are handed on to `quadlet`."""
+"""The commands of systemd's services. Podman's quadlets are units too, and are handed on to `quadlet`.
+
+Settings may come in any order. Specifiers such as %h and %i, Environment, EnvironmentFile, WorkingDirectory, drop-ins
+and the output of `systemctl cat` are understood. RootDirectory and BindPaths are refused, as they hide where a path is.
+"""
 
 from __future__ import annotations
 

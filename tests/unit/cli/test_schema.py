@@ -1,4 +1,4 @@
-"""The published JSON Schema, and the reference that describes the same keys."""
+"""The published JSON Schema."""
 
 import json
 import tomllib
@@ -20,7 +20,7 @@ def complaints(text):
 def test_the_published_schema_is_current(capsys):
     assert main(["schema"]) == 0
     published = json.loads((REPOSITORY / "docs" / "rigs.schema.json").read_text())
-    assert published == json.loads(capsys.readouterr().out), "run: pytest-rig schema > docs/rigs.schema.json"
+    assert published == json.loads(capsys.readouterr().out), "run: make reference"
     Draft202012Validator.check_schema(published)
 
 
@@ -47,14 +47,4 @@ def test_it_marks_a_mistake(line, place):
 
 
 def test_it_carries_the_descriptions_of_inherited_keys():
-    assert SCHEMA["$defs"]["Cell"]["properties"]["env"]["description"] == "For every process."
-
-
-def test_the_reference_names_every_key():
-    page = (REPOSITORY / "docs" / "rigs-toml.md").read_text()
-    elsewhere = ("Perf", "Workload", "Cost", "Network", "Quality", "Mode", "Effective")  # in speed.md
-    tables = {name: table for name, table in SCHEMA["$defs"].items() if name not in elsewhere}
-    own_pages = {"Containers": "containers.md", "Router": "containers.md", "Soak": "soak.md"}
-    pages = {name: (REPOSITORY / "docs" / file).read_text() for name, file in own_pages.items()}
-    keys = [(name, key) for name, table in tables.items() for key in table.get("properties", ())]
-    assert [(name, key) for name, key in keys if f"`{key}`" not in pages.get(name, page)] == []
+    assert SCHEMA["$defs"]["Cell"]["properties"]["env"]["description"] == "Variables for every process."

@@ -5,10 +5,9 @@ import re
 
 import pytest
 from sample_runs import BOOT, HOSTILE, RATIO, Reports, attached, entry, make_run, rendered, reports_with, table
-from support import REPOSITORY
 
 from pytest_rig.core.outcomes import Verdict
-from pytest_rig.record.model import Attachment, BarRecord, BootRecord, RigRecord, RunRecord, Step, TestRecord
+from pytest_rig.record.model import Attachment, BarRecord, RigRecord, RunRecord, Step
 from pytest_rig.report import (
     digest,
     figures,
@@ -191,16 +190,6 @@ def test_history_has_each_run_once_and_shows_a_run_only_its_past(tmp_path):
         page._save_newest_entry(history, draft, 1000 * started)
     assert pasts == [[], [1000], [1000], [1000, 2000]]
     assert [json.loads(line)["timestamp"] for line in history.read_text().splitlines()] == [1000, 2000, 3000]
-
-
-@pytest.mark.parametrize(
-    ("heading", "kind"),
-    [("The run", RunRecord), ("A rig", RigRecord), ("A boot", BootRecord), ("A test", TestRecord), ("A step", Step)],
-)
-def test_the_manual_has_every_key_of_the_record(heading, kind):
-    section = (REPOSITORY / "docs/record.md").read_text().partition(f"### {heading}\n")[2].partition("\n#")[0]
-    documented = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|([^|]*)", section, re.M)))
-    assert sorted(documented) == sorted(kind.model_fields)
 
 
 def test_an_inconclusive_run_is_not_green_in_junit_or_allure(tmp_path):
