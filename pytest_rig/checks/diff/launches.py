@@ -1,6 +1,14 @@
 """The launches of the generated model, and the cases that each gets.
 
 The first ones have the user's own flags and template. The others switch on what the user's launch may lack.
+
+Each side keeps its own chat template, and its own flags that say how the server answers, so a change in one of those is
+found as a client would find it. Slots, batches, flash attention and the prompt cache are the baseline's on both sides.
+Adapters, a projector and a draft model are replaced by generated ones. All other flags, and the workers, are left out.
+
+The further launches have a template that reasons, with API keys, adapters and a projector; a context shift with a draft
+model; embeddings; and reranking. A finding from one of them says so, and blocks even if the user's launch lacks that
+feature.
 """
 
 from __future__ import annotations

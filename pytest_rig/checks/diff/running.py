@@ -1,4 +1,9 @@
-"""Sends every case to both builds on a generated model, booting again after each that kills or hangs a server."""
+"""Sends every case to both builds on a generated model, booting again after each that kills or hangs a server.
+
+Cases that differ are repeated on new boots of both builds. What differs between the baseline's two boots is noise. A
+difference blocks only if the candidate shows it again: alone, or else after the cases that came before it. A death
+blocks at once, unless both builds die.
+"""
 
 from __future__ import annotations
 
