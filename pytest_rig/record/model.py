@@ -95,12 +95,7 @@ class Attachment(_Record):
     kind: str = "text"
     """`text`, `log`, `file`, or `table`, which is a JSON list of rows.
 
-    A table's `title` says which it is, and charts are drawn from these. `turns` has a row for each turn: conversation,
-    turn, depth, cached, prefilled, generated, ttft, prefill_rate, decode_rate, and the times sent, first_token and
-    last_token. `memory` has device, t, free_mib and floor_mib, in at most 512 rows a device, thinned so that no minimum
-    is lost. `trace before the breach` has device, t and free_mib. `ratios` has metric, variant, ratio, low, high,
-    verdict, pairs and margin. `rounding` has case, depth, and in nats difference, rounding and limit. `sweep` has
-    parameter, value, prefill_rate, decode_rate and ttft, or outcome if it did not run.
+    A table's `title` says which it is. `memory` has at most 512 rows a device, thinned so that no minimum is lost.
     """
     start: int = 0
     """For a log: the first byte that was written during the test."""
@@ -346,10 +341,8 @@ class RigRecord(_Record):
     It is filled in where two different builds ran. `made_from` has each build's archive or CMake options, where known.
     """
     hosts: dict[str, dict[str, Any]] = {}
-    """Each host's hardware, system and `gpus`. This machine is `local`.
-
-    The keys are hostname, machine, cpu, cores, system, python, round_trip_ms, and gpus with their name, uuid and
-    driver.
+    """By host: `hostname`, `machine`, `cpu`, `cores`, `system`, `python`, `round_trip_ms`, and `gpus` with `name`,
+    `uuid` and `driver`. This machine is `local`.
     """
     launches: list[BootRecord] = []
     """Each boot."""

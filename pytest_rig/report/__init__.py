@@ -1,4 +1,9 @@
-"""Shows a run's record as terminal text, Markdown, JUnit, charts and Allure. Reports read only the run folder."""
+"""Shows a run's record as terminal text, Markdown, JUnit, charts and Allure. Reports read only the run folder.
+
+JUnit and Allure results are made from the record, and not by other plugins: in their reports a test that is only
+relabelled stays passed, and one that kills its worker is missing. Charts are drawn only by `pytest-rig report`, so that
+production does not wait for them.
+"""
 
 from __future__ import annotations
 

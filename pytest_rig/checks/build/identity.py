@@ -1,4 +1,8 @@
-"""Whether the binaries that run are the ones that were meant in every process, and pass their own test programs."""
+"""Whether the binaries that run are the ones that were meant in every process, and pass their own test programs.
+
+The hashes are of the files that each running process has mapped, so neither a wrapper nor LD_LIBRARY_PATH can hide a
+stale one.
+"""
 
 from __future__ import annotations
 
