@@ -1,5 +1,6 @@
 """The manual's examples parse, its links lead somewhere, and its reference matches the code."""
 
+import itertools
 import json
 import re
 import runpy
@@ -39,8 +40,9 @@ def test_toml_examples_load(text):
 
 @pytest.mark.parametrize("text", examples("sh"))
 def test_command_examples_parse(text):
-    for line in re.findall(r"^pytest-rig ([^#>|\n]*)", text.replace("\\\n", " "), re.M):
-        assert _parser(shlex.split(line)).parse_args(shlex.split(line)).run
+    for line in re.findall(r"^pytest-rig (.*)", text.replace("\\\n", " "), re.M):
+        words = list(itertools.takewhile(lambda word: word not in (">", ">>", "|"), shlex.split(line, comments=True)))
+        assert _parser(words).parse_args(words).run
 
 
 @pytest.mark.parametrize("path", LINKING, ids=name_of)
