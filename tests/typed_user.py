@@ -66,11 +66,13 @@ from pytest_rig import (
     recall,
     recited_messages,
     replay,
+    reply_differences,
     required_tool_call,
     router_arguments,
     router_isolation,
     router_memory,
     router_routing,
+    sampled_differences,
     sampling,
     sampling_settings,
     sanity,
@@ -131,6 +133,7 @@ def test_api(llama_server: Server, rig: Rig, judge: Judge) -> None:
     judge(agent_session(llama_server), hang_ups(llama_server), host_cache(llama_server))
     judge(concurrent_answers(llama_server), images(llama_server))
     judge(speculation(rig), embeddings(rig), recited_messages(rig), replay(rig))
+    judge(reply_differences(rig), sampled_differences(rig))
 
 
 def pytest_rig_before_boot(launch: Launch) -> None:

@@ -10,6 +10,9 @@ from pytest_rig.decision.acceptance import is_a_trade
 from pytest_rig.decision.release import is_regression, unexcused
 from pytest_rig.record.model import TestRecord
 
+ALREADY_NO = "the answer is already no"
+"""How the message of a test begins that a release has left out after a regression."""
+
 _OF_THE_FLOOR = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE)
 _ENOUGH_REGRESSIONS = 3
 
@@ -76,7 +79,7 @@ class EarlyEnd:
     def reason(self, stage: int, *, on_stand_in: bool) -> str | None:
         """Why a test of this stage need not run, or None."""
         if self._found_in_rehearsal and not on_stand_in:
-            return f"the answer is already no ({self._found_in_rehearsal})"
+            return f"{ALREADY_NO} ({self._found_in_rehearsal})"
         if self._causes and (len(self._causes) >= _ENOUGH_REGRESSIONS or stage > self._first_stage):
-            return f"the answer is already no ({self._causes[0]})"
+            return f"{ALREADY_NO} ({self._causes[0]})"
         return None

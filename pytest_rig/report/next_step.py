@@ -82,6 +82,8 @@ def _after_doubt(record: RunRecord, rig: str, folder: Path, decision: Decision) 
             "to compare the newest release with the build that you run:",
             _command(record, "upgrade", f"--rig={rig}"),
         ]
+    if verdicts == {Verdict.BLOCKED} and any(test.accepted_findings for test in record.tests_of(rig)):
+        return ["run the same test again; it will now go on past what you have accepted"]
     advice = "keep the baseline for now"
     if not verdicts & {Verdict.INTERRUPTED, Verdict.NOT_RUN, Verdict.INCONCLUSIVE}:
         return [f"{advice}; test again once what is not shown can be tested"]

@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Verdict
+from pytest_rig.decision.blocking import ALREADY_NO
 from pytest_rig.decision.release import Decision, decide
 from pytest_rig.record.model import FindingRecord, RunRecord, SkippedBy, TestRecord
 from pytest_rig.record.resume import NOT_CARRIED
@@ -175,6 +176,8 @@ def _first_finding(test: TestRecord) -> str:
 def _why_undecided(test: TestRecord) -> str:
     if test.skipped_by is SkippedBy.MARKER:
         return f"a `skip` marker switches it off: {digest.reason(test)}"
+    if test.verdict is Verdict.BLOCKED and test.message.startswith(ALREADY_NO):
+        return "the run had ended at what is now accepted"
     if test.pre_existing and test.verdict is Verdict.KNOWN_FAILURE:
         return f"a fault that the baseline has too kept the rest from being measured: {_first_finding(test)}"
     if test.accepted_findings and test.verdict is Verdict.KNOWN_FAILURE:

@@ -49,6 +49,7 @@ _PLAIN_CAUSES = {
 }
 _FAILED_ASSERTION = re.compile(r"[\w.-]+\.(c|cpp|cu|cuh|h|m):\d+: .*")
 """What llama.cpp logs as it aborts, without the file's folder."""
+_ROUTE = re.compile(r"(^|\bon )/\w")
 _LIMITS_THIS_LAUNCH = re.compile(
     r"the (chat )?template|the model|the build|neither build|a request with tools|the launch runs without|"
     r"the two models|needs ownership"
@@ -168,13 +169,15 @@ def _plainly(item: release.Item) -> str:
         message += f" ({failed[0]})"
     elif finding.cause == Cause.ASSERTION:
         message += f" ({digest.name_of(item.tests[0])})"
-    elif finding.cause in (Cause.API_BROKEN, Cause.REQUEST_FAILED) and (check := _check_of(item)):
+    elif finding.cause in (Cause.API_BROKEN, Cause.REQUEST_FAILED) and (check := _check_to_name(item)):
         kind = f"{kind}, {check}"
     return f"{kind or finding.verdict}: {message}"
 
 
-def _check_of(item: release.Item) -> str | None:
-    """The title of the check that made the finding, such as "chat streaming"."""
+def _check_to_name(item: release.Item) -> str | None:
+    """The title of the check that made the finding, such as "chat streaming", unless its message names a route."""
+    if item.finding and _ROUTE.search(item.finding.message):
+        return None
     for step in item.tests[0].steps:
         if item.finding and any(finding.key == item.finding.key for finding in step.findings):
             return step.title[:1].lower() + step.title[1:]

@@ -152,7 +152,7 @@ class Checker:
         if nats <= tolerance:
             return
         if rounding:
-            message += f"; with this quantised cache, rounding alone moves such odds by {rounding:.3g}"
+            message += f"; on this launch, rounding alone moves such odds by {rounding:.3g}"
         if nats <= tolerance + rounding:
             self.result.notes.append(message)
         else:

@@ -22,6 +22,8 @@ _FLOAT_TYPES = {"f32", "f16", "bf16"}
 _MOST_STEPS = 64
 _MOST_ROUNDING = 2.5
 """Nats. More than this is never blamed on rounding."""
+_MOST_OF_A_RESTORE = 0.3
+"""The same for a restored cache of floats. On CUDA, a trained model's answers have moved by 0.14 nats."""
 
 
 def own_rounding(server: Server, prompt: Sequence[int], answer: Sequence[int]) -> float:
@@ -30,10 +32,15 @@ def own_rounding(server: Server, prompt: Sequence[int], answer: Sequence[int]) -
     Each step is computed twice, token by token from the cache and in one prefill. The result is the most by which the
     odds between two tokens differ. Each request runs alone, so a fault between concurrent streams cannot widen it.
     """
+    return _measure(server, prompt, answer) if _has_a_quantised_cache(server) else 0.0
+
+
+def _has_a_quantised_cache(server: Server) -> bool:
     settings = server.log.reading.settings
-    cache_types = {settings.get("type_k", "f16"), settings.get("type_v", "f16")}
-    if cache_types <= _FLOAT_TYPES:
-        return 0.0
+    return not {settings.get("type_k", "f16"), settings.get("type_v", "f16")} <= _FLOAT_TYPES
+
+
+def _measure(server: Server, prompt: Sequence[int], answer: Sequence[int]) -> float:
     texts = [[*prompt, *answer[:length]] for length in range(min(len(answer), _MOST_STEPS))]
     stepped = [_next_logprobs(server, text, cached=step > 0) for step, text in enumerate(texts)]
     prefilled = [_next_logprobs(server, text, cached=False) for text in texts]
@@ -42,10 +49,14 @@ def own_rounding(server: Server, prompt: Sequence[int], answer: Sequence[int]) -
 
 
 def rounding_behind(server: Server, prompt: Sequence[int]) -> float:
-    """Like `own_rounding`, for an answer too short to measure on: up to 32 of the prompt's last tokens stand in."""
+    """The rounding to allow for after a restore, measured on up to 32 of the prompt's last tokens.
+
+    `IN_OTHER_CELLS` is so tight that a cache of floats needs some too.
+    """
     tail = prompt[-96:]
     stand_in_length = len(tail) // 3
-    return own_rounding(server, tail[:-stand_in_length], tail[-stand_in_length:])
+    rounding = _measure(server, tail[:-stand_in_length], tail[-stand_in_length:])
+    return rounding if _has_a_quantised_cache(server) else min(rounding, _MOST_OF_A_RESTORE)
 
 
 def _next_logprobs(server: Server, text: list[int], *, cached: bool) -> Mapping[int, float]:

@@ -138,7 +138,9 @@ def test_a_regression_in_the_rehearsal_costs_no_downtime_and_can_be_accepted(rel
     assert (run.facts["release"], run.facts["downtime"], run.real_boots) == ("do-not-deploy", 0, "")
     assert production.steps == []
 
-    assert project.cli("accept", run.folder).code == 1, "the real launch has not been tested"
+    accepted = project.cli("accept", run.folder)
+    assert accepted.code == 1, "the real launch has not been tested"
+    assert "run the same test again" in accepted.output
     assert release(tests).facts["release"] == "deploy"
 
 

@@ -18,7 +18,8 @@ def test_a_launch_is_clean_verbose_unfitted_and_on_loopback(bench, sandbox, monk
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     server = bench().serve()
     assert "leaked" not in json.dumps(server.call("/props"))
-    assert not [name for name in procfs.environment(server.pid) if name.startswith("LLAMA_")]
+    inherited = {name for name in procfs.environment(server.pid) if name.startswith("LLAMA_")}
+    assert inherited == {"LLAMA_OFFLINE", "LLAMA_ARG_OFFLINE"}, "which we set ourselves"
     assert (server.flags.value("--fit"), server.flags.value("-lv"), server.flags.value("--host")) == (
         "off",
         "4",

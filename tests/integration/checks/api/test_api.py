@@ -470,3 +470,13 @@ def test_an_attached_server_gets_only_what_a_client_would_send(bench, monkeypatc
         assert "id_slot" not in body
         assert max(body.get("temperature", 0), body.get("presence_penalty", 0)) <= 2
         assert all(abs(bias) <= 100 for _, bias in body.get("logit_bias", []))
+
+
+def test_after_a_restore_a_cache_of_floats_is_allowed_a_little_of_its_measured_rounding(bench, monkeypatch):
+    from pytest_rig.checks.common import rounding
+
+    server = bench('workers = []\nunset = "-ts"').serve()
+    prompt = server.tokenize(" kal" * 12)
+    assert 0 < rounding.rounding_behind(server, prompt) < 0.3
+    monkeypatch.setattr(rounding, "_change_of_odds", lambda *_: 2.0)
+    assert rounding.rounding_behind(server, prompt) == 0.3

@@ -37,7 +37,7 @@ def test_a_recurrent_model_gets_enough_sequences_to_find_the_stale_checkpoint(be
 @pytest.mark.parametrize(("allowance", "histories"), [(Allowance(), 2), (SLOW, 1)])
 def test_recall_shrinks_to_small_slots_and_to_the_allowance(bench, allowance, histories):
     b = bench('model = "builtin:tiny-recall"\nworkers = []\nunset = "-ts"\nargs = "-np 2 -c 1024 -fa off"')
-    b.session.config = b.config.model_copy(update={"sizes": type(b.config.sizes)()})
+    b.rig.config = b.config.model_copy(update={"sizes": type(b.config.sizes)()})
     b.test.allowance = allowance
     b.judge(result := recall(b.serve()))
     assert (len(result.probes), 255 <= result["depth"] < 512) == (10 * histories, True)
