@@ -112,6 +112,14 @@ class BuildRequests:
             target.rename(work)  # first, so that a kill leaves no half of a build under its name
 
 
+def make_public_folder(path: Path) -> None:
+    """Make a folder and its missing parents, open to all whatever the umask: production may run as another user."""
+    for folder in (*reversed(path.parents), path):
+        if not folder.exists():
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o755)
+
+
 @contextlib.contextmanager
 def _naming_a_full_disk(folder: str) -> Iterator[None]:
     try:
@@ -125,10 +133,7 @@ def _naming_a_full_disk(folder: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _store_locked(store: Path) -> Iterator[Path]:
     """Hold a store's lock, and yield a free path in it, which is removed afterwards or by the next holder."""
-    for folder in (*reversed(store.parents), store):
-        if not folder.exists():
-            folder.mkdir(exist_ok=True)
-            folder.chmod(0o755)  # whatever the umask, since production may run as another user
+    make_public_folder(store)
     descriptor = system.open_shared(str(store / ".lock"))
     work = store / ".partial"
     try:

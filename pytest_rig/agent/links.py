@@ -17,9 +17,10 @@ import glob
 import hashlib
 import json
 import os
+from pathlib import Path
 
 from . import system
-from .builds import ORIGIN
+from .builds import ORIGIN, make_public_folder
 from .wire import Json, Refusal
 
 _OWN_FOLDER = "~/.local/share/pytest-rig"
@@ -83,7 +84,7 @@ def target_for(link: str, below: str, folder: str) -> str:
     digest = hashlib.sha256(os.fsencode(f"{folder}\0{below}")).hexdigest()[:8]
     target = os.path.join(parent, f"{os.path.basename(folder)}-{digest}")
     place = os.path.join(target, below)
-    os.makedirs(os.path.dirname(place), exist_ok=True)
+    make_public_folder(Path(place).parent)
     with contextlib.suppress(FileExistsError):
         os.symlink(folder, place)
     return os.path.realpath(target)

@@ -12,7 +12,14 @@ from pytest_rig.record.contents import REPRODUCE
 from pytest_rig.record.model import BootRecord, RunRecord
 from pytest_rig.report import digest, files, provenance
 from pytest_rig.report.markdown_text import code, escaped, fenced
-from pytest_rig.report.regressions import Regression, build_name, kept_models, launch_lines, without_homes
+from pytest_rig.report.regressions import (
+    Regression,
+    build_name,
+    kept_models,
+    launch_lines,
+    script_command,
+    without_homes,
+)
 from pytest_rig.report.scripts import good_behaviour, number_of
 
 _IN_FULL = 5
@@ -21,11 +28,14 @@ _LONGEST_BODY = 2000
 _LOG_LINES = 25
 _BACKENDS = {
     "cuda": "CUDA", "hip": "HIP", "vulkan": "Vulkan", "metal": "Metal", "sycl": "SYCL", "opencl": "OpenCL",
-    "musa": "Musa", "cann": "CANN", "blas": "BLAS",
+    "musa": "Musa", "cann": "CANN", "blas": "BLAS", "hexagon": "Hexagon", "openvino": "OpenVINO",
+    "virtgpu": "VirtGPU", "webgpu": "WebGPU", "zdnn": "zDNN", "zendnn": "ZenDNN",
 }  # fmt: skip
 """The form's name for each backend, by the name of its library."""
 _ABOUT_THE_BUILD = re.compile(r"\b(build:? \d+ \(\w+\) with .*|system_info: .*)")
 _OUR_TIMESTAMP = re.compile(r"^\[ *\d+\.\d+\] ")
+_END_OF_THE_KEY = re.compile(r"(?<=api_keys: \*{4})\S+")
+"""llama-server logs the last four characters of its key."""
 _INTRODUCTION = (
     "The headings are those of llama.cpp's issue form. pytest-rig has measured these facts; upstream asks that you "
     "write the issue yourself, and file one for each fault. Attach its script, and read it all before you send it."
@@ -41,7 +51,8 @@ def bug_report(record: RunRecord, regressions: Sequence[Regression], folder: Pat
             blocks.append(f"# Rig {code(rig)}")
         if own:
             blocks += _rig_blocks(record, rig, own, folder)
-    return without_homes("\n\n".join(block for block in blocks if block), record) + "\n"
+    text = "\n\n".join(block for block in blocks if block)
+    return without_homes(_END_OF_THE_KEY.sub("", text), record) + "\n"
 
 
 def _rig_blocks(record: RunRecord, rig: str, regressions: Sequence[Regression], folder: Path) -> Iterator[str]:
@@ -137,7 +148,7 @@ def _problem(number: int, regression: Regression, folder: Path) -> Iterator[str]
     yield "Command line:"
     steps = [
         *launch_lines(regression, folder),
-        f"sh {regression.name}.sh http://127.0.0.1:8080  # in a second terminal",
+        f"{script_command(regression)}  # in a second terminal",
     ]
     yield fenced("\n".join(steps), "sh")
     if reproduction.obstacle:

@@ -20,10 +20,20 @@ from pytest_rig.record.model import BootRecord, FindingRecord, RunRecord, TestRe
 from pytest_rig.report.files import file_inside
 from pytest_rig.report.provenance import COMMON_VARIABLES
 
-_ANY_HOME = r"(?:/var)?/home/[^/\s\"'\\]+|/Users/[^/\s\"'\\]+|/root(?![\w.-])|[A-Za-z]:\\+Users\\+[^\\\s\"']+"
+_ANY_HOME = r"(?:/var)?/home/[^/\s\"'\\]+|/Users/[^/\s\"'\\]+|[A-Za-z]:\\+Users\\+[^\\\s\"']+"
+_ROOTS_HOME = r"(?<![\w<#])/root(?![\w.-])"
+"""Only where a path begins. A request must keep its `</root>`, and a schema its `#/$defs/root`."""
 _ABSOLUTE = re.compile(r"(?<![^=,])(?:~?/|[A-Za-z]:\\)[^,]*")
 """A path in a flag's value: the whole value, what follows `=`, or an item of a list."""
-_NO_PATHS = ("--api-prefix", "--chat-template", "--grammar", "--json-schema", "--chat-template-kwargs")
+_PREFIX_VARIABLE = "LLAMA_ARG_API_PREFIX"
+_NO_PATHS = (
+    "--api-prefix",
+    _PREFIX_VARIABLE,
+    "--chat-template",
+    "--grammar",
+    "--json-schema",
+    "--chat-template-kwargs",
+)
 _NO_CARD = ("CUDA_VISIBLE_DEVICES", "")
 _FIRST_WORKER_PORT = 50052
 
@@ -118,8 +128,8 @@ def without_homes(text: str, record: RunRecord) -> str:
         for boot in rig.launches:
             for command in boot.commands:
                 homes.update(command.get("env", {}).get(name, "") for name in ("HOME", "USERPROFILE"))
-    spellings = [re.escape(home.rstrip("/")) + r"(?![\w.-])" for home in homes if len(home) > 1]
-    return re.sub("|".join([*sorted(spellings, key=len, reverse=True), _ANY_HOME]), "~", text)
+    spellings = [re.escape(home.rstrip("/")) + r"(?![\w.-])" for home in homes - {"/root"} if len(home) > 1]
+    return re.sub("|".join([*sorted(spellings, key=len, reverse=True), _ANY_HOME, _ROOTS_HOME]), "~", text)
 
 
 def kept_models(regression: Regression, folder: Path) -> dict[str, str]:
@@ -156,15 +166,29 @@ def launch_lines(regression: Regression, folder: Path) -> list[str]:
             # Which cards a process may see is the user's business, unless it must see none.
             picks_cards = name.endswith(("_VISIBLE_DEVICES", "_ORDINAL")) and (name, value) != _NO_CARD
             if name not in COMMON_VARIABLES and not picks_cards:
-                words.append(f"{name}={_word('', value, replacements, ports)}")
+                words.append(f"{name}={_word(name, value, replacements, ports)}")
         for flag, word in zip(["", *argv], argv, strict=False):
             words.append(_word(flag, word, replacements | scratch, ports))
         lines.append(" ".join(words) + ("" if command.get("process") == SERVER else " &"))
     return lines
 
 
+def script_command(regression: Regression) -> str:
+    """The command that runs the script against the server of `launch_lines`."""
+    prefix = ""
+    for command in regression.boot.commands if regression.boot else []:
+        if command.get("process") == SERVER:
+            argv = regression.reproduction.launch or command.get("argv", [])
+            values = dict(itertools.pairwise(argv))
+            prefix = values.get("--api-prefix", command.get("env", {}).get(_PREFIX_VARIABLE, ""))
+    return shlex.join(["sh", f"{regression.name}.sh", f"http://127.0.0.1:8080{prefix}"])
+
+
 def _word(flag: str, word: str, replacements: dict[str, str], ports: dict[str, str]) -> str:
-    """One word of a command, quoted, and with no folder, address or key of the user's. `flag` is the word before."""
+    """One word of a command, quoted, and with no folder, address or key of the user's.
+
+    `flag` is the word before it, or the name of the variable that it is the value of.
+    """
     if word == MASK and flag == "--api-key":
         return f'"{API_KEY}"'
     if word in replacements:

@@ -14,7 +14,14 @@ from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.reproduction import API_KEY, DESCRIPTORS, MEMORY, SECONDS, Expectation, Reproduction, Request, Rule
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report.digest import clipped, printable
-from pytest_rig.report.regressions import Regression, build_name, kept_models, launch_lines, without_homes
+from pytest_rig.report.regressions import (
+    Regression,
+    build_name,
+    kept_models,
+    launch_lines,
+    script_command,
+    without_homes,
+)
 
 _DEFAULT_TIMEOUT = 300
 _PHRASES = {
@@ -101,7 +108,7 @@ def _header(record: RunRecord, regression: Regression, folder: Path) -> Iterator
         yield from _comment(f"    {line}", wrap=False)
     if kept := kept_models(regression, folder):
         yield from _comment(f"Generated for the test, and kept beside this script: {', '.join(kept.values())}")
-    yield from _comment(f"Then run:\n    sh {regression.name}.sh http://127.0.0.1:8080\n", wrap=False)
+    yield from _comment(f"Then run:\n    {script_command(regression)}\n", wrap=False)
     yield from _comment("It exits with 1 if the fault shows, with 0 if it does not, and with 2 if it cannot tell.")
     yield from _comment("LLAMA_API_KEY is the server's key, if it has one. TIMEOUT is the seconds that make a hang.")
     for expectation in regression.reproduction.expectations:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import sys
+from pathlib import Path
 
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import InputError
@@ -19,11 +21,15 @@ Description=Test a new llama.cpp build on the rig {rig}
 Type=oneshot
 WorkingDirectory={folder}
 ExecStart={command}
+# Production's `start` may need these. systemd gives a service a PATH of its own, and a system service no HOME.
+Environment={environment}
 # Variables that rigs.toml names, or GH_TOKEN, go in this file if you need any.
 EnvironmentFile=-{folder}/upgrade.env
 # When the unit is stopped, only pytest-rig is signalled, and it has this long to bring production back.
 KillMode=mixed
 TimeoutStopSec={seconds}
+# A build that the kernel kills for lack of memory is to get its verdict, and not to stop the unit.
+OOMPolicy=continue
 """
 _TIMER = """\
 # Written by `pytest-rig init --timer`. It is yours to edit.
@@ -31,7 +37,7 @@ _TIMER = """\
 Description=Nightly upgrade of the rig {rig}
 
 [Timer]
-# A night that was missed is not made up for, since a test stops production.
+# A night on which the machine was off is not made up for, since a test stops production. One that it slept through is.
 OnCalendar=*-*-* {at}
 
 [Install]
@@ -62,12 +68,15 @@ def unit_files(rig: RigConfig, at: str, notify: str | None) -> dict[str, str]:
     command = " ".join([_quoted(sys.executable), *(_quoted(word.replace("$", "$$")) for word in words)])
     seconds = math.ceil(rig.timeouts.clean_up)
     name = "pytest-rig-upgrade-" + re.sub(r"[^A-Za-z0-9_.-]", "_", rig.name)
-    service = _SERVICE.format(rig=rig.name, folder=folder.replace("%", "%%"), command=command, seconds=seconds)
+    environment = " ".join(map(_quoted, [f"HOME={Path.home()}", f"PATH={os.environ.get('PATH', os.defpath)}"]))
+    service = _SERVICE.format(
+        rig=rig.name, folder=folder.replace("%", "%%"), command=command, environment=environment, seconds=seconds
+    )
     return {f"{name}.service": service, f"{name}.timer": _TIMER.format(rig=rig.name, at=at.zfill(5))}
 
 
 def _quoted(word: str) -> str:
-    """A word as a unit's command line must have it: see systemd.syntax(7)."""
+    """A word as a unit's command line or list of variables must have it: see systemd.syntax(7)."""
     word = word.replace("%", "%%")
     if re.fullmatch(r"[\w%=/.,:+@-]+", word):
         return word

@@ -25,7 +25,10 @@ def folder(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-def test_systemd_accepts_the_units_and_reads_the_command_as_it_was_given(folder):
+def test_systemd_accepts_the_units_and_reads_the_command_as_it_was_given(folder, monkeypatch):
+    search_path = f"{folder}/$bin:{os.environ['PATH']}"
+    monkeypatch.setenv("PATH", search_path)
+    monkeypatch.setenv("HOME", str(folder))
     notify = 'mail -s "$PYTEST_RIG_RESULT on $(date +%F)" me\\you'
     assert main(["init", str(folder), "--timer", "--at=4:30", f"--notify={notify}"]) == 0
     units = sorted(folder.glob("pytest-rig-upgrade-mine.*"))
@@ -38,6 +41,8 @@ def test_systemd_accepts_the_units_and_reads_the_command_as_it_was_given(folder)
         verify, capture_output=True, text=True, env=os.environ | {"SYSTEMD_LOG_LEVEL": "debug"}
     ).stdout
     assert f"WorkingDirectory: {folder}\n" in dump
+    for setting in (f"Environment: HOME={folder}", f"Environment: PATH={search_path}", "OOMPolicy: continue"):
+        assert f"{setting}\n" in dump
     assert "04:30:00" in dump
     command = next(line for line in dump.splitlines() if "Command Line:" in line)
     assert "--skip-refused --switch" in command

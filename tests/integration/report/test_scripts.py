@@ -130,3 +130,29 @@ def test_nothing_of_the_users_is_in_the_report_and_text_stays_text(tmp_path, hom
     assert not {"html_inline", "html_block", "link_open", "image", "strong_open"} & set(kinds)
     assert subprocess.run(["sh", "-n", script]).returncode == 0
     assert {script, tmp_path / "bug-report.md"} <= set(files_of_run(tmp_path, ["t"]))
+
+
+@pytest.mark.parametrize(("flags", "env"), [(["--api-prefix", "/a/b"], {}), ([], {"LLAMA_ARG_API_PREFIX": "/a/b"})])
+def test_the_script_is_given_the_launchs_prefix(tmp_path, flags, env):
+    boot = BOOT | {"commands": [{"process": "server", "argv": ["llama-server", *flags], "env": env}]}
+    script = write(tmp_path, Reproduction((Request("GET", "/props"),)), boot=boot)
+    for written in (script.read_text(), (tmp_path / "bug-report.md").read_text()):
+        assert f"sh {script.name} http://127.0.0.1:8080/a/b" in written
+        assert written.count("/a/b") == 2  # the other is in the launch
+
+
+def test_hiding_roots_home_does_not_change_a_request(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/root")
+    request = Request.of("/completion", {"prompt": "<root></root>", "json_schema": {"$ref": "#/$defs/root"}})
+    text = write(tmp_path, Reproduction((request,)), "cannot read /root/m.gguf").read_text()
+    assert request.body in text
+    assert "cannot read ~/m.gguf" in text
+
+
+def test_the_report_names_the_backend_and_no_part_of_the_key(tmp_path):
+    boot = BOOT | {"files": {"server": {"host": None, "sha256": {"/opt/libggml-openvino.so": "0" * 64}}}}
+    write(tmp_path, Reproduction(()), "srv init: api_keys: ****wxyz", boot)
+    report = (tmp_path / "bug-report.md").read_text()
+    assert "## GGML backends\n\nOpenVINO" in report
+    assert "api_keys: ****\n" in report.partition("## Relevant log output")[2]
+    assert "wxyz" not in report.partition("## Relevant log output")[2]
