@@ -14,7 +14,7 @@ from typing import Any
 MASK = "***"
 _WORD = r"(?:API_?KEYS?|KEYS?|(?:API|AUTH|ACCESS)_TOKENS|TOKEN|SECRETS?|PASS(?:WORD|WD|PHRASE)?|PAT|CREDENTIALS?|AUTH)"
 _VARIABLE = rf"(?:[A-Z0-9]+_){{0,8}}{_WORD}(?:_(?!(?:FILE|PATH|DIR|ID|SOCK|URL)\b)[A-Z0-9]+){{0,2}}|PGPASSWORD"
-_SECRET_NAME = re.compile(rf"(?i:(?:^|[_-]){_WORD})$|^(?:{_VARIABLE}|-hft)$")
+_SECRET_NAME = re.compile(rf"(?i:(?:^|[_-])(?:{_WORD}|CONNECT[_-]CODE))$|^(?:{_VARIABLE}|-hft)$")
 """The name of a flag, variable or config key whose value is a secret."""
 _IN_TEXT = re.compile(
     rf"""((?i:https?://(?=[^/\s:@]{{1,200}}@|[^/\s:@]{{20,200}}:[^/\s@]{{0,200}}@)  # a token as a URL's user

@@ -41,6 +41,10 @@ VARIABLES_WRITTEN_IN = (
     "GGML_OPENVINO_SPILL_DIR",
 )
 """Environment variables that name a folder in which files are written."""
+WRITING_FLAGS_BY_VARIABLE = {"LLAMA_LOG_FILE": "--log-file", "LLAMA_ARG_SLOT_SAVE_PATH": "--slot-save-path"}
+"""The variables that older or newer builds than the pinned one have for a flag that writes."""
+NEWER_VARIABLES_WRITTEN = ("LLAMA_MOE_CACHE_TRACE",)
+"""Like `VARIABLES_WRITTEN`, in newer builds than the pinned one."""
 
 CACHE_VARIABLE = "LLAMA_CACHE"
 """Where a worker with `--cache` keeps tensors. It beats every other variable that moves llama.cpp's cache."""

@@ -13,8 +13,9 @@ from pytest_rig.agent.health import port_of
 from pytest_rig.config.rig import EVERY_INTERFACE, WorkerProcess
 from pytest_rig.plan.launch import Launch, ProcessPlan
 
-LISTENING_FLAGS = ("--host", "--port")
-LISTENING_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")
+# `--connect` opens a tunnel to the server, which production's remote clients find by the code.
+LISTENING_FLAGS = ("--host", "--port", "--connect", "--connect-code")
+LISTENING_VARIABLES = ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "LLAMA_ARG_CONNECT", "LLAMA_ARG_CONNECT_CODE")
 
 
 def production_address(process: ProcessPlan) -> str | None:

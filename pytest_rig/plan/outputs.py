@@ -52,21 +52,28 @@ def redirected_variables(env: Mapping[str, str], scratch: str) -> dict[str, str]
     """An environment, with every path that would be written replaced by one in `scratch`."""
     redirected = dict(env)
     for name, value in env.items():
-        if value in _NOT_PATHS and name != "LLAMA_ARG_LOG_FILE":
+        if name in paths.WRITING_FLAGS_BY_VARIABLE:
+            redirected[name] = _our_place(paths.WRITING_FLAGS_BY_VARIABLE[name], value, scratch)
+        elif value in _NOT_PATHS and name != "LLAMA_ARG_LOG_FILE":
             continue
-        if name in paths.VARIABLES_WRITTEN:
+        elif name in (*paths.VARIABLES_WRITTEN, *paths.NEWER_VARIABLES_WRITTEN):
             redirected[name] = f"{scratch}/{scratch_name(value)}"
         elif name in paths.VARIABLES_WRITTEN_IN:
             redirected[name] = scratch
     return redirected
 
 
+def _flag_of_setting(key: str, value: str) -> str:
+    """The name of the flag that a preset's line sets. Its key may be the flag's variable, in any build."""
+    flag_name, _ = setting_as_flag(key, value)
+    return paths.WRITING_FLAGS_BY_VARIABLE.get(key, flag_name)
+
+
 def paths_written_by(settings: str) -> list[str]:
     """The paths that the text of a preset or of llama.cpp's config.ini has the program write."""
     written = []
     for _, key, value in _PRESET_SETTING.findall(settings):
-        flag_name, _ = setting_as_flag(key, value)
-        if flag_name in WRITING_FLAGS and value.strip():
+        if _flag_of_setting(key, value) in WRITING_FLAGS and value.strip():
             written.append(value.strip())
     return written
 
@@ -76,7 +83,7 @@ def redirected_preset(text: str, scratch: str) -> str:
 
     def redirect(setting: re.Match[str]) -> str:
         start, key, value = setting.groups()
-        flag_name, _ = setting_as_flag(key, value)
+        flag_name = _flag_of_setting(key, value)
         if flag_name not in WRITING_FLAGS or not value.strip():
             return setting[0]
         return start + _our_place(flag_name, value.strip(), scratch)

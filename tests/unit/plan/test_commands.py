@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support import toml
 
+from pytest_rig.agent.secrets import Secrets
 from pytest_rig.config.load import parse_config
 from pytest_rig.llama import paths
 from pytest_rig.llama.flags import Flags
@@ -118,3 +119,23 @@ def test_a_presets_paths_are_redirected_in_every_spelling():
 
 def test_files_of_one_name_in_two_folders_stay_apart():
     assert scratch_name("/a/cache") != scratch_name("/b/cache")
+
+
+@pytest.mark.parametrize("name", ["LLAMA_LOG_FILE", "LLAMA_ARG_SLOT_SAVE_PATH", "LLAMA_MOE_CACHE_TRACE"])
+def test_the_writing_variables_of_older_and_newer_builds_are_redirected(name):
+    assert server(f'env.{name} = "/production/it"').env[name].startswith("/scratch")
+
+
+def test_so_is_an_older_builds_log_in_a_preset():
+    assert redirected_preset("LLAMA_LOG_FILE = /p/a.log", "/s") == f"LLAMA_LOG_FILE = /s/{scratch_name('/p/a.log')}"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    ['args = "--connect --connect-code abc"', 'env = { LLAMA_ARG_CONNECT = 1, LLAMA_ARG_CONNECT_CODE = "abc" }'],
+)
+def test_productions_tunnel_is_not_opened_and_its_code_is_a_secret(changes):
+    assert "connect" not in str(server(changes)).lower()
+    process = launch(changes).server
+    as_written = commands.Command("server", None, process.flags.argv, process.env)
+    assert "abc" not in str(as_written.masked(Secrets()))
