@@ -19,18 +19,27 @@ _OF_THE_MODEL_OR_THE_HOST = re.compile(
     model | ^--hf- | docker | mmproj | image | video | mtmd | lora | control-vector | lookup-cache | default$ | ^--fim-
     | ^--rope | ^--yarn | ^--override | logit-bias | draft | ^--spec-synth | embed | embd | rerank | pooling
     | ^--rpc | gpu | device | split | cpu | ^--fit | numa | ^--threads$ | ^--threads-batch | ^--prio | ^--poll
-    | ^--ctx-size | per-slot
+    | ^--ctx-size | per-slot | ^--shard$ | ^--ple$ | ^--moe-cache | ^--hfd- | ^--mcp-servers
     """,
     re.VERBOSE,
 )
-"""The names of flags that describe the real model, or where and how fast it runs."""
-_WITH_THEIR_OWN_CODE = ("--spec-draft-model", "--spec-type", "--spec-default", "--mmproj")
+"""The names of flags that describe the real model, or where and how fast it runs, or that start other servers."""
+_WITH_THEIR_OWN_CODE = re.compile(
+    r"""
+    --spec-(draft-model|type) | --mmproj | --lora(-scaled)? | --logit-bias | --override-kv | --kv-unified-per-slot
+    | --.*-default | --fim-.*
+    """,
+    re.VERBOSE,
+)
+"""The names of flags that change a request's way through the server. The last two stand for many flags each."""
+_FINDING_LIBRARIES = ("LD_LIBRARY_PATH", "PATH", "GGML_BACKEND_PATH")
+"""Without these variables, a build might load another build's libraries."""
 
 
 def stand_in_rig(rig: RigConfig, models: Mapping[str, str], *, only_stock_flags: bool = False) -> RigConfig:
     """The rig with these model files, by variant, and with no card, router, cell or bar.
 
-    With `only_stock_flags`, a fork's own flags and all variables are left out too, as they may need a card.
+    With `only_stock_flags`, a fork's own flags and most variables are left out too, as they may need a card.
     """
     variants = {}
     for name, model in models.items():
@@ -40,13 +49,13 @@ def stand_in_rig(rig: RigConfig, models: Mapping[str, str], *, only_stock_flags:
             "model": _literal(model),
             "args": tuple(map(_literal, _server_flags(launch, only_stock_flags).argv)),
             "unset": launch.server.unset,
-            "env": {} if only_stock_flags else _variables(launch.server.env),
+            "env": _variables(launch.server.env, only_stock_flags),
             "worker_args": ("-t", "1"),
             "worker_env": {},
             "inherited": (),
         }
-        if launch.workers and not only_stock_flags:
-            changes["worker_env"] = _variables(launch.workers[0].env)
+        if launch.workers:
+            changes["worker_env"] = _variables(launch.workers[0].env, only_stock_flags)
         variants[name] = own.model_copy(update=changes)
 
     emptied: dict[str, object] = {"args": (), "env": {}}
@@ -75,17 +84,21 @@ def stand_in_rig(rig: RigConfig, models: Mapping[str, str], *, only_stock_flags:
 def serves_alike(rig: RigConfig, stand_in: RigConfig) -> bool:
     """Whether a request takes the same way through the stand-in's server as through the rig's own.
 
-    A router, a draft model and a projector each have code of their own. Nor does a stand-in keep every flag in which
-    the user has changed the candidate, or a fork's flags that it cannot boot with.
+    A router, a draft model, an adapter and a projector each have code of their own. Nor does a stand-in keep every flag
+    or variable in which the user has changed the candidate, or those of a fork that it cannot boot with.
     """
     launches = [resolve(rig, Request(name)) for name in stand_in.variants]
     if rig.router or len({(each.model, *each.server.settings.argv) for each in launches}) > 1:
         return False
-    real = launches[-1].server.settings
-    kept = resolve(stand_in, launches[-1].request).server.settings
-    for flag in real:
-        has_its_own_code = flag.name in _WITH_THEIR_OWN_CODE or flag.spelling not in stock_flags()
-        if has_its_own_code and flag.name not in kept:
+    real = launches[-1].server
+    kept = resolve(stand_in, launches[-1].request).server
+    for flag in real.settings:
+        has_its_own_code = _WITH_THEIR_OWN_CODE.fullmatch(flag.name) or flag.spelling not in stock_flags()
+        if has_its_own_code and flag.name not in kept.settings:
+            return False
+    for name in real.env.keys() - kept.env.keys() - _variables_of_flags():
+        is_under_test = any(each.server.env.get(name) != real.env[name] for each in launches)
+        if is_under_test or name.startswith("LLAMA_"):
             return False
     return True
 
@@ -96,7 +109,8 @@ def _server_flags(launch: Launch, only_stock_flags: bool) -> Flags:
     dropped = []
     for flag in settings:
         is_unwanted = only_stock_flags and flag.spelling not in stock_flags()
-        needs_a_draft = flag.name == "--spec-type" and not flag.value.startswith("ngram")
+        kinds = flag.value.split(",") if flag.name == "--spec-type" else []
+        needs_a_draft = not all(kind.startswith("ngram") for kind in kinds)
         if is_unwanted or needs_a_draft or _OF_THE_MODEL_OR_THE_HOST.search(flag.name):
             dropped.append(flag.name)
 
@@ -109,10 +123,21 @@ def _server_flags(launch: Launch, only_stock_flags: bool) -> Flags:
     return settings.without(dropped).then(Flags.parse(ours))
 
 
-def _variables(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables, but for those that stand for a flag. `_server_flags` has taken these in."""
-    for_flags = {flag.variable for flag in stock_flags().values()}
-    return {name: _literal(text) for name, text in env.items() if name not in for_flags}
+def _variables_of_flags() -> set[str]:
+    """The variables that stand for a stock flag. `_server_flags` takes these in."""
+    return {flag.variable for flag in stock_flags().values() if flag.variable}
+
+
+def _variables(env: Mapping[str, str], only_for_libraries: bool) -> dict[str, str]:
+    """The variables that mean the same for any model, and are no stock flag's."""
+    kept = {}
+    for name in env.keys() - _variables_of_flags():
+        # Other builds have more of them, such as LLAMA_ARG_MODEL_DRAFT.
+        as_flag = name.replace("LLAMA_ARG_", "--").replace("_", "-").lower()
+        is_of_the_model = name.startswith("LLAMA_ARG_") and _OF_THE_MODEL_OR_THE_HOST.search(as_flag)
+        if name in _FINDING_LIBRARIES or not (only_for_libraries or is_of_the_model):
+            kept[name] = _literal(env[name])
+    return dict(sorted(kept.items()))
 
 
 def _literal(text: str) -> str:

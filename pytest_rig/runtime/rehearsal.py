@@ -50,7 +50,9 @@ def find_stand_in(session: RigSession, test: TestContext) -> RigConfig:
         reason = _why_unusable(session, stand_in, variants, test)
         if not reason:
             if is_cautious:
-                session.lease.notes.append("the rehearsal ran with upstream's flags only, and none of the variables")
+                session.lease.notes.append(
+                    "the rehearsal ran with upstream's flags only, and none of a fork's variables"
+                )
             return stand_in
     raise NotApplicable(f"the launch does not boot with a generated model on the CPU: {reason}")
 

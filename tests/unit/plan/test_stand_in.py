@@ -48,6 +48,12 @@ def test_the_cautious_one_has_nothing_of_a_forks_own():
         ('args = "-ot exps=CPU --spec-type ngram-mod --fork-flag"', True),
         ('args = "-md draft.gguf"', False),
         ('args = "--mmproj eye.gguf"', False),
+        ('args = "--lora a.gguf"', False),
+        ('args = "--logit-bias 5-inf"', False),
+        ('args = "--kv-unified-per-slot 4096"', False),
+        ('args = "--gpt-oss-20b-default"', False),
+        ('args = "--spec-type ngram-mod,draft-mtp"', False),
+        ('env.LLAMA_ARG_MODEL_DRAFT = "draft.gguf"', False),
         ('variants.candidate.args = "--override-kv a=int:1"', False),
         ('variants.candidate.model = "other.gguf"', False),
     ],
@@ -55,3 +61,20 @@ def test_the_cautious_one_has_nothing_of_a_forks_own():
 def test_it_serves_alike_unless_it_lacks_something_that_requests_pass_through(changes, is_alike):
     rig = parse_config(toml(changes), Path("/project/rigs.toml")).rig("t")
     assert serves_alike(rig, stand_in_rig(rig, {"baseline": "/a.gguf", "candidate": "/a.gguf"})) == is_alike
+
+
+def test_it_loads_no_file_of_the_real_model_in_another_builds_spelling():
+    changes = 'args = "--shard /m/b.gguf"\nenv = { LLAMA_ARG_MODEL_DRAFT = "/m/d.gguf", LLAMA_ARG_SHARD = "/m/c.gguf" }'
+    rig = parse_config(toml(changes), Path("/project/rigs.toml")).rig("t")
+    server = resolve(stand_in_rig(rig, {"candidate": "/a.gguf"}), Request()).server
+    assert ("--shard" in server.flags, server.env) == (False, {})
+
+
+def test_the_cautious_one_keeps_its_libraries_and_cannot_vouch_for_a_variable_under_test():
+    changes = 'variants.candidate.env = { LD_LIBRARY_PATH = "/new/lib", FORK_SETTING = 1 }'
+    rig = parse_config(toml(changes), Path("/project/rigs.toml")).rig("t")
+    models = {"baseline": "/a.gguf", "candidate": "/a.gguf"}
+    cautious = stand_in_rig(rig, models, only_stock_flags=True)
+    assert resolve(cautious, Request()).server.env == {"LD_LIBRARY_PATH": "/new/lib"}
+    assert not serves_alike(rig, cautious)
+    assert serves_alike(rig, stand_in_rig(rig, models))
