@@ -169,6 +169,8 @@ class Devices:
         gpus = self.gpus_of(plan.config)
         settings = plan.settings
         if plan.config.gpu == (ALL,):
+            if re.fullmatch(r"RPC\d+(,RPC\d+)*", settings.value("--device") or ""):
+                return 0
             # Many a CPU comes with graphics that nobody means to use.
             only_graphics = all(_is_integrated(gpu) and gpu["vendor"] == "amd" for gpu in gpus)
             if settings.value("-ngl") == "0" or (only_graphics and "-ngl" not in settings):

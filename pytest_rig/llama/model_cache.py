@@ -155,13 +155,14 @@ class ModelCache:
         """Return the draft that `-hfd` brings. `-md` then names a file of that repository."""
         name = str(flags.value("-hfd"))
         file = flags.value("-md")
-        kinds = [] if file else [kind for kind in _DRAFT_HEADS if kind in requested or not requested]
+        infers_kind = "--spec-type" not in flags and "--spec-default" not in flags
+        kinds = [] if file else [kind for kind in _DRAFT_HEADS if kind in requested or infers_kind]
         choice = self._choose("-hfd", name, file, kinds)
         if choice is None:
             raise self._not_cached("-hfd", name, file)
         for kind in kinds:
             if kind in choice.heads:
-                return {"-md": choice.heads[kind], "--spec-type": None if requested else kind}
+                return {"-md": choice.heads[kind], "--spec-type": kind if infers_kind else None}
         return {"-md": choice.model}
 
     def _choose(self, flag: str, name: str, file: str | None, heads_that_suffice: Sequence[str]) -> _Choice | None:

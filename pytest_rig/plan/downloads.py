@@ -32,7 +32,7 @@ _OTHER_SPELLINGS = {
     "LLAMA_ARG_NO_MMPROJ_AUTO": "--no-mmproj",
 }
 """Variables that flags.txt lacks: those of older builds, and the negative form of a switch."""
-_DECIDING_FLAGS = (*model_cache.FLAGS, "-m", "-md", "--mmproj", "--mmproj-auto", "--spec-type")
+_DECIDING_FLAGS = (*model_cache.FLAGS, "-m", "-md", "--mmproj", "--mmproj-auto", "--spec-type", "--spec-default")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def with_cached_files(
 
     flags, env = _without_flags(flags, env, model_cache.FLAGS)
     flags = flags.then(cached.flags.without(["-m", *unset]))
-    repository = settings.value("-hf")
+    repository = settings.value("-hf") or settings.value("-dr")
     if repository and "--alias" not in settings:  # it is the name by which production's clients know the model
         flags = flags.then(Flags.parse(["--alias", repository]))
     # The cache may be another user's, in which a driver must not keep its shaders.

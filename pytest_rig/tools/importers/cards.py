@@ -37,6 +37,8 @@ def from_variables(variables: Mapping[str, str], note: Callable[[str], None]) ->
     if not lists:
         return None
     top = next(iter(lists))
+    if lists[top] in ([], ["-1"]) and "HIP_VISIBLE_DEVICES" in lists:  # HIP obeys CUDA's only for lack of its own
+        top = "HIP_VISIBLE_DEVICES"
     cards = lists[top]
     if not cards or cards[0] in ("-1", "none", "void"):
         return Cards()
@@ -73,12 +75,13 @@ def names_a_card(flags: Flags) -> bool:
 
 
 def of_worker(flags: Flags) -> Cards | None:
-    """Return the cards that a worker's `-d` names. None if it offers all."""
+    """Return the cards that a worker's `-d` names. None if it must see all."""
     devices = flags.value("--device") or ""
     if devices == "CPU":
         return Cards()
-    names = [match[0] for match in _DEVICE_NAME.finditer(devices)]
-    return Cards(names) if names else None
+    names = re.split("[,/]+", devices)
+    # With the CPU or another backend's device among them, `-d` has to stay, and its numbers to hold.
+    return Cards(names) if all(map(_DEVICE_NAME.fullmatch, names)) else None
 
 
 def of_server(flags: Flags) -> Cards | None:

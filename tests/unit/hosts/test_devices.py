@@ -86,6 +86,7 @@ def test_each_memory_has_its_floor(tmp_path, server, gpus, floors):
     [
         ('server.gpu = "all"', [NVIDIA, APU], 1),
         ('server.gpu = "all"', [], 0),
+        ('server = { gpu = "all", args = "-dev RPC0,RPC1" }', [NVIDIA], 0),
         ('server.gpu = "all"', [APU], 1),
         ('server.gpu = "all"\nunset = "-ngl"', [APU], 0),
         ('server.gpu = ["RTX", "Radeon"]', [NVIDIA, APU], 2),

@@ -148,3 +148,16 @@ def test_no_build_is_let_near_the_hub_or_an_older_cache(plan):
     binding = commands.Binding("program", "127.0.0.1", "1", "/scratch", {})
     env = commands.environment(plan("", "model = '/m.gguf'").server, binding)
     assert env["LLAMA_OFFLINE"] == env["LLAMA_ARG_OFFLINE"] == "1"
+
+
+@pytest.mark.parametrize("choice", ["--spec-default", "--spec-type none"])
+def test_no_kind_of_speculation_is_inferred_once_one_is_chosen(plan, tmp_path, choice):
+    fill_hub(tmp_path, "org/wren", FILES)
+    launch = plan(f"-hf org/wren -hfd org/wren:Q8_0 {choice}")
+    assert files_of(launch)[2] == "wren-Q8_0.gguf"
+    assert launch.server.flags.value("--spec-type") != "draft-mtp"
+
+
+def test_a_model_from_docker_keeps_its_name(plan, tmp_path):
+    (tmp_path / "ai_wren_latest.gguf").write_text("GGUF")
+    assert plan("-dr wren").server.flags.value("--alias") == "wren"
