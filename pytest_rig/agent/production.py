@@ -27,7 +27,9 @@ from .threads import wait_until
 from .wire import MARK, Json, Refusal
 
 # A CI runner kills whatever carries its tracking id when the job ends, and our own clean-up whatever carries our mark.
-_NOT_PASSED_ON = ("RUNNER_TRACKING_ID", "JENKINS_NODE_COOKIE", "BUILD_ID", MARK, "PYTEST_CURRENT_TEST")
+_MARKS = ("RUNNER_TRACKING_ID", "JENKINS_NODE_COOKIE", "BUILD_ID", MARK, "PYTEST_CURRENT_TEST")
+_TOKENS_FOR_RELEASES = ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
+_NOT_PASSED_ON = (*_MARKS, *_TOKENS_FOR_RELEASES)
 
 
 def stop(journal: Journal, spec: Json, guardian: int) -> None:

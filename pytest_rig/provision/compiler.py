@@ -164,6 +164,8 @@ def _available_targets(ninja: str, build_dir: Path, more: Sequence[str]) -> list
 
 def _run(argv: list[str], log: Path, report: Report) -> bool:
     """Run a command, append its output to the log, and report Ninja's progress. Returns whether it succeeded."""
+    # The tree may be a stranger's pull request, and a build needs no token of GitHub's.
+    env = {name: value for name, value in os.environ.items() if not re.fullmatch(r"(GH|GITHUB)_\w*TOKEN", name)}
     with (
         log.open("a", buffering=1) as file,
         subprocess.Popen(
@@ -172,7 +174,7 @@ def _run(argv: list[str], log: Path, report: Report) -> bool:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            env={**os.environ, "NINJA_STATUS": "[%f/%t] "},
+            env={**env, "NINJA_STATUS": "[%f/%t] "},
         ) as process,
     ):
         try:

@@ -20,6 +20,7 @@ QUICK = 'timeouts = { restore = "3 s", drain = "3 s" }\n'
 def test_it_is_stopped_for_the_run_and_restored_once_detached_from_the_runner(project, production):
     project.rig(production.table())
     project.env["RUNNER_TRACKING_ID"] = "github_123"
+    project.env["GH_TOKEN"] = "for-releases"
     project.tests(
         f"""
         from pytest_rig.llama.client import Client
@@ -35,7 +36,7 @@ def test_it_is_stopped_for_the_run_and_restored_once_detached_from_the_runner(pr
     assert (facts["was_up"], facts["is_up"]) == (True, True)
     assert all(facts[step]["host"] > 0 for step in ("before", "drained", "after"))
     (pid,) = production.pids
-    assert "RUNNER_TRACKING_ID" not in procfs.environment(pid)
+    assert not {"RUNNER_TRACKING_ID", "GH_TOKEN"} & procfs.environment(pid).keys()
     assert procfs.stat(pid).session != os.getsid(0)
 
 

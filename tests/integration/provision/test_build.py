@@ -253,3 +253,10 @@ def test_git_refs_are_built_side_by_side(tree, setup):
 def test_bad_options_name_their_fix(setup, argv, fix):
     with pytest.raises(InputError, match=fix):
         setup(*argv)
+
+
+def test_a_build_gets_no_token_of_githubs(tmp_path, monkeypatch):
+    monkeypatch.setenv("GH_TOKEN", "for-releases")
+    assert compiler._run(["env"], tmp_path / "log", lambda *_: None)
+    log = (tmp_path / "log").read_text()
+    assert ("PATH=" in log, "for-releases" in log) == (True, False)
