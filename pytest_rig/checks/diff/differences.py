@@ -258,6 +258,8 @@ def _of_values(path: Path, old: Any, new: Any) -> Iterator[Difference]:
 
 
 def _of_lists(path: Path, old: list[Any], new: list[Any]) -> Iterator[Difference]:
+    if path[-1:] == ("top_probs",):
+        old, new = _possible(old), _possible(new)
     if len(old) != len(new):
         yield Difference(Kind.VALUE, path, old, new)
     elif "embedding" in path and old and all(isinstance(number, int | float) for number in (*old, *new)):
@@ -266,6 +268,11 @@ def _of_lists(path: Path, old: list[Any], new: list[Any]) -> Iterator[Difference
     else:
         for place, (one, other) in enumerate(zip(old, new, strict=True)):
             yield from _of_values((*path, place), one, other)
+
+
+def _possible(tokens: list[Any]) -> list[Any]:
+    """The tokens that could be drawn. Some builds fill the list up with others, in an order that means nothing."""
+    return [token for token in tokens if not isinstance(token, dict) or token.get("prob") != 0]
 
 
 def _are_close(path: Path, old: float, new: float) -> bool:

@@ -50,6 +50,8 @@ def kinds(old, new, again=None, of=CASE):
         ({"a": 1}, {"a": True}, [Kind.TYPE]),
         ({"a": [1]}, {"a": [1, 2]}, [Kind.VALUE]),
         ({"content": "a"}, {"content": "b"}, [Kind.OUTPUT]),
+        ({"top_probs": [{"prob": 1.0}, {"prob": 0.0}]}, {"top_probs": [{"prob": 1.0}]}, []),
+        ({"top_probs": [{"prob": 1.0}, {"prob": 1e-30}]}, {"top_probs": [{"prob": 1.0}]}, [Kind.OUTPUT]),
         ({"logprob": -1.0}, {"logprob": -1.000001}, []),
         ({"logprob": -1.0}, {"logprob": -1.01}, [Kind.VALUE]),
         ({"embedding": [1.0, 0.0]}, {"embedding": [0.999, 0.002]}, []),
