@@ -22,7 +22,7 @@ from pytest_rig.runtime.session import RigSession
 from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison
 from pytest_rig.runtime.warm_up import warm_up
 
-_MARGIN = 1.15
+_MARGIN = 1.08
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class _Claim:
     allowance: Allowance = dataclasses.field(default_factory=Allowance)
     error: Exception | None = None
     """What ended its collecting. It is raised when its test runs."""
-    last_visit: float = 0.0
+    longest_visit: float = 0.0
     """Seconds."""
 
     @property
@@ -121,10 +121,10 @@ class SharedBoots:
         self._serve(ExtraBoot(is_reference), waiting)
         return True
 
-    def _seconds_for(self, claims: Sequence[_Claim]) -> float:
+    def _seconds_for(self, claims: Sequence[_Claim], share: float = 1.0) -> float:
         """How long a boot that serves these claims may take, by the earlier ones."""
         boot_seconds = self.pace.boot_seconds if self.pace else 0
-        return _MARGIN * (boot_seconds + sum(claim.last_visit for claim in claims))
+        return _MARGIN * (boot_seconds + share * sum(claim.longest_visit for claim in claims))
 
     def settle(self, time_left: Callable[[], float]) -> None:
         """Makes the further boots that comparisons ask for, for as long as they fit in the time that is left."""
@@ -136,7 +136,7 @@ class SharedBoots:
                 except Exception as error:
                     claim.error = error
                     break
-                if not more or len(more) * self._seconds_for([claim]) > time_left():
+                if not more or sum(self._seconds_for([claim], extra.share) for extra in more) > time_left():
                     break
                 for extra in more:
                     if not claim.error:
@@ -182,7 +182,7 @@ class SharedBoots:
                 deployment = session.deploy(launch, test)
                 claim.collected.visit(Server(deployment, launch, test, session.issued), is_reference)
                 watch.sync(deployment)
-            claim.last_visit = time.monotonic() - start
+            claim.longest_visit = max(claim.longest_visit, time.monotonic() - start)
 
     @contextlib.contextmanager
     def _on_behalf_of(self, claims: Sequence[_Claim]) -> Iterator[TestContext]:

@@ -48,6 +48,8 @@ class ExtraBoot:
     is_reference: bool
     launch: Launch | None = None
     """None for the side's own launch."""
+    share: float = 1.0
+    """How much of the comparison's longest visit it will take."""
 
 
 def _nothing_more(reference: Sequence[object], candidate: Sequence[object]) -> Sequence[ExtraBoot]:

@@ -98,8 +98,8 @@ class Terms:
         return self.margin if self.tolerated is None else self.tolerated
 
     def log_margin(self, higher_is_better: bool) -> float:
-        """The margin, as a loss in the logarithm."""
-        return _as_log(self.margin, higher_is_better)
+        """The margin, as a loss in the logarithm. What a release rules out is a share of the speed, for a time too."""
+        return _as_log(self.margin, higher_is_better or self.tolerated is not None)
 
 
 def _as_log(loss: float, higher_is_better: bool) -> float:

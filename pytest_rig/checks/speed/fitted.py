@@ -134,6 +134,17 @@ def time_listed(watch: Stopwatch, clock: Clock, work: Workload, wanted: Collecti
             watch.time(request)
 
 
+def share_of_a_boot(wanted: Collection[SpeedCase]) -> float:
+    """About how much of its first boot's time `Climb` needs to time only these cases."""
+    climb = 0.0
+    if any(case.depth for case in wanted):
+        climb = _FOR_THE_CLIMB
+    elif any(case.kind != "decode" for case in wanted):
+        climb = _FOR_THE_CLIMB / 2
+    decodes = sum(case.kind == "decode" for case in wanted)
+    return climb + (1 - _FOR_THE_CLIMB) * decodes / 3
+
+
 class Climb:
     """Times a boot on a workload that follows from the launch.
 

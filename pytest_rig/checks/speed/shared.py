@@ -14,7 +14,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_rig.checks.speed.fitted import SHORT_REPLY, Climb, Clock, Plan, room_and_streams, time_listed
+from pytest_rig.checks.speed.fitted import (
+    SHORT_REPLY,
+    Climb,
+    Clock,
+    Plan,
+    room_and_streams,
+    share_of_a_boot,
+    time_listed,
+)
 from pytest_rig.checks.speed.one_core import wants_one_core
 from pytest_rig.checks.speed.pairs import describe, while_timed
 from pytest_rig.checks.speed.samples import Side, SpeedCase, cases_of, within_context
@@ -166,7 +174,10 @@ class SharedSpeed:
         can_be_timed = any(track.pairs and track.pairs[-1] >= race.pairs - 1 for track in race.open.values())
         if race.is_over or not can_be_timed:
             return []
-        return [ExtraBoot(is_reference) for is_reference in boot_order(race.pairs, (True, False))]
+        share = 1.0
+        if not self._has_listed_cases:
+            share = share_of_a_boot(self._open_cases(reference, candidate, reference[0].plan))
+        return [ExtraBoot(is_reference, share=share) for is_reference in boot_order(race.pairs, (True, False))]
 
     def _compare(self, reference: Sequence[TimedBoot], candidate: Sequence[TimedBoot]) -> SpeedResult:
         race = self._race(reference, candidate)

@@ -1,9 +1,14 @@
 """The division of a release's downtime."""
 
+import math
+
 import pytest
 
+from pytest_rig.checks.speed.fitted import share_of_a_boot
+from pytest_rig.checks.speed.samples import SpeedCase
 from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.budget import Pace, Work
+from pytest_rig.stats.ratio import Terms
 
 SLOW = Pace(boot_seconds=60, prefill_rate=600, decode_rate=25)
 
@@ -34,3 +39,14 @@ def test_a_spare_boot_is_kept_in_hand_only_where_there_is_time_for_it():
     plain, with_spare = Work(3, 500), Work(3, 500, spare_weight=35)
     assert 4 * 60 + with_spare.allowance(535, SLOW, 770).seconds < 770
     assert with_spare.allowance(10, SLOW, 280) == plain.allowance(10, SLOW, 280)
+
+
+def test_a_further_boot_for_a_speed_is_priced_by_the_ratios_that_are_open():
+    shallow, deep = SpeedCase("decode", 16), SpeedCase("decode", 16, 20000)
+    assert share_of_a_boot([shallow]) < share_of_a_boot([SpeedCase("ttft", 512)]) < share_of_a_boot([deep]) < 1
+
+
+def test_a_release_rules_out_the_same_share_of_speed_in_a_time_as_in_a_rate():
+    release = Terms(margin=0.15, tolerated=0.05)
+    assert release.log_margin(higher_is_better=False) == pytest.approx(-math.log(0.85))
+    assert Terms(margin=0.15).log_margin(higher_is_better=False) == pytest.approx(math.log(1.15))
