@@ -28,8 +28,20 @@ _QUESTION = "Say one word."
 _WORD = Request("/tokenize", {"content": " a"})
 """Its last token is the one that the replies are forced to repeat."""
 _FORCED = {"logit_bias": [[Earlier(0, ("tokens", -1)), 1000]], "temperature": 0, "seed": 1}
-_FOLLOW_THE_RIG = ("n_ctx", "total_slots", "draft_n", "draft_n_accepted", "speculative", "speculative.types", "lora")
-"""These follow from the free memory, from the sizes in the launch or from rounding. Other gates judge those."""
+_FOLLOW_THE_RIG = (
+    "n_ctx",
+    "dry_penalty_last_n",
+    "total_slots",
+    "draft_n",
+    "draft_n_accepted",
+    "speculative",
+    "speculative.types",
+    "lora",
+)
+"""These follow from the free memory, from the sizes in the launch or from rounding. Other gates judge those.
+
+Some builds report DRY's default window as the size of the context.
+"""
 _SHARE_OF_THE_TIME = 0.7
 """The first boot stops here, so that a slower boot can still do the same."""
 

@@ -10,6 +10,7 @@ from pytest_rig.checks.diff.causes import Compared
 from pytest_rig.checks.diff.differences import Kind, differences
 from pytest_rig.checks.diff.findings import OWN_FAULTS, result_of
 from pytest_rig.checks.diff.requests import apis, sets
+from pytest_rig.checks.diff.sample import compare_samples
 from pytest_rig.core.outcomes import Cause, Finding
 
 ASK = Request("/completion", {"prompt": "Hi"})
@@ -183,3 +184,9 @@ def test_a_launch_without_a_seed_leaves_no_text_to_chance():
     steps = [step for each in cases for step in each.steps if step.path in apis.GENERATING]
     unseeded = [step for step in steps if "seed" not in step.body and step.body.get("temperature") != 0]
     assert {step.view for step in unseeded} == {View.NOVELTY}
+
+
+@pytest.mark.parametrize(("setting", "blocks"), [("n_ctx", False), ("dry_penalty_last_n", False), ("top_k", True)])
+def test_the_sample_passes_over_the_settings_that_follow_the_size_of_the_context(setting, blocks):
+    old, new = ([(CASE, reply({"generation_settings": {setting: value}}))] for value in (1024, 2048))
+    assert bool(compare_samples([old, old], [new]).findings) == blocks
