@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.rig import RigConfig
@@ -35,6 +36,8 @@ from pytest_rig.runtime.stop import stop
 _TEMPORARY = (Cause.FLOOR_BREACHED, Cause.FLOOR_UNMEASURABLE, Cause.PORT_IN_USE, Cause.RIG_BUSY, Cause.HOST_LOST)
 _SPARE_BOOTS = 2
 _SECONDS_FOR_THE_AGENTS = 3
+
+_Started = TypeVar("_Started")
 
 
 class RigNeeded(BaseException):
@@ -204,26 +207,32 @@ class RigSession:
             if launch.server.attached or erase_slots(live):
                 return live
         try:
-            return self._boot_on_free_ports(launch, test, fresh=fresh, beside=beside)
+            return self._on_free_ports(lambda: self._boot(launch, test, fresh=fresh, beside=beside))
         except RigFault as fault:
             if self.live is live:  # nothing was started
                 raise
             raise self._with_its_cause(fault, launch, test) from None
 
-    def _boot_on_free_ports(self, launch: Launch, test: TestContext, *, fresh: bool, beside: bool) -> Deployment:
-        """Boots the launch, and once more if another program took a port between our choosing and binding it."""
+    def _on_free_ports(self, start: Callable[[], _Started]) -> _Started:
+        """Calls `start`, and once more if another program took a port between our choosing and binding it."""
+        earlier = len(self.boots)
         try:
-            return self._boot(launch, test, fresh=fresh, beside=beside)
+            return start()
         except RigFault as fault:
-            has_fixed_ports = any(fixed_port(process) for process in launch.owned)
-            failed = self.boots[-1] if self.boots else None
-            if fault.finding.cause is not Cause.PORT_IN_USE or has_fixed_ports or not failed or not failed.stopped:
+            tried = self.boots[earlier:]
+            has_fixed_ports = any(fixed_port(process) for each in tried for process in each.launch.owned)
+            if fault.finding.cause is not Cause.PORT_IN_USE or has_fixed_ports or not tried:
                 raise
-            failed.fault = None
-        return self._boot(launch, test, fresh=fresh, beside=beside)
+            for deployment in tried:
+                if deployment.fault and deployment.fault.finding.cause is Cause.PORT_IN_USE:
+                    deployment.fault = None
+        return start()
 
     def deploy_together(self, launches: Sequence[Launch], test: TestContext) -> list[Deployment]:
         """Boots them at the same time. They must have been seen to fit side by side."""
+        return self._on_free_ports(lambda: self._boot_together(launches, test))
+
+    def _boot_together(self, launches: Sequence[Launch], test: TestContext) -> list[Deployment]:
         self.stop_live(test)
         test.launches += launches
         deployments = [self._prepare(launch, test, fresh=True, beside=True) for launch in launches]

@@ -299,3 +299,12 @@ def test_a_port_that_was_taken_once_costs_only_a_second_boot(bench, sandbox, lla
         b = bench(f"variants.candidate.bin = '{wrapper_bin(sandbox / 'bin', llama_bin, worker=once)}'")
         assert b.serve().complete("Hello", 1).generated
     assert (len(b.session.boots), b.test.faults) == (2, [])
+
+
+def test_launches_that_boot_together_also_try_again_after_a_taken_port(bench, sandbox, llama_bin):
+    with taken_port() as port:
+        once = f'mkdir {sandbox}/tried && exec "$REAL" "$@" -p {port}\nexec "$REAL" "$@"'
+        b = bench(f"variants.candidate.bin = '{wrapper_bin(sandbox / 'bin', llama_bin, worker=once)}'")
+        servers = b.rig.serve_together([b.rig.plan("baseline"), b.rig.plan("candidate")])
+        assert all(server.complete("Hello", 1).generated for server in servers)
+    assert (len(b.session.boots), b.test.faults) == (4, [])

@@ -78,7 +78,11 @@ def _as(route: str, options: Json) -> Json:
 def _written(message: Transcript, route: str, detail: str, limit: int = _WHOLE, /, **fields: Any) -> list[Case]:
     """The cases in which the model writes a message. A field that is given is their topic."""
     body = apis.body_for(route, cue(message.name), limit) | _as(route, message.options | fields)
-    kinds = ("tool calls",) * bool(message.calls) + ("reasoning",) * bool(message.reasoning)
+    kinds = []
+    if message.calls:
+        kinds.append("tool calls")
+    if message.reasoning:
+        kinds.append("reasoning")
     topic = next(iter(fields), message.name)
     return both_ways(topic, detail, route, body, (*kinds, *(f"{kind} on {route}" for kind in kinds)))
 
