@@ -27,8 +27,13 @@ if TYPE_CHECKING:
 
 measures(key_distance=Measure("share"), foreign_tokens=Measure("tokens", Cause.PARITY_BROKEN))
 
-_ANOTHER_TOKEN = 0.5
-"""The share of its length by which a key must differ to be another token's. Rounding moves one by a few hundredths."""
+_ANOTHER_TOKEN = 0.15
+"""The share of its length by which a key must differ to be another token's.
+
+In SmolLM2 the keys of two tokens differ by 0.2 or more, and rounding moves one by up to 0.07 in a q4_0 cache.
+"""
+_MOST_MEDIAN = 0.25
+"""Where the median key differs by more, the two sides' keys are not the same things."""
 _TIMES_THE_MEDIAN = 5
 _LEAST_LENGTH = 1024
 _FITTED_COLUMNS = 256
@@ -134,7 +139,7 @@ def _distances(old: Rows, new: Rows) -> Rows | None:
     def if_most_are_near(expected: Rows, found: Rows) -> Rows | None:
         with np.errstate(all="ignore"):
             shares: Rows = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        return shares if np.median(shares) < _ANOTHER_TOKEN / 2 else None
+        return shares if np.median(shares) < _MOST_MEDIAN else None
 
     if old.shape == new.shape:
         shares = if_most_are_near(old, new)

@@ -29,6 +29,13 @@ def test_one_wrong_key_is_found(basis, length):
     assert found(slot(keys @ basis, length)) == [("parity-broken", "other-tokens-cached")]
 
 
+def test_the_key_of_a_similar_token_is_found_among_keys_that_rounding_has_moved():
+    keys = KEYS + UNRELATED / 40
+    assert found(slot(keys)) == []
+    keys[120] = KEYS[120] * 0.8
+    assert found(slot(keys)) == [("parity-broken", "other-tokens-cached")]
+
+
 def test_keys_that_only_the_candidate_hides_are_no_pass():
     assert found(slot(None)) == [(None, "keys-cannot-be-read")]
     assert found(slot(UNRELATED)) == [(None, "keys-cannot-be-matched")]
