@@ -14,13 +14,14 @@ from pytest_rig.config.bars import at_most
 from pytest_rig.core.outcomes import Cause
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama.reply import Reply
-from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime import watch
 from pytest_rig.runtime.server import Server
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Result)
 
+_TIMES_SLOWER_IN_A_COLLAPSE = 20
+"""Several deep streams at once can each be ten times slower than one on an empty context."""
 _FEWEST_TOKENS_FOR_A_RATE = 16
 _SHORTEST_JUDGED_PROMPT = 16
 """Tokens. After a shorter prompt, any text is a fair continuation."""
@@ -97,7 +98,7 @@ def check_in_common(result: Result, server: Server, replies: Sequence[Reply], be
     check_truncation(result, replies)
     if launch.writes_language:  # the text of random weights means nothing
         check_degeneration(result, replies)
-    check_collapse(result, replies, _collapse_rate(launch))
+    check_collapse(result, replies, _collapse_rate(server))
     if launch.server.flags.value("-sm") != "none":
         result.findings += idle_workers(server)
 
@@ -146,7 +147,16 @@ def check_collapse(result: Result, replies: Sequence[Reply], limit: float) -> No
         result.find(Cause.COLLAPSE, message, key="decode-collapsed", size=size)
 
 
-def _collapse_rate(launch: Launch) -> float:
-    """The decode rate that counts as a collapse: the cell's, or else the rig's."""
+def _collapse_rate(server: Server) -> float:
+    """The decode rate that counts as a collapse: the cell's, or else the rig's.
+
+    Where the baseline's rate is known, the default is kept well under it. On a rig that is always that slow, chance
+    would otherwise decide which build collapses.
+    """
+    launch = server.launch
     of_the_cell = launch.rig.cells[launch.cell].collapse if launch.cell else None
-    return launch.rig.collapse if of_the_cell is None else of_the_cell
+    if of_the_cell is not None:
+        return of_the_cell
+    if "collapse" in launch.rig.model_fields_set:
+        return launch.rig.collapse
+    return min(launch.rig.collapse, server.allowance.decode_rate / _TIMES_SLOWER_IN_A_COLLAPSE)

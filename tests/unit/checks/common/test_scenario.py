@@ -1,10 +1,15 @@
 """The findings that every scenario can have grow with how bad the fault is, so a mild one excuses no severe one."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 
 from pytest_rig import Reply, Result
 from pytest_rig.checks.common.prefill import require_cold
-from pytest_rig.checks.common.scenario import check_collapse, check_degeneration, check_truncation
+from pytest_rig.checks.common.scenario import _collapse_rate, check_collapse, check_degeneration, check_truncation
+from pytest_rig.config.rig import RigConfig
+from pytest_rig.runtime.allowance import Allowance
 
 
 def reply(text="A fine day.", rate=50, cached=0, **more):
@@ -38,3 +43,11 @@ def test_twenty_bad_replies_of_twenty_are_twenty_times_as_bad_as_one(check, bad)
 def test_a_loop_and_broken_text_are_different_faults():
     loop, junk = findings(check_degeneration, [reply(" the" * 40), reply("\ufffd" * 8)])
     assert loop.key != junk.key
+
+
+@pytest.mark.parametrize(
+    ("rate", "given", "wanted"), [(math.inf, {}, 2), (100, {}, 2), (2, {}, 0.1), (2, {"collapse": 2}, 2)]
+)
+def test_by_default_a_rig_that_is_always_slow_has_not_collapsed(rate, given, wanted):
+    launch = SimpleNamespace(rig=RigConfig.model_construct(**given), cell=None)
+    assert _collapse_rate(SimpleNamespace(launch=launch, allowance=Allowance(60, decode_rate=rate))) == wanted
