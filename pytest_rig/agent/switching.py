@@ -17,6 +17,12 @@ from . import links, production
 from .journal import Journal
 from .wire import Json, Refusal
 
+SECONDS_FOR_A_START = 5
+"""How long a host that undoes its part unasked leaves its link alone.
+
+A `start` may be under way on another host, and would bring up the new server with this host's old worker.
+"""
+
 
 def prepare(journal: Journal, link: str | None, target: str, trusted: Json, others: float) -> None:
     """Do all that needs room on a disk, while production is still up."""
@@ -52,11 +58,14 @@ def undo(journal: Journal) -> None:
     link = entry["link"]
     may_have_moved = journal.of("switching", "moving")[-1]["kind"] == "moving"
     was_kept = link and not links.is_pending(link)
-    if may_have_moved and not was_kept and production.owes_restore(journal):
-        if not journal.of("alone"):
+    if may_have_moved and not was_kept:
+        others_undone_at = time.monotonic() + (0 if journal.of("alone") else entry["others"])
+        if production.owes_restore(journal):
+            production.stop_again(journal)
             # `start` would otherwise bring up the old server with another host's new worker.
-            time.sleep(entry["others"])
-        production.stop_again(journal)
+            time.sleep(max(0, others_undone_at - time.monotonic()))
+        elif others_undone_at > time.monotonic():
+            time.sleep(SECONDS_FOR_A_START)
     if link:
         links.undo(link, may_have_moved=may_have_moved)
     journal.note("switched")

@@ -15,6 +15,7 @@ from enum import StrEnum
 
 from pydantic import ValidationError
 
+from pytest_rig.agent.switching import SECONDS_FOR_A_START
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import Cause, InputError, RigFault
@@ -29,7 +30,7 @@ from pytest_rig.tools.upgrade.trust import Build, Switch, host_key
 
 Say = Callable[[str], None]
 
-_SECONDS_TO_UNDO = 2
+_SECONDS_TO_UNDO = SECONDS_FOR_A_START + 2
 """For an agent to move its link back, once it has given us up."""
 _LEAST_PATIENCE = 30
 """Seconds for which a production that was started may be deaf, however quickly it booted in the test."""

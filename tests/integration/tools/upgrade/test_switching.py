@@ -12,7 +12,7 @@ from support import eventually, processes_of
 
 from pytest_rig import provision
 from pytest_rig.agent import files, links
-from pytest_rig.agent.threads import wait_until
+from pytest_rig.agent.threads import future_of, wait_until
 from pytest_rig.cli import main
 from pytest_rig.cli.moving import move_production
 from pytest_rig.cli.rig_options import hosts_of
@@ -126,6 +126,23 @@ def test_a_kill_before_the_check_has_passed_goes_back_unaided(site, sandbox, mon
     assert (site.production.answers(), site.production.running()) == (True, {"old"})
     assert site.cli("recover") == 0
     site.assert_wholly_on("old")
+
+
+def test_a_kill_while_production_starts_on_two_hosts_mixes_no_builds(net, site, sandbox):
+    site = site(net)
+    start = site.production.folder / "start"
+    start.write_text(f"touch {sandbox}/starting; sleep 1\n{start.read_text()}")
+    with site.production.polled() as answers, hosts_of(site.rig) as hosts:
+        raise_problems(connect(hosts))
+        lease = Lease(hosts)
+        lease.lock()
+        switch = future_of(Switching(lease, site.switch, print).run)
+        eventually((sandbox / "starting").exists)
+        for link in hosts.links.values():
+            os.kill(link.facts["pid"], signal.SIGKILL)
+        switch.result()
+        eventually(lambda: site.production.running() == {"old"} and site.production.answers(), 90)
+    assert all(len(builds) == 1 for builds in answers)
 
 
 def test_a_kill_between_two_hosts_keeping_the_switch_is_finished_by_recover(net, site, sandbox, monkeypatch, capsys):
