@@ -96,6 +96,14 @@ def started(script, binaries, is_bad, logs):
         yield f"http://127.0.0.1:{ports['8080']}"
 
 
+def plain_tools(folder):
+    """Makes a folder with curl and the standard tools, to be a script's whole PATH."""
+    folder.mkdir()
+    for name in TOOLS.split():
+        (folder / name).symlink_to(shutil.which(name))
+    return folder
+
+
 def try_script(script, binaries, is_bad, tools):
     """The script's exit status and last line."""
     with started(script, binaries, is_bad, script.parents[2]) as url:
@@ -137,10 +145,7 @@ def main():
     edits = [edit_of(each.name, **edit) for each in every for edit in each.edits]
     binaries = (args.bin or planted_build(args.work, edits)).resolve()
     with tempfile.TemporaryDirectory() as scratch:
-        tools = Path(scratch, "tools")
-        tools.mkdir()
-        for name in TOOLS.split():
-            (tools / name).symlink_to(shutil.which(name))
+        tools = plain_tools(Path(scratch, "tools"))
         results = [shows(Path(args.keep or scratch).resolve(), binaries, fault, tools) for fault in chosen]
     print(f"{sum(results)} of {len(results)} regressions are shown on the bad build and not on the good one")
     return not all(results)

@@ -4,11 +4,12 @@
                                   [--short] [--jobs N] [--keep DIR] [-- PYTEST_OPTION...]
 
 Each build is tested against the one before it. It prints the verdict, every finding that blocks, and what stayed
-undecided. A finding that blocks must be a real change for the worse, which is for the reader to check with the run's
-reproduce/*.sh. Where the rehearsal has refused the candidate, a second run tests the real launch all the same.
+undecided. Each finding's reproduce/*.sh is then run against both builds, with nothing but curl and standard tools.
+Where the rehearsal has refused the candidate, a second run tests the real launch all the same.
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import subprocess
@@ -19,8 +20,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tomlkit
+from reproduce import plain_tools, try_script
 
-from pytest_rig import read_record
+from pytest_rig import provision, read_record
 from pytest_rig.decision.release import decide, unexcused
 
 ROOT = Path(__file__).parent.parent
@@ -81,11 +83,24 @@ def try_pair(folder, rig, options):
     start = time.monotonic()
     record = run(folder, rig, options)
     runs = [(record, time.monotonic() - start)]
-    if any(test.stand_in for test in decide(record, "r").worse):
+    if not record.rigs["r"].downtime:
         start = time.monotonic()
         record = run(folder / "real", rig, [*options, *REAL_LAUNCH_ONLY])
         runs.append((record, time.monotonic() - start))
     return runs
+
+
+def show_scripts(folder, old, new, model):
+    """Prints whether each script of a pair's runs tells the two builds apart."""
+    tools = plain_tools(folder / "tools")
+    if model.startswith("builtin:"):
+        model = provision.builtin_model(model.removeprefix("builtin:"))
+    for script in sorted(folder.glob("**/reproduce/*.sh")):
+        with contextlib.suppress(FileExistsError):
+            script.with_name(Path(model).name).symlink_to(Path(model).absolute())
+        bad, line = try_script(script, new, True, tools)
+        good, _ = try_script(script, old, False, tools)
+        print(f"  {'shown' if (bad, good) == (1, 0) else f'NOT SHOWN ({bad}, {good})'} by {script.name}: {line}")
 
 
 def main():
@@ -112,11 +127,12 @@ def main():
             pool.submit(try_pair, folder / f"pair-{number}", rig_of(args, old, new), options)
             for number, (old, new) in enumerate(pairs, 1)
         ]
-        for (old, new), job in zip(pairs, jobs, strict=True):
+        for number, ((old, new), job) in enumerate(zip(pairs, jobs, strict=True), 1):
             for record, seconds in job.result():
                 facts = record.rigs["r"]
                 print(f"{old} to {new}: {facts.release}, {seconds:.0f} s, downtime {facts.downtime:.0f} s")
                 nothing_blocks &= show(record)
+            show_scripts(folder / f"pair-{number}", old, new, args.model)
             sys.stdout.flush()
     return not nothing_blocks
 
