@@ -93,6 +93,8 @@ def _release_defaults(rig: RigConfig) -> RigConfig:
         changes["measure_rounding"] = True
     if not {"significant_only", "tolerance"} & rig.cost.model_fields_set:
         changes["cost"] = rig.cost.model_copy(update={"significant_only": True})
+    if "other_launches" not in rig.diff.model_fields_set:
+        changes["diff"] = rig.diff.model_copy(update={"other_launches": False})
     if not rig.quality.model_fields_set:
         changes["quality"] = rig.quality.model_copy(update={"optional": True})
     return rig.model_copy(update=changes)

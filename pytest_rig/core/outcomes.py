@@ -116,6 +116,10 @@ class Cause(StrEnum):
     """The workload does not fit. Raise `-c`, or lower `sizes`."""
     API_BROKEN = "api-broken"
     """A client's request got a wrong answer. The message has the request, the reply and a `curl` line."""
+    API_CHANGED = "api-changed"
+    """A request is answered otherwise than by the baseline, and neither is plainly wrong. Accept it if your clients do
+    not rely on the old answer.
+    """
     SLOWER = "slower"
     """The interval of a speed ratio shows a loss, or a rate is under its reference."""
     COSTLIER = "costlier"

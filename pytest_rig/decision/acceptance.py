@@ -20,6 +20,7 @@ _TRADES = (
     Cause.CACHE_NOT_REUSED,
     Cause.NO_OVERLAP,
     Cause.API_BROKEN,
+    Cause.API_CHANGED,
     Cause.UNSUPPORTED,
 )
 

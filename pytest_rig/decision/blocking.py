@@ -66,10 +66,14 @@ class EarlyEnd:
         self._found_in_rehearsal: str | None = None
 
     def note(self, test: TestRecord, stage: int, *, is_a_trade: bool) -> None:
-        """Takes in a test that has ended. A trade ends nothing, except that production is not stopped for it."""
+        """Takes in a test that has ended. A trade ends nothing.
+
+        Yet production is not stopped for a candidate that the rehearsal has shown to be worse, and not merely changed.
+        """
         if not is_regression(test):
             return
-        if test.stand_in:
+        is_merely_changed = {finding.cause for finding in unexcused(test)} == {Cause.API_CHANGED}
+        if test.stand_in and not is_merely_changed:
             self._found_in_rehearsal = self._found_in_rehearsal or test.cause
         if not is_a_trade:
             if not self._causes:

@@ -10,7 +10,7 @@ from rich.style import Style
 
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Release
-from pytest_rig.decision.release import Decision, decide
+from pytest_rig.decision.release import Decision, decide, unexcused
 from pytest_rig.record.contents import BUG_REPORT
 from pytest_rig.record.model import RunRecord
 from pytest_rig.report import digest, measured, release
@@ -42,6 +42,7 @@ _PLAIN_CAUSES = {
     Cause.NO_OVERLAP: "serves one at a time",
     Cause.CACHE_NOT_REUSED: "prompt cache not used",
     Cause.API_BROKEN: "API",
+    Cause.API_CHANGED: "answers otherwise",
     Cause.REQUEST_FAILED: "failed request",
     Cause.COSTLIER: "needs more",
     Cause.MEMORY_GROWTH: "leak",
@@ -105,6 +106,9 @@ def _meaning(record: RunRecord, rig: str, decision: Decision) -> str:
     if facts.release is Release.DEPLOY:
         is_accepted = release.known(decision, record.tests_of(rig), is_shared=False)
         return "nothing got worse, but what you have accepted" if is_accepted else "nothing was found to be worse"
+    causes = {finding.cause for test in decision.worse for finding in unexcused(test)}
+    if causes == {Cause.API_CHANGED}:
+        return "clients would get other answers"
     if decision.worse:
         return "the build has a fault" if facts.lacks_baseline else "the candidate is worse than the baseline"
     if facts.lacks_baseline:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -74,6 +75,11 @@ class Request:
             return self.verb
         return "GET" if self.body is None else "POST"
 
+    @property
+    def identity(self) -> str:
+        """The same text for all requests with this route and body."""
+        return f"{self.method} {self.path} {json.dumps(self.body, sort_keys=True, default=repr)}"
+
 
 class Work(Enum):
     """How the tokens that a case's requests found in the cache, or computed, are compared."""
@@ -85,6 +91,34 @@ class Work(Enum):
     """Less work would be wrong too, as when the cache is meant to be bypassed."""
 
 
+class Validity(Enum):
+    """Whether a server has to answer a request."""
+
+    VALID = auto()
+    DOUBTFUL = auto()
+    """It may refuse it, but some clients send the like. So it must go on doing what it did."""
+    INVALID = auto()
+    """No client can mean it. It may begin to refuse it, or answer it in any way."""
+
+
+class Effect(Enum):
+    """What a field's value does to the reply of a server that honours it."""
+
+    SOME = auto()
+    NONE = auto()
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The one field that a case tries in its first request."""
+
+    field: str
+    effect: Effect
+    control: Request
+    """The same request without it, which another case sends."""
+
+
 @dataclass(frozen=True)
 class Case:
     """Requests that are sent in order, and compared as one."""
@@ -93,8 +127,8 @@ class Case:
     steps: tuple[Request, ...]
     traits: tuple[str, ...]
     """What it shares with other cases, such as a field or a route. The first is what it is meant to try."""
-    is_invalid: bool = False
-    """A server ought to refuse it, so one that begins to answer it has lost a check."""
+    validity: Validity = Validity.VALID
+    trial: Trial | None = None
     work: Work = Work.IGNORED
     is_racy: bool = False
     """Its replies depend on timing, so a difference that does not show again at once was chance."""
@@ -114,6 +148,11 @@ def case(topic: str, detail: str, *steps: Request, traits: tuple[str, ...] = (),
         name += ", streamed"
         found += [f"streams on {route}", "streams"]
     return Case(name, steps, tuple(dict.fromkeys(found)), **options)  # type: ignore[arg-type]
+
+
+def invalid_case(topic: str, detail: str, *steps: Request, traits: tuple[str, ...] = ()) -> Case:
+    """A case with a request that no client can mean."""
+    return case(topic, detail, *steps, traits=traits, validity=Validity.INVALID)
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.checks.common.greedy import shared_start
 from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Outcome
-from pytest_rig.checks.diff.differences import Difference, Kind
+from pytest_rig.checks.diff.differences import PROMPT_LENGTH, Difference, Kind
 
 _MOSTLY = 0.5
 """A trait explains a change if at least this share of the cases that have the trait show it."""
+_PROMPTS = ("prompt", "slot.prompt")
 _OF_BEHAVIOUR = {Kind.DIED: "dies", Kind.STATUS: "status", Kind.OUTPUT: "effect", Kind.ORDER: "stream"}
 _OF_A_FIELD = {Kind.MORE_WORK: "more-work", Kind.LOST: "lost", Kind.TYPE: "type", Kind.VALUE: "value"}
 
@@ -29,15 +31,18 @@ class Compared:
     """How the servers were started, if that is not the user's own launch."""
     arguments: tuple[str, ...] = ()
     """The candidate's, if the check has booted it itself."""
+    fault: str = ""
+    """Why the candidate's reply is wrong, where that is known. Otherwise it only differs."""
 
     @property
     def blocking(self) -> list[Difference]:
         return [each for each in self.differences if each.kind.blocks]
 
     @property
-    def size(self) -> tuple[bool, int, int]:
-        """Orders cases by how easy they are to follow."""
-        return bool(self.launch), len(self.case.steps), sum(len(each.sent or b"") for each in self.old.responses)
+    def size(self) -> tuple[bool, bool, int, int]:
+        """Orders cases by how easy they are to follow. One that is plainly wrong goes first."""
+        sent = sum(len(each.sent or b"") for each in self.old.responses)
+        return not self.fault, bool(self.launch), len(self.case.steps), sent
 
 
 @dataclass
@@ -56,9 +61,10 @@ class Group:
 def grouped(everything: Sequence[Compared]) -> list[Group]:
     """The groups of all that blocks. `everything` includes the cases that do not differ, which rule causes out."""
     differing = [each for each in everything if each.blocking]
-    groups = _by_trait([each for each in differing if each.blocking[0].kind in _OF_BEHAVIOUR], everything)
+    of_behaviour = [each for each in differing if each.fault or each.blocking[0].kind in _OF_BEHAVIOUR]
+    groups = _by_trait(of_behaviour, everything)
     # Where the status or the text has changed, every other field follows from that.
-    for group in _by_field([each for each in differing if each.blocking[0].kind not in _OF_BEHAVIOUR]):
+    for group in _by_field([each for each in differing if each not in of_behaviour]):
         same_cause = next((other for other in groups if _follows_from(group, other)), None)
         if same_cause:
             same_cause.members |= group.members
@@ -70,6 +76,8 @@ def grouped(everything: Sequence[Compared]) -> list[Group]:
 def _follows_from(group: Group, other: Group) -> bool:
     """Whether a field has changed only in cases that the other group accounts for, or repeats that group's field."""
     if group.subject == f"settings.{other.subject}":
+        return True
+    if group.subject == PROMPT_LENGTH and other.difference.field in _PROMPTS:
         return True
     return all(member in other.members or other.subject in member.case.traits for member in group.members)
 
@@ -88,18 +96,20 @@ def _by_trait(differing: Sequence[Compared], everything: Sequence[Compared]) -> 
                 if trait == each.case.traits[0] or hits[trait] >= _MOSTLY * totals[trait]:
                     explained[trait, has_died].append(each)
         (trait, _), members = max(explained.items(), key=lambda item: len(item[1]))
-        example = min(members, key=lambda each: (each.blocking[0].kind, each.size))
+        example = min(members, key=lambda each: (not each.fault, each.blocking[0].kind, each.size))
         difference = example.blocking[0]
-        groups.append(Group(f"{_OF_BEHAVIOUR[difference.kind]}[{trait}]", trait, example, difference, set(members)))
+        key = f"{_OF_BEHAVIOUR.get(difference.kind, 'effect')}[{trait}]"
+        groups.append(Group(key, trait, example, difference, set(members)))
         left = [each for each in left if each not in groups[-1].members]
     return _with_equal_symptoms_joined(groups)
 
 
 def _with_equal_symptoms_joined(groups: Sequence[Group]) -> list[Group]:
-    """Joins groups with one place of death, one refusal, a new check of types, or the same edit to their texts."""
+    """Joins groups with one place of death, one refusal, a new check of types, one route's prompts or one edit."""
     by_symptom: dict[object, Group] = {}
     for group in groups:
-        first = by_symptom.setdefault(_symptom_of(group), group)
+        # A fault is never hidden among mere changes.
+        first = by_symptom.setdefault((bool(group.example.fault), _symptom_of(group)), group)
         first.members |= group.members
     return list(by_symptom.values())
 
@@ -113,9 +123,13 @@ def _symptom_of(group: Group) -> object:
     if group.difference.kind is Kind.STATUS and group.difference.new >= 400:
         return group.difference.old, new.responses[group.difference.step].body
     old, now = group.difference.old, group.difference.new
-    if group.difference.kind is Kind.OUTPUT and isinstance(old, str) and isinstance(now, str):
+    if group.difference.kind is not Kind.OUTPUT:
+        return group.key
+    if group.difference.field in _PROMPTS:  # one piece of code turns all of a route's chats into prompts
+        return "prompt", group.example.case.steps[0].path
+    if isinstance(old, str) and isinstance(now, str):
         return _edit_between(old, now)
-    return group.key
+    return json.dumps([old, now])
 
 
 def _edit_between(old: str, new: str) -> tuple[str, str]:
@@ -130,7 +144,14 @@ def _by_field(differing: Sequence[Compared]) -> list[Group]:
     """A group for each field that has changed, those with the most cases first."""
     by_key: dict[str, Group] = {}
     for each in sorted(differing, key=lambda each: each.size):
+        fields = {difference.field for difference in each.blocking}
         for difference in each.blocking:
+            if difference.field == "usage.total_tokens" and any(map(_is_a_part_of_the_total, fields)):
+                continue
             key = f"{_OF_A_FIELD[difference.kind]}[{difference.field}]"
             by_key.setdefault(key, Group(key, difference.field, each, difference)).members.add(each)
     return sorted(by_key.values(), key=lambda group: (-len(group.members), group.difference.kind, group.key))
+
+
+def _is_a_part_of_the_total(field_name: str) -> bool:
+    return field_name in (PROMPT_LENGTH, "usage.completion_tokens", "usage.output_tokens")

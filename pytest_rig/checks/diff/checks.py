@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from pytest_rig.checks.common.comparison import compare
 from pytest_rig.config.rig import BASELINE
 from pytest_rig.core.outcomes import NotApplicable
@@ -24,9 +26,11 @@ def reply_differences(rig: Rig) -> Result:
 
 def sampled_differences(rig: Rig) -> Result:
     """Sends a sample of ordinary requests to both builds, on the launch's real model."""
-    from pytest_rig.checks.diff import sample
+    from pytest_rig.checks.diff import launches, sample
 
     if rig.plan(BASELINE).model != rig.plan().model:
         raise NotApplicable("the candidate has another model, whose tokens and template differ by design")
-    (result,) = compare(rig, RepeatedComparison(sample.collect, sample.compare_samples, reference_boots=2))
+    has_other_flags = bool(launches.changed_flags(rig.plan(BASELINE), rig.plan()))
+    judge = functools.partial(sample.compare_samples, has_other_flags=has_other_flags)
+    (result,) = compare(rig, RepeatedComparison(sample.collect, judge, reference_boots=2))
     return result

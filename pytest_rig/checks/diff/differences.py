@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-from pytest_rig.checks.diff.cases import Case, Outcome, Work
+from pytest_rig.checks.diff.cases import Case, Outcome, Validity, View, Work
 from pytest_rig.checks.diff.reading import Reading, read
 
 Path = tuple[str | int, ...]
@@ -31,7 +31,11 @@ _OUTPUT = frozenset({
     "content", "text", "delta", "reasoning_content", "thinking", "arguments", "partial_json", "tool_calls", "output",
     "prompt", "tokens", "prob", "top_probs", "finish_reason", "stop_reason",
 })
+_PROMPT_LENGTHS = frozenset({
+    "prompt_tokens", "input_tokens", "tokens_evaluated", "n_prompt_tokens", "prompt_n + cache_n",
+})
 # fmt: on
+PROMPT_LENGTH = "the prompt's length"
 _NOT_SERVED = (404, 501)
 _CLOSE = 1e-4
 """How far a number may move. The generated model's logits are exact, but builds take logarithms in their own ways."""
@@ -53,11 +57,14 @@ class Kind(IntEnum):
     VALUE = 7
     # The rest does not block.
     FIXED = 10
-    ACCEPTED = 11
-    NEW = 12
-    WORDING = 13
-    LESS_WORK = 14
-    INTERNAL = 15
+    HONOURED = 11
+    ACCEPTED = 12
+    REFUSED = 13
+    NEW = 14
+    WORDING = 15
+    LESS_WORK = 16
+    INTERNAL = 17
+    ASKED_FOR = 18
 
     @property
     def blocks(self) -> bool:
@@ -82,7 +89,14 @@ class Difference:
         names = ["settings" if name in _SETTINGS else name for name in names]
         if "embedding" in names:
             return "embedding"
+        if self.kind is Kind.VALUE and names and names[-1] in _PROMPT_LENGTHS:
+            return PROMPT_LENGTH
         return ".".join(names[-2:]) or "body"
+
+    @property
+    def is_of_the_settings(self) -> bool:
+        """Whether it lies in the settings that a reply repeats."""
+        return bool(set(_SETTINGS).intersection(_names(self.path)))
 
     def __str__(self) -> str:
         where = ".".join(map(str, self.path)).removeprefix("body.")
@@ -132,7 +146,7 @@ def _is_noise(difference: Difference, noise: Sequence[Difference]) -> bool:
     for other in noise:
         if other.step != difference.step:
             continue
-        if other.kind in (Kind.STATUS, Kind.FIXED, Kind.ACCEPTED):
+        if other.kind in (Kind.STATUS, Kind.FIXED, Kind.ACCEPTED, Kind.REFUSED):
             return True
         is_of_shape = difference.kind in (Kind.LOST, Kind.TYPE, Kind.STATUS)
         if is_of_shape and other.kind not in (Kind.LOST, Kind.TYPE):
@@ -152,6 +166,8 @@ def _names(path: Path) -> list[str]:
 def _of_responses(case: Case, old: Outcome, new: Outcome) -> list[Difference]:
     found: list[Difference] = []
     for step, (before, after) in enumerate(zip(read(case, old.responses), read(case, new.responses), strict=True)):
+        if case.steps[step].view is View.LAST_SLOT and step and old.responses[step - 1].status != 200:
+            continue  # the slot still shows an earlier case
         found += [replace(each, step=step) for each in _of_readings(case, before, after)]
         if before.status != after.status:
             break  # the later steps now meet a server in another state
@@ -166,6 +182,8 @@ def _of_readings(case: Case, old: Reading, new: Reading) -> Iterator[Difference]
         yield Difference(Kind.FIXED, ("the stream",), "broken", "whole")
         return
 
+    if case.validity is Validity.INVALID and old.status == 200 and old.is_broken == new.is_broken:
+        return
     if json.dumps(old.content) == json.dumps(new.content):  # as for nearly all, and much quicker than the walk below
         return
 
@@ -184,11 +202,13 @@ def _of_readings(case: Case, old: Reading, new: Reading) -> Iterator[Difference]
 
 
 def _kind_of_status(case: Case, old: Reading, new: Reading) -> Kind:
-    if old.status in _NOT_SERVED and not case.is_invalid:
+    if old.status in _NOT_SERVED:
         return Kind.ACCEPTED
     if 200 <= new.status < 300 and not 200 <= old.status < 300:
-        has_lost_a_check = old.status in (401, 403, 503) or (case.is_invalid and old.status)
+        has_lost_a_check = old.status in (401, 403, 503) or (case.validity is not Validity.VALID and old.status)
         return Kind.STATUS if has_lost_a_check else Kind.ACCEPTED
+    if case.validity is Validity.INVALID and old.status == 200 and new.status:
+        return Kind.REFUSED
     if old.is_broken and old.status != 503 and 400 <= new.status < 500 and new.status != 404:
         return Kind.FIXED
     return Kind.STATUS
@@ -218,6 +238,8 @@ def _judged(difference: Difference, compares_work: bool) -> Kind | None:
         return Kind.VALUE if difference.old and not difference.new else Kind.INTERNAL
     if _INTERNAL.intersection(names) and set(_SETTINGS).intersection(names):
         return Kind.INTERNAL
+    if is_value and ("next_token" in names or last == "generated"):
+        return Kind.INTERNAL  # what an idle slot still holds of its last reply
     if is_value and last == "message" and difference.new:
         return Kind.WORDING
     if is_value and last in _OUTPUT and not set(_SETTINGS).intersection(names):

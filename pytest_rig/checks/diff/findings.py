@@ -23,12 +23,15 @@ from pytest_rig.llama.exchange import Exchange
 OWN_FAULTS = "Faults of both builds"
 """The title of the text that lists them."""
 _CHANGES = {
-    Kind.FIXED: "no longer fails",
+    Kind.FIXED: "now answered rightly",
+    Kind.HONOURED: "no longer ignored",
     Kind.ACCEPTED: "now answered",
+    Kind.REFUSED: "invalid values that are now refused",
     Kind.NEW: "new fields",
     Kind.WORDING: "errors in other words",
     Kind.LESS_WORK: "less work",
     Kind.INTERNAL: "other inner settings",
+    Kind.ASKED_FOR: "other replies, as the launch has changed",
 }
 _MOST_NAMED = 8
 _LONGEST_CURL = 2000
@@ -82,12 +85,17 @@ def _finding_of(group: Group) -> Finding:
     else:
         what = str(difference)
     message = f"{case.name}: {what}"
-    if group.subject not in message and not case.is_private:
+    if example.fault and not ending:
+        message = f"{example.fault}, as in {message}"
+    elif group.subject not in message and not case.is_private:
         message = f"{group.subject} has changed, as in {message}"
     if len(group.members) > 1:
         message += f" ({len(group.members)} cases)"
 
     lines = [_PRIVATE] if case.is_private else list(_evidence(example, difference))
+    topics = sorted({each.case.traits[0] for each in group.members} - {case.traits[0]})
+    if topics and not case.is_private:
+        lines.append(f"also with: {_some_of(topics)}")
     key = f"diff/{group.key}"
     if case.is_private and group.subject not in case.traits:  # a field's name may come from a private schema
         key = f"diff/{group.key.partition('[')[0]}[{case.traits[0]}]"
@@ -96,7 +104,11 @@ def _finding_of(group: Group) -> Finding:
     if ending:
         lines += ending.lines
         return dataclasses.replace(ending, message=message, lines=tuple(lines), key=key, size=size, reproduction=shown)
-    cause = Cause.CACHE_NOT_REUSED if difference.kind is Kind.MORE_WORK else Cause.API_BROKEN
+    cause = Cause.API_CHANGED
+    if example.fault:
+        cause = Cause.API_BROKEN
+    elif difference.kind is Kind.MORE_WORK:
+        cause = Cause.CACHE_NOT_REUSED
     return Finding(cause, message, SERVER, tuple(lines), key=key, size=size, reproduction=shown)
 
 
@@ -188,9 +200,12 @@ def _changes(compared: Sequence[Compared]) -> Iterator[str]:
                 is_of_a_field = difference.kind in (Kind.NEW, Kind.INTERNAL) and not each.case.is_private
                 subjects[difference.kind].append(difference.field if is_of_a_field else each.case.traits[0])
     for kind in sorted(subjects):
-        names = list(dict.fromkeys(subjects[kind]))
-        more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        yield f"{_CHANGES[kind]}: {', '.join(names[:_MOST_NAMED])}{more}"
+        yield f"{_CHANGES[kind]}: {_some_of(list(dict.fromkeys(subjects[kind])))}"
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"{', '.join(names[:_MOST_NAMED])}{more}"
 
 
 def _note_own_faults(result: Result, compared: Sequence[Compared]) -> None:

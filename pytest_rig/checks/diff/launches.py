@@ -1,14 +1,11 @@
 """The launches of the generated model, and the cases that each gets.
 
-The first ones have the user's own flags and template. The others switch on what the user's launch may lack.
+The first ones have the user's own flags and template. Where the user has changed those for the candidate, both builds
+get the candidate's, so that only the builds differ. Adapters, a projector and a draft model are replaced by generated
+ones. Flags that describe the real model, and the workers, are left out.
 
-Each side keeps its own chat template, and its own flags that say how the server answers, so a change in one of those is
-found as a client would find it. Slots, batches, flash attention and the prompt cache are the baseline's on both sides.
-Adapters, a projector and a draft model are replaced by generated ones. All other flags, and the workers, are left out.
-
-The further launches have a template that reasons, with API keys, adapters and a projector; a context shift with a draft
-model; embeddings; and reranking. A finding from one of them says so, and blocks even if the user's launch lacks that
-feature.
+The further launches switch on what the user's may lack: a template that reasons, with API keys, adapters and a
+projector; a context shift with a draft model; embeddings; and reranking. A finding from one of them says so.
 """
 
 from __future__ import annotations
@@ -27,6 +24,7 @@ from pytest_rig.checks.diff.cases import Case
 from pytest_rig.checks.diff.requests import routes, sequences, sets
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.llama.flags import Flags, stock_flags
+from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch, fingerprint
 from pytest_rig.runtime.rig import Rig
 
@@ -37,11 +35,11 @@ _OF_THE_SERVER = re.compile(
     r"|--ignore-eos|--temp|--top-|--min-p|--xtc|--typical|--repeat|-penalty|--dry|--adaptive|--dynatemp|--mirostat"
     r"|--logit-bias|--grammar|--json-schema|--backend-sampling|--lora-init"
 )
-"""Flags that say how the server answers. Each side keeps its own, since a client would see a change in them."""
+"""Flags that say how the server answers."""
 _OF_ITS_SIZE = re.compile(
     r"--parallel|batch-size|--kv-unified$|--flash-attn|--cache-ram|--cache-reuse|--cache-idle|--slot-prompt|--cont-batch"
 )
-"""Flags that users tune. Both sides get the baseline's. All other flags describe the real model, and are left out."""
+"""Flags that users tune. All other flags describe the real model, and are left out."""
 _OF_SPECULATION = re.compile(r"--spec-ngram|--spec-draft-[np]-m|--spec-default|--draft$|--draft-min")
 _SHORT_DRAFTS = ("--spec-draft-n-max", "4", "--draft-max", "4")
 """The same flag, as new and as old builds spell it."""
@@ -79,16 +77,19 @@ class _Files:
 
 @dataclass
 class Planner:
-    """Learns the user's template from the baseline, writes the generated models, and plans their launches."""
+    """Learns the user's template from a server, writes the generated models, and plans their launches."""
 
     rig: Rig
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._real = {variant: self.rig.plan(variant) for variant in (BASELINE, CANDIDATE)}
-        self._flags = self._real[BASELINE].server.settings
+        self._flags = self._real[CANDIDATE].server.settings
+        self._changed = changed_flags(self._real[BASELINE], self._real[CANDIDATE])
         self._abilities = [self.rig.session.abilities(launch) for launch in self._real.values()]
-        server = self.rig.serve(self.rig.plan(BASELINE, args=self._known("--no-prefill-assistant")))
+        has_another_template = self._changed or self._real[BASELINE].model != self._real[CANDIDATE].model
+        teacher = CANDIDATE if has_another_template else BASELINE
+        server = self.rig.serve(self.rig.plan(teacher, args=self._known("--no-prefill-assistant")))
         props = server.call("/props")
 
         self._messages: list[Transcript] = []
@@ -193,6 +194,16 @@ class Planner:
             return [*self._draft(self._own), *settings]
         return settings if kind == "none" else [*self._known("--spec-type", kind), *settings]
 
+    def _flags_of_both(self) -> Flags:
+        """The candidate's sizes, its changed flags, and its biases, each moved to a word of the generated model."""
+        words = _matching(self._flags, _OF_ITS_SIZE).argv
+        for flag in self._flags:
+            if flag.name == "--logit-bias":
+                words += [flag.name, re.sub(r"^\d+", _as_a_word, flag.value)]
+            elif flag.name in self._changed:
+                words += flag.words
+        return Flags.parse(words)
+
     def _round(
         self,
         files: _Files,
@@ -203,7 +214,7 @@ class Planner:
         ordered: bool = False,
         is_own: bool = True,
     ) -> Round:
-        shared = Flags.parse(self._known(*_matching(self._flags, _OF_ITS_SIZE).argv) if is_own else [])
+        shared = Flags.parse(self._known(*self._flags_of_both().argv) if is_own else [])
         shared = shared.then(Flags.parse([*flags, "-t", "1", *self._known("-dev", "none", "--no-mmproj-offload")]))
         slots = shared.number("--parallel") or 0
         has_one_cache = slots <= 0 or shared.switch("--kv-unified")
@@ -214,6 +225,7 @@ class Planner:
         sides = []
         for variant, real in self._real.items():
             kept = _matching(real.server.settings, _OF_THE_SERVER if is_own else re.compile("--api-key"))
+            kept = kept.without([*self._changed, "--logit-bias"])
             if "--api-key" in shared:
                 kept = kept.without(_KEY_FLAGS)
             dropped = [flag.name for flag in real.server.settings if flag.name not in kept or flag.name in shared]
@@ -238,6 +250,16 @@ class Planner:
             link = self.rig.session.hosts.links[self._real[BASELINE].server.host]
             main, draft, *adapters, projector = (link.upload(path.name, path.read_bytes()) for path in paths)
         return _Files(main, draft, adapters, projector)
+
+
+def changed_flags(old: Launch, new: Launch) -> list[str]:
+    """The names of the flags by which the user has asked for other replies. Each side keeps its own keys."""
+    changes = Differences.between(old, new).changes
+    return [name for name in changes if _OF_THE_SERVER.search(name) and name not in _KEY_FLAGS]
+
+
+def _as_a_word(token: re.Match[str]) -> str:
+    return str(speech.FIRST_WORD + int(token[0]) % len(speech.WORDS))
 
 
 def _matching(flags: Flags, pattern: re.Pattern[str]) -> Flags:

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.api.replay import without_private_data
+from pytest_rig.checks.diff.blame import with_blame
 from pytest_rig.checks.diff.cases import Case, Outcome
 from pytest_rig.checks.diff.causes import Compared
 from pytest_rig.checks.diff.differences import Difference, differences
@@ -45,7 +46,9 @@ def compare_on_generated_models(rig: Rig) -> Result:
     planner = Planner(rig)
     compared: list[Compared] = []
     left_out = 0
-    rounds = planner.own_rounds() + planner.other_rounds()
+    rounds = planner.own_rounds()
+    if rig.config.diff.other_launches:
+        rounds += planner.other_rounds()
     if rig.config.replay:
         rounds.append(planner.own_round(recorded_cases(rig.config)))
     for each in rounds:
@@ -58,7 +61,7 @@ def compare_on_generated_models(rig: Rig) -> Result:
         compared += found
         left_out += len(each.cases) - len(found)
 
-    result = result_of("Differences from the baseline", compared)
+    result = result_of("Differences from the baseline", with_blame(compared))
     result.notes += planner.notes
     message = f"{left_out} cases were left out, because a server died or hung too often at others like them"
     if left_out > _FEW_CASES:

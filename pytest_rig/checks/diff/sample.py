@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from pytest_rig.checks.api.embeddings import reranks
+from pytest_rig.checks.diff.blame import excused, with_blame
 from pytest_rig.checks.diff.cases import Case, Earlier, Outcome, Request, View, Work, case
 from pytest_rig.checks.diff.causes import Compared
 from pytest_rig.checks.diff.differences import Difference, Kind, differences
@@ -42,6 +43,7 @@ _FOLLOW_THE_RIG = (
 
 Some builds report DRY's default window as the size of the context.
 """
+_OF_THE_MODEL = (*apis.GENERATING, "/embeddings", "/v1/rerank")
 _SHARE_OF_THE_TIME = 0.7
 """The first boot stops here, so that a slower boot can still do the same."""
 
@@ -83,7 +85,10 @@ def cases(*, generates: bool, has_router: bool = False) -> Iterator[Case]:
 
 
 def collect(visit: Visit[Sample]) -> Sample:
-    """Sends as many cases as fit in the allowance. Later boots get those that the first one got."""
+    """Sends the cases up to the first that uses the model, and as many more as fit in the allowance.
+
+    Later boots get those that the first one got.
+    """
     server = visit.server
     server.require_ownership()
     if visit.reference:
@@ -97,7 +102,8 @@ def collect(visit: Visit[Sample]) -> Sample:
 
     sample: Sample = []
     for each in wanted:
-        if sample and time.monotonic() > deadline:
+        has_used_the_model = any(sent.steps[-1].path in _OF_THE_MODEL for sent, _ in sample)
+        if has_used_the_model and time.monotonic() > deadline:
             break
         conversation = Conversation(server.deployment.client, each, None)
         watch.supervise(server.deployment, conversation.run)
@@ -109,16 +115,28 @@ def collect(visit: Visit[Sample]) -> Sample:
     return sample
 
 
-def compare_samples(reference: Sequence[Sample], candidate: Sequence[Sample]) -> Result:
-    """The differences between the first boots of the two sides. The reference's last boot tells what is noise."""
+def compare_samples(reference: Sequence[Sample], candidate: Sequence[Sample], *, has_other_flags: bool) -> Result:
+    """The differences between the first boots of the two sides. The reference's last boot tells what is noise.
+
+    With `has_other_flags`, the user has asked for other replies, so only the tokenizer's must be the same.
+    """
     compared = []
     for (sent, old), (_, again), (_, new) in zip(reference[0], reference[-1], candidate[0], strict=True):
         found = [each for each in differences(sent, old, new, again) if not _follows_the_rig(each)]
         compared.append(Compared(sent, old, new, found))
+    compared = with_blame(compared)
+    if has_other_flags:
+        compared = list(map(_as_asked_for, compared))
     result = result_of("Differences on the real model", compared)
     # The full set reports how much is covered.
     result.metrics = {"requests_compared": result.metrics["requests_compared"]}
     return result
+
+
+def _as_asked_for(each: Compared) -> Compared:
+    if each.case.steps[-1].path in ("/tokenize", "/detokenize"):  # no flag changes the tokenizer
+        return each
+    return excused(each, each.blocking, Kind.ASKED_FOR)
 
 
 def _follows_the_rig(difference: Difference) -> bool:

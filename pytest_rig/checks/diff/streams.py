@@ -50,8 +50,11 @@ def summary_of(events: Sequence[Event]) -> Json:
     """
     orders = collections.defaultdict(list)
     by_kind = collections.defaultdict(list)
+    has_several = any(_choice_of(name, data) for name, data in events)
     for name, data in events:
         choice = _choice_of(name, data)
+        if has_several and data.get("choices") == []:  # a choice's usage does not say whose it is
+            choice = "any"
         kind = _kind_of(name, data)
         if choice:
             kind += f" of choice {choice}"

@@ -144,6 +144,22 @@ def test_a_regression_in_the_rehearsal_costs_no_downtime_and_can_be_accepted(rel
     assert release(tests).facts["release"] == "deploy"
 
 
+def test_a_mere_change_in_the_rehearsal_ends_nothing_and_is_accepted_with_no_new_boot(release, production, project):
+    tests = """
+    result = Result("API")
+    if is_new(llama_server):
+        result.find(Cause.API_CHANGED, "a field is renamed", key="renamed")
+    judge(result)
+"""
+    run = release(API + tests + TWICE)
+    assert (run.facts["release"], run.real_boots) == ("do-not-deploy", "ABBA")
+    assert "clients would get other answers" in run.output
+
+    accepted = project.cli("accept", run.folder)
+    assert (accepted.code, production.steps) == (0, ["stop", "start"])
+    assert "DEPLOY - nothing got worse, but what you have accepted" in accepted.output
+
+
 def test_what_the_stand_in_cannot_decide_is_left_to_the_real_launch(release):
     tests = (
         API

@@ -21,6 +21,7 @@ BABBLE = " ba ki mo"
 """A prompt without a cue."""
 SAMPLED = "sampled text"
 """The trait of the cases whose text comes from the random number generator."""
+PLAIN = "a plain reply"
 LAST_SLOT = Request("/slots", view=View.LAST_SLOT)
 """It shows the prompt and the settings that the request before it became."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Request, case
+from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Effect, Request, Trial, Validity, case
 from pytest_rig.checks.diff.requests import apis, table
 from pytest_rig.checks.diff.requests.table import Field
 from pytest_rig.checks.diff.speech import cue
@@ -26,7 +26,7 @@ _EDGES: dict[type, dict[str, Any]] = {
     list: {"an empty value": [], "a wrong item": [None], WRONG_TYPE: 7},
     dict: {"an empty value": {}, WRONG_TYPE: 7},
 }
-_NEVER_INVALID = ("null", "minus one", "an empty value", "false", "true", "one", "a fraction")
+_VALID_EDGES = ("null", "minus one", "an empty value", "false", "true", "one", "a fraction")
 _DEPEND_ON_A_CLOCK = [("seed", -1), ("t_max_predict_ms", 2.0), ("t_max_predict_ms", 1000)]
 _STREAMED_TOO = ("stop", "stop_sequences", "n", "n_cmpl", "n_probs", "logprobs", "top_logprobs", "reasoning_format")
 
@@ -111,8 +111,38 @@ def _case_of(field: Field, route: str, value: Any, edge: str = "", *, stream: bo
     traits: tuple[str, ...] = (edge,) if edge else ()
     if field.is_sampled:
         traits += (apis.SAMPLED,)
-    is_invalid = bool(edge) and edge not in _NEVER_INVALID
-    return case(field.name, f"set to {json.dumps(value):.60}", *steps, traits=traits, is_invalid=is_invalid)
+    control = Request(route, {name: each for name, each in body.items() if name != field.name})
+    trial = Trial(field.name, _effect_of(field, value, edge), control)
+    detail = f"set to {json.dumps(value):.60}"
+    return case(field.name, detail, *steps, traits=traits, validity=_validity_of(value, edge), trial=trial)
+
+
+def _effect_of(field: Field, value: Any, edge: str) -> Effect:
+    if value is None or value in table.WITHOUT_EFFECT.get(field.name, ()):
+        return Effect.NONE
+    if edge or field.name in table.UNSEEN or value in table.OF_UNKNOWN_EFFECT.get(field.name, ()):
+        return Effect.UNKNOWN
+    return Effect.SOME
+
+
+def _validity_of(value: Any, edge: str) -> Validity:
+    if not edge or edge in _VALID_EDGES:
+        return Validity.VALID
+    # Clients do send a number in quotes, but no number in the place of a text or a list.
+    if value == [None] or (edge == WRONG_TYPE and not isinstance(value, str)):
+        return Validity.INVALID
+    return Validity.DOUBTFUL
+
+
+def with_controls(cases: Iterable[Case]) -> Iterator[Case]:
+    """The cases, and before the first that needs it, each request without the field that is tried."""
+    sent = set()
+    for each in cases:
+        if each.trial and each.trial.control.identity not in sent:
+            sent.add(each.trial.control.identity)
+            topic = apis.SAMPLED if apis.SAMPLED in each.traits else apis.PLAIN
+            yield case(topic, f"without {each.trial.field}", each.trial.control, *each.steps[1:])
+        yield each
 
 
 def pairs(fields: Sequence[Field]) -> Iterator[Case]:

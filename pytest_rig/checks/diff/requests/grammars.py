@@ -11,7 +11,7 @@ from typing import Any
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.checks.api.transcripts import Transcript
-from pytest_rig.checks.diff.cases import Case, case
+from pytest_rig.checks.diff.cases import Case, Validity, case, invalid_case
 from pytest_rig.checks.diff.requests import apis
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, RESPONSES
 from pytest_rig.checks.diff.speech import END, cue
@@ -138,11 +138,11 @@ def on_completions() -> Iterator[Case]:
         yield case(f"schema with {name}", "", request, traits=("json_schema", "grammars", apis.SAMPLED))
     for route in (COMPLETION, CHAT):
         for name, schema in _INVALID_SCHEMAS.items():
-            yield case("json_schema", name, apis.ask(route, cue("json"), 3, json_schema=schema), is_invalid=True)
+            yield invalid_case("json_schema", name, apis.ask(route, cue("json"), 3, json_schema=schema))
         for name, grammar in _INVALID_GRAMMARS.items():
-            yield case("grammar", name, apis.ask(route, cue("json"), 3, grammar=grammar), is_invalid=True)
+            yield invalid_case("grammar", name, apis.ask(route, cue("json"), 3, grammar=grammar))
         both = apis.ask(route, cue("json"), 3, json_schema=_FLAG, grammar='root ::= "a"')
-        yield case("grammar", "beside a schema", both, is_invalid=True)
+        yield case("grammar", "beside a schema", both, validity=Validity.DOUBTFUL)
 
 
 def on_chats(transcripts: Sequence[Transcript]) -> Iterator[Case]:
@@ -152,7 +152,7 @@ def on_chats(transcripts: Sequence[Transcript]) -> Iterator[Case]:
     for name, schema in schemas.items():
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
         route = RESPONSES if name == "enum" else CHAT
-        request = apis.ask(route, "Go", 16, response_format=form, **_preferring(*_LONG))
+        request = apis.ask(route, "Go", 32, response_format=form, **_preferring(*_SHORT))
         yield case(f"schema with {name}", "as a format", request, traits=("response_format", "grammars"))
 
     call = next((message for message in transcripts if message.name == "a call"), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.diff.cases import Case, Request, case
+from pytest_rig.checks.diff.cases import Case, Request, Validity, case, invalid_case
 from pytest_rig.checks.diff.requests import apis
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, INFILL, MESSAGES, RESPONSES, TEXT, assistant, user
 from pytest_rig.checks.diff.speech import END, FIRST_WORD, cue
@@ -71,21 +71,23 @@ CHATS: dict[str, list[Any]] = {
     "null for the calls": [_HI, assistant("Yes", tool_calls=None, refusal=None), _HI],
     "null for the reasoning": [_HI, assistant("Yes", reasoning_content=None), _HI],
 }
+_DOUBTFUL_CHATS: dict[str, Any] = {
+    "an unknown role": [{"role": "narrator", "content": "Hi"}],
+    "no content": [{"role": "user"}],
+    "an empty assistant message": [_HI, {"role": "assistant"}, _HI],
+    "an unknown part": [user([{"type": "smell"}])],
+    "two last replies": [_HI, assistant("A"), assistant("B")],
+    "a last reply with a call": [_HI, _called(_call(1))],
+    "arguments that are no JSON": [_HI, _called(_call(1, "{oops")), _result(1)],
+}
 _INVALID_CHATS: dict[str, Any] = {
     "no messages": [],
     "messages as text": "Hi",
     "a message as text": ["Hi"],
     "no role": [{"content": "Hi"}],
-    "an unknown role": [{"role": "narrator", "content": "Hi"}],
-    "no content": [{"role": "user"}],
-    "an empty assistant message": [_HI, {"role": "assistant"}, _HI],
     "a number as content": [user(7)],
-    "an unknown part": [user([{"type": "smell"}])],
     "a part without text": [user([{"type": "text"}])],
-    "two last replies": [_HI, assistant("A"), assistant("B")],
-    "a last reply with a call": [_HI, _called(_call(1))],
     "a call without a name": [_HI, _called({"type": "function", "function": {}}), _result(1)],
-    "arguments that are no JSON": [_HI, _called(_call(1, "{oops")), _result(1)],
     "a picture that is none": [user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])],
     "a sound that is none": [user([{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}])],
 }
@@ -211,8 +213,9 @@ def chats() -> Iterator[Case]:
             topic = name.removesuffix(" in parts")
             yield from apis.both_ways(topic, name.removeprefix(topic).strip(), CHAT, body, traits)
             yield case(name, "", Request(f"{CHAT}/input_tokens", body), traits=traits)
-    for name, messages in _INVALID_CHATS.items():
-        yield case(name, "", apis.ask(CHAT, "", 1, messages=messages, temperature=0), is_invalid=True)
+    for validity, shapes in ((Validity.DOUBTFUL, _DOUBTFUL_CHATS), (Validity.INVALID, _INVALID_CHATS)):
+        for name, messages in shapes.items():
+            yield case(name, "", apis.ask(CHAT, "", 1, messages=messages, temperature=0), validity=validity)
     for name, tools in _TOOL_LISTS.items():
         yield case("tools", name, apis.ask(CHAT, _STORY, 3, tools=tools, verbose=True), traits=traits)
 
@@ -237,10 +240,10 @@ def completions() -> Iterator[Case]:
         yield case("prompt", "two texts", apis.ask(route, "", prompt=_PROMPTS["two texts"], stream=True))
         yield case("prompt", "two texts, twice each", apis.ask(route, "", 3, prompt=_PROMPTS["two texts"], n=2))
         for name, prompt in _INVALID_PROMPTS.items():
-            yield case("prompt", name, apis.ask(route, "", 1, prompt=prompt, temperature=0), is_invalid=True)
+            yield invalid_case("prompt", name, apis.ask(route, "", 1, prompt=prompt, temperature=0))
     for name, fields in _INFILLS.items():
         topic, _, detail = name.partition(", ")
         yield case(topic, detail, apis.ask(INFILL, _STORY, 4, **fields))
     for missing in ("input_prefix", "input_suffix"):
         body = {key: value for key, value in apis.body_for(INFILL, _STORY).items() if key != missing}
-        yield case(missing, "absent", Request(INFILL, body), is_invalid=True)
+        yield case(missing, "absent", Request(INFILL, body), validity=Validity.DOUBTFUL)

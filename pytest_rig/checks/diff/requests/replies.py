@@ -29,7 +29,7 @@ def endings() -> Iterator[Case]:
     """A plain reply on each route, ended in each way."""
     for route in apis.GENERATING:
         stop = "stop_sequences" if route == MESSAGES else "stop"
-        yield from _recite("a plain reply", "", route, "story", None)
+        yield from _recite(apis.PLAIN, "", route, "story", None)
         yield from _recite("a reply at its limit", "", route, "story", 5, **_USAGE)
         yield from _recite("stop", "across tokens", route, "story", **_USAGE, **{stop: ["ld light"]})
         yield from _recite("stop", "begun when the limit comes", route, "story", 3, **{stop: ["lighthouses"]})

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.diff.cases import Case, Earlier, Manner, Request, View, case
+from pytest_rig.checks.diff.cases import Case, Earlier, Manner, Request, Validity, View, case, invalid_case
 from pytest_rig.checks.diff.requests import apis, table
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, MESSAGES, RESPONSES, assistant, user
 from pytest_rig.checks.diff.requests.prompts import AWKWARD
@@ -36,6 +36,8 @@ _BODIES = {
     "invalid UTF-8": b'{"prompt": "\xff", "content": "\xff", "input": "\xff", "max_tokens": 1}',
     "half a surrogate pair": b'{"prompt": "\\ud83e", "content": "\\ud83e", "input": "\\ud83e", "max_tokens": 1}',
 }
+_CARELESS_BODIES = ("invalid UTF-8", "half a surrogate pair")
+"""A client that cuts a text short sends these."""
 _DOCUMENTS = [" ba ki mo", "A second, longer text.", "3", " zu zu zu ra", "Fifth", "And a sixth one"]
 TEXTS = {
     "plain text": "Hello world, it's 2025: ba ki mo!",
@@ -68,7 +70,7 @@ def every_route() -> Iterator[Case]:
         yield case("/props", query, Request(f"/props{query}"))
     control = f"{CHAT}/control"
     yield case(control, "an unknown id", Request(control, {"id": "chatcmpl-0", "action": "reasoning_end"}))
-    yield case(control, "an unknown action", Request(control, {"id": "chatcmpl-0", "action": "x"}), is_invalid=True)
+    yield invalid_case(control, "an unknown action", Request(control, {"id": "chatcmpl-0", "action": "x"}))
 
 
 def descriptions() -> Iterator[Case]:
@@ -130,7 +132,8 @@ def http() -> Iterator[Case]:
     for path in (*apis.GENERATING, "/tokenize", "/detokenize", "/apply-template", "/v1/embeddings", "/lora-adapters"):
         for name, body in _BODIES.items():
             if (path, body) != ("/lora-adapters", b"[]"):  # that one is valid, and would switch the adapters off
-                yield case(f"a body of {name}", "", Request(path, body), traits=("bad bodies",), is_invalid=True)
+                validity = Validity.DOUBTFUL if name in _CARELESS_BODIES else Validity.INVALID
+                yield case(f"a body of {name}", "", Request(path, body), traits=("bad bodies",), validity=validity)
 
 
 def tokens() -> Iterator[Case]:
@@ -152,9 +155,10 @@ def tokens() -> Iterator[Case]:
 
 def invalid_tokens() -> Iterator[Case]:
     for content in (7, None, [[72]]):
-        yield case("/tokenize", f"content of {content}", Request("/tokenize", {"content": content}), is_invalid=True)
-    for ids in ([10**6], [-1], ["a"], "a", None, [0xE6, 0xBC]):
-        yield case("/detokenize", f"tokens of {ids}", Request("/detokenize", {"tokens": ids}), is_invalid=True)
+        yield invalid_case("/tokenize", f"content of {content}", Request("/tokenize", {"content": content}))
+    for ids in ([10**6], [-1], ["a"], "a", None):
+        yield invalid_case("/detokenize", f"tokens of {ids}", Request("/detokenize", {"tokens": ids}))
+    yield case("/detokenize", "half a character", Request("/detokenize", {"tokens": [0xE6, 0xBC]}))
 
 
 def embeddings(slots: int) -> Iterator[Case]:
@@ -179,10 +183,12 @@ def _embeddings() -> Iterator[Case]:
         "no text": "",
     }
     invalid = {"an empty list": [], "null": None, "a number": 7, "an unknown id": [10**6], "too long": "ab" * 5000}
+    doubtful = Validity.DOUBTFUL
     for path in ("/v1/embeddings", "/embeddings"):
-        for name, value in (inputs | invalid).items():
-            request = Request(path, {"input": value})
-            yield case("input", name, request, traits=("embeddings",), is_invalid=name in invalid)
+        for name, value in inputs.items():
+            yield case("input", name, Request(path, {"input": value}), traits=("embeddings",))
+        for name, value in invalid.items():
+            yield case("input", name, Request(path, {"input": value}), traits=("embeddings",), validity=doubtful)
         options: dict[str, list[Any]] = {
             "encoding_format": ["base64", "float", "hex", None],
             "embd_normalize": [-1, 0, 1, 2, 3, None],
@@ -192,7 +198,8 @@ def _embeddings() -> Iterator[Case]:
         for option, values in options.items():
             for value in values:
                 request = Request(path, {"input": texts[:2], option: value})
-                yield case(option, f"set to {value}", request, traits=("embeddings",), is_invalid=value == "hex")
+                validity = Validity.INVALID if value == "hex" else Validity.VALID
+                yield case(option, f"set to {value}", request, traits=("embeddings",), validity=validity)
         yield case("content", "", Request(path, {"content": texts[:2]}), traits=("embeddings",))
     again = Request("/embeddings", {"input": texts[1]})
     longer = Request("/embeddings", {"input": texts[1] + " It goes on."})
@@ -219,8 +226,8 @@ def ranks() -> Iterator[Case]:
     ranked |= {f"top_n, set to {count}": query | {"top_n": count} for count in (2, 1, 0, 50, -1, None)}
     for name, body in ranked.items():
         topic, _, detail = name.partition(", ")
-        is_invalid = detail in ("none", "a number", "absent")
-        yield case(topic, detail, Request("/v1/rerank", body), traits=("ranks",), is_invalid=is_invalid)
+        validity = Validity.INVALID if detail in ("none", "a number", "absent") else Validity.VALID
+        yield case(topic, detail, Request("/v1/rerank", body), traits=("ranks",), validity=validity)
     for path in ("/rerank", "/reranking", "/v1/reranking"):
         yield case(path, "with documents", Request(path, query), traits=("ranks",))
 

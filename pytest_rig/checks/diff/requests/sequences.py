@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pytest_rig.checks.api.transcripts import Transcript
-from pytest_rig.checks.diff.cases import STATE_FILE, Case, Earlier, Manner, Request, View, Work, case
+from pytest_rig.checks.diff.cases import STATE_FILE, Case, Earlier, Manner, Request, View, Work, case, invalid_case
 from pytest_rig.checks.diff.requests import apis, routes
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, RESPONSES, assistant, user
 from pytest_rig.checks.diff.speech import FIRST_WORD, WORDS, cue
@@ -146,7 +146,7 @@ def saved_slots(slots: int) -> Iterator[Case]:
     refused = [_slot("save", name) for name in ("", f"./{file}", "a/b", "a:b", 7, None)]
     refused += [_slot("erase", slot=slot) for slot in (99, -1, "x")] + [_slot("other")]
     for request in refused:
-        yield case("a bad slot action", f"{request.path} {request.body}", request, is_invalid=True)
+        yield invalid_case("a bad slot action", f"{request.path} {request.body}", request)
 
 
 def adapters(slots: int) -> Iterator[Case]:

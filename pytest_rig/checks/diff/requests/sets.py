@@ -23,7 +23,7 @@ def independent_cases(
         *replies.messages(messages),
         *routes.every_route(),
         *(routes.keys() if has_key else ()),
-        *fields.one_at_a_time(all_fields),
+        *fields.with_controls(fields.one_at_a_time(all_fields)),
         *fields.nulls(all_fields),
         *replies.texts(),
         *replies.call_options(messages),
@@ -69,7 +69,7 @@ def with_other_settings(messages: Sequence[Transcript]) -> list[Case]:
         *routes.keys(),
         *replies.messages([message for message in messages if message.reasoning]),
         *replies.reasoning_options(messages),
-        *fields.ordinary_values(of_templates),
+        *fields.with_controls(fields.ordinary_values(of_templates)),
         *routes.pictures(),
         *sequences.adapters(2),
     ]

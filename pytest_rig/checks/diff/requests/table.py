@@ -105,13 +105,15 @@ _BUDGET: Json = {
 }
 _PERSON = {"type": "object", "properties": {"name": {"enum": ["Bo"]}}, "required": ["name"]}
 _PREFILLED: Json = {"messages": [user(cue("story")), assistant("Once")], "add_generation_prompt": False}
+_NEVER_MET = [" keepers", "lamp!", "END."]
+_UNUSABLE_BIASES = [[-1, 5], [10**6, 5], [_WORD]]
 _STOPS = (
     [" keeper"],
     "lamp",
     ["hous"],
     ["ld light"],
     [" keeper, Ada, lit"],
-    [" keepers", "lamp!", "END."],
+    _NEVER_MET,
     ["slept", "Ada"],
     ["house", "lighthouse", "light"],
     ["\n"],
@@ -121,7 +123,7 @@ _STOPS = (
     ["THE END"],
     ["a", "b", "c", "d", "e", "f"][::-1],
     ["q1", "q2", "q3", "q4", "q5", "q6", "q7", "q8", "Ada"],
-    ["", "Ada"],
+    [""],
     [".", "("],
     [" "],
 )
@@ -169,7 +171,7 @@ FIELDS = (
         "logit_bias", [[_WORD, 4.0]], [[_WORD, -2.5], [_WORD + 1, 2]], {str(_WORD): 4}, {" ki": 3.5}, [[" ki zu", 3]],
         [[each, False] for each in _MOST_WORDS], {str(each): -100 for each in _MOST_WORDS},
         [[END, 100]], [[OTHER_END, 100]],
-        [[_WORD, 1], [_WORD, 2]], [[0, 100]], [[-1, 5], [10**6, 5], [_WORD]],
+        [[_WORD, 1], [_WORD, 2]], [[0, 100]], _UNUSABLE_BIASES,
     ),
     sampler("backend_sampling", True, n_probs=0, top_k=3),
     sampler("n_probs", 2, 1, 25, post_sampling_probs=False, top_k=3),
@@ -258,6 +260,39 @@ FIELDS = (
     ),
 )
 # fmt: on
+
+# Any other value of the table changes the reply of a server that honours its field. So a build that begins to act on
+# it has gained a feature, and one that ceases to has lost one.
+WITHOUT_EFFECT: dict[str, tuple[Any, ...]] = {
+    "stop": ([""], _NEVER_MET),
+    "stop_sequences": (_NEVER_MET,),
+    "logit_bias": (_UNUSABLE_BIASES,),
+    "n": (1,),
+    "t_max_predict_ms": (600_000,),
+    "stream_options": ({"include_usage": False},),
+    "grammar_triggers": ([{"type": 1, "value": "never"}],),
+    "response_format": ({"type": "text"},),
+    "user": ("someone",),
+    "metadata": ({"user_id": "someone"},),
+}
+"""These values must leave the reply as it is without the field."""
+OF_UNKNOWN_EFFECT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("n_predict", "max_tokens", "max_output_tokens"), (17,)),
+    "repeat_last_n": (200,),
+    "dry_base": (0.5,),
+    "dry_sequence_breakers": (["\n"],),
+    "top_logprobs": (20,),
+    "preserved_tokens": (["two tokens"],),
+    "reasoning_budget_start_tag": ("<b>",),
+    "reasoning_format": ("deepseek", "auto"),
+    "chat_template_kwargs": ({"enable_thinking": True},),
+}
+"""These may be what the server does anyway, or lie just at the limit of having an effect."""
+UNSEEN = (
+    *("n_keep", "n_discard", "n_cache_reuse", "cache_prompt", "id_slot", "sse_ping_interval", "backend_sampling"),
+    *("model", "lora", "store", "raw_prompt", "reasoning_control"),
+)
+"""What these fields do need not show in one reply."""
 
 INNER_FIELDS = {
     "grammar_type": "tool_calls",

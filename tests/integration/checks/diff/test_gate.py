@@ -94,9 +94,24 @@ def test_changes_are_found_and_named(against, only):
         "diff/value[settings.stop]",
     }
     stopped = found["diff/effect[control tokens]"]
-    assert stopped.cause is Cause.API_BROKEN
+    assert stopped.cause is Cause.API_CHANGED
     assert "beforeafter" in stopped.reproduction.good.body
     assert "beforeafter" not in stopped.reproduction.bad.body
+
+
+def test_flags_that_the_user_has_changed_are_no_difference(bench, only):
+    only("control tokens", "a system message")
+    rig = bench(f'{PLAIN}variants.candidate.args = "--reverse-prompt fter --chat-template zephyr"').rig
+    assert reply_differences(rig).findings == []
+    sample = sampled_differences(rig)
+    assert sample.findings == []
+    assert any(change.startswith("other replies, as the launch has changed") for change in sample.changes)
+
+
+def test_the_launchs_logit_bias_is_tried_on_a_word_of_the_generated_model(bench):
+    rig = bench(PLAIN.replace("--jinja", "--jinja --logit-bias 9600+100")).rig
+    server = rig.serve(Planner(rig).own_round([]).candidate)
+    assert server.call(apis.COMPLETION, apis.body_for(apis.COMPLETION, apis.BABBLE, 3))["content"] == " ba ba ba"
 
 
 def test_a_difference_that_does_not_show_again_does_not_block(against, only, sandbox):
@@ -161,7 +176,7 @@ def test_a_request_that_ends_the_candidate_is_named_and_the_rest_goes_on(against
     result = reply_differences(made.rig)
     assert {finding.key: finding.cause for finding in result.findings} == {
         "diff/dies[fork_field]": cause,
-        "diff/value[headers.access-control-allow-methods]": Cause.API_BROKEN,
+        "diff/value[headers.access-control-allow-methods]": Cause.API_CHANGED,
     }
     assert "fatal-value" in result.findings[0].reproduction.requests[0].body
     assert not made.test.faults
@@ -195,7 +210,7 @@ def test_the_sample_ignores_rounding_and_fits_its_allowance(against):
     whole = sampled_differences(made.rig)
     assert (whole.findings, whole.changes) == ([], [])
     made.test.allowance = Allowance(seconds=1e-6)
-    assert sampled_differences(made.rig)["requests_compared"] == 1 < whole["requests_compared"]
+    assert 50 < sampled_differences(made.rig)["requests_compared"] < whole["requests_compared"]
 
 
 def test_the_sample_finds_more_work(against):

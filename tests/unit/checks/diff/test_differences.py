@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from pytest_rig.checks.diff.cases import Outcome, Request, Response, View, Work, case
+from pytest_rig.checks.diff.cases import Outcome, Request, Response, Validity, View, Work, case
 from pytest_rig.checks.diff.causes import Compared
 from pytest_rig.checks.diff.differences import Kind, differences
 from pytest_rig.checks.diff.findings import OWN_FAULTS, result_of
@@ -85,10 +85,12 @@ def test_a_field_differs(old, new, wanted):
         (400, 200, False, Kind.ACCEPTED),
         (404, 200, False, Kind.ACCEPTED),
         (500, 400, True, Kind.FIXED),
+        (200, 400, True, Kind.REFUSED),
     ],
 )
 def test_a_status_differs(old, new, is_invalid, wanted):
-    assert kinds(reply({}, old), reply({}, new), of=case("top_k", "", ASK, is_invalid=is_invalid)) == [wanted]
+    validity = Validity.INVALID if is_invalid else Validity.VALID
+    assert kinds(reply({}, old), reply({}, new), of=case("top_k", "", ASK, validity=validity)) == [wanted]
 
 
 def test_a_header_is_lost():
@@ -117,6 +119,19 @@ def test_a_stream_is_read_as_a_client_reads_it():
     assert Kind.ORDER in against(*words[:3], chunk("stop"), words[3], "[DONE]")
     assert Kind.ORDER in against(*words, None, chunk("stop"), "[DONE]")
     assert against(*words, chunk("stop", id="chatcmpl-" + "b" * 32), "[DONE]") == {Kind.VALUE}
+
+
+def test_the_usage_of_several_choices_may_come_in_any_order():
+    first, second = ({"choices": [{"index": index, "finish_reason": "stop"}]} for index in (0, 1))
+    usage = {"choices": [], "usage": {"total_tokens": 3}}
+    assert kinds(stream(first, usage, second, usage), stream(second, usage, first, usage)) == []
+
+
+def test_the_slot_behind_a_refused_request_is_not_compared():
+    each = case("a refusal", "", ASK, apis.LAST_SLOT)
+    slots = (reply([{"id": 0, "id_task": 1, "prompt": prompt}]).responses for prompt in "ab")
+    old, new = (Outcome(reply({}, 400).responses + slot) for slot in slots)
+    assert kinds(old, new, of=each) == []
 
 
 def test_noise_is_compared_by_shape_alone():
@@ -154,7 +169,7 @@ def test_a_finding_has_the_smallest_request_and_both_replies():
     twice = [Outcome(each.responses * 2) for each in (reply({"content": "a"}), reply({"content": "b"}))]
     short = compared(CASE, reply({"content": "a"}), reply({"content": "b"}))
     (finding,) = result_of("", [compared(long, *twice), short]).findings
-    assert finding.cause is Cause.API_BROKEN
+    assert finding.cause is Cause.API_CHANGED
     assert finding.message == 'top_k, on /completion: content was "a", and is now "b" (2 cases)'
     assert [request.body for request in finding.reproduction.requests] == ['{"prompt": "Hi"}']
     assert (finding.reproduction.good.body, finding.reproduction.bad.body) == ('{"content": "a"}', '{"content": "b"}')
@@ -171,7 +186,7 @@ def test_a_death_blocks_unless_the_baseline_dies_too():
     assert (
         """/completion -H 'Content-Type: application/json' --data-binary '{"prompt": "Hi"}'""" in both.texts[OWN_FAULTS]
     )
-    assert result_of("", [alive, compared(CASE, DEATH, reply({}))]).changes == ["no longer fails: top_k"]
+    assert result_of("", [alive, compared(CASE, DEATH, reply({}))]).changes == ["now answered rightly: top_k"]
 
 
 def test_builds_that_refuse_everything_do_not_pass():
@@ -189,4 +204,18 @@ def test_a_launch_without_a_seed_leaves_no_text_to_chance():
 @pytest.mark.parametrize(("setting", "blocks"), [("n_ctx", False), ("dry_penalty_last_n", False), ("top_k", True)])
 def test_the_sample_passes_over_the_settings_that_follow_the_size_of_the_context(setting, blocks):
     old, new = ([(CASE, reply({"generation_settings": {setting: value}}))] for value in (1024, 2048))
-    assert bool(compare_samples([old, old], [new]).findings) == blocks
+    assert bool(compare_samples([old, old], [new], has_other_flags=False).findings) == blocks
+
+
+@pytest.mark.parametrize(
+    ("path", "new", "blocks"),
+    [
+        ("/apply-template", reply({"a": 2}), False),
+        ("/apply-template", reply({}, 500), False),
+        ("/tokenize", reply({"a": 2}), True),
+    ],
+)
+def test_the_sample_blocks_no_reply_that_a_changed_flag_has_asked_for(path, new, blocks):
+    each = case(path, "", Request(path, {}))
+    old = [(each, reply({"a": 1}))]
+    assert bool(compare_samples([old, old], [[(each, new)]], has_other_flags=True).findings) == blocks
