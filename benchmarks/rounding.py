@@ -51,7 +51,7 @@ SLOW_RIG = Allowance(seconds=35, prefill_rate=600, decode_rate=25)
 
 def collect(rig, variant, flags, seeds, workload):
     with rig.launch(variant, args=flags or ()) as server:
-        collected = [collect_predictions(server, random.Random(seed), workload) for seed in range(seeds)]
+        collected = [collect_predictions(server, random.Random(seed), workload) for seed in seeds]
         for predictions in collected:
             if variant == "baseline" and DEEP in predictions.passages:
                 predictions.other_ways[DEEP] = [deep_in_pieces(server, predictions)]
@@ -72,10 +72,10 @@ def finds_a_replaced_token(rig, variant, seeds, room):
     """Whether the saved slot of `variant` is refused at just that token in every seed."""
     with rig.launch("baseline") as server:
         length = min(USUAL_DEPTH, room, server.slot_context - 2)
-        baseline = [save_prompt(server, prose.prompt(server, random.Random(seed), length)) for seed in range(seeds)]
+        baseline = [save_prompt(server, prose.prompt(server, random.Random(seed), length)) for seed in seeds]
     refused = 0
     with rig.launch(variant) as server:
-        for seed, old in enumerate(baseline):
+        for seed, old in zip(seeds, baseline, strict=True):
             rng = random.Random(seed)
             place = rng.randrange(length // 2, length)
             prompt = list(old.prompt)
@@ -84,8 +84,8 @@ def finds_a_replaced_token(rig, variant, seeds, room):
             refused += [(finding.key, finding.size) for finding in result.findings] == [("other-tokens-cached", 1)]
             for finding in result.findings:
                 print(f"    replaced at {place}; {finding}", flush=True)
-    print(f"{REPLACED_TOKEN}: refused in {refused} of {seeds}", flush=True)
-    return refused == seeds
+    print(f"{REPLACED_TOKEN}: refused in {refused} of {len(seeds)}", flush=True)
+    return refused == len(seeds)
 
 
 def describe(results, case):
@@ -107,11 +107,13 @@ def main():
     parser.add_argument("--args", default="-c 8192", metavar="FLAGS", help="of both sides")
     parser.add_argument("--gpu", metavar="N")
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--room", type=int, default=8192, metavar="TOKENS", help="use no more of a slot than this")
     parser.add_argument("--slow-rig", action="store_true", help="the shorter passages of a release on a slow rig")
     parser.add_argument("--only", nargs="+", choices=[*every, OTHER_BUILD, REPLACED_TOKEN], metavar="NAME")
     args = parser.parse_args()
 
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
     variants = {"baseline": {"bin": args.bin}, "candidate": {"bin": args.bin}}
     launches = {name: ("candidate", flags) for name, flags in every.items()}
     if args.other_bin:
@@ -130,14 +132,14 @@ def main():
             if REPLACED_TOKEN in names:
                 names.remove(REPLACED_TOKEN)
                 variant = "other" if args.other_bin else "candidate"
-                is_right = finds_a_replaced_token(rig, variant, args.seeds, args.room)
+                is_right = finds_a_replaced_token(rig, variant, seeds, args.room)
             workload = Workload.full(rig.sizes.lengths)
             if args.slow_rig:
                 workload = workload.within(SLOW_RIG, at_once=2)
             workload = workload.in_slot(args.room)
-            baseline = collect_baseline(rig, args.seeds, workload) if names else []
+            baseline = collect_baseline(rig, seeds, workload) if names else []
             for name in names:
-                candidate = collect(rig, *launches[name], args.seeds, workload)
+                candidate = collect(rig, *launches[name], seeds, workload)
                 results = [
                     compare_predictions(*pair, Differences({})) for pair in zip(baseline, candidate, strict=True)
                 ]

@@ -92,7 +92,7 @@ class _Judge:
             tried = self._nearest_trials(each.launch, request, name)
             old_acts = any(trial.old_acts for trial in tried)
             new_acts = any(trial.new_acts for trial in tried)
-            if later and old_acts and not new_acts:
+            if later and later[0].kind is not Kind.STATUS and old_acts and not new_acts:
                 return _about(name, dataclasses.replace(each, fault=f"{name} no longer has an effect"))
             if later and new_acts and not old_acts:
                 honoured.append((name, later))

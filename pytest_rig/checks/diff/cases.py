@@ -11,8 +11,6 @@ from pytest_rig.core.outcomes import Finding
 
 STATE_FILE = "saved-slot.state"
 """The name of a saved slot. Each server gets a name of its own in its place, since all save in one folder."""
-WRONG_TYPE = "a wrong type"
-"""The trait of the cases that give a field a value of another type than its own."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +115,8 @@ class Trial:
     effect: Effect
     control: Request
     """The same request without it, which another case sends."""
+    is_extreme: bool = False
+    """The value is a bound, lies beyond one, or has a wrong type."""
 
 
 @dataclass(frozen=True)

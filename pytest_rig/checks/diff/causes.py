@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.checks.common.greedy import shared_start
-from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Outcome
+from pytest_rig.checks.diff.cases import Case, Outcome
 from pytest_rig.checks.diff.differences import PROMPT_LENGTH, Difference, Kind
 
 _MOSTLY = 0.5
@@ -74,8 +74,11 @@ def grouped(everything: Sequence[Compared]) -> list[Group]:
 
 
 def _follows_from(group: Group, other: Group) -> bool:
-    """Whether a field has changed only in cases that the other group accounts for, or repeats that group's field."""
+    """Whether a field has changed only in cases that the other group accounts for, or repeats that group's change."""
     if group.subject == f"settings.{other.subject}":
+        return True
+    ours, theirs = group.difference, other.difference
+    if isinstance(ours.old, str) and ours.old and (ours.old, ours.new) == (theirs.old, theirs.new):
         return True
     if group.subject == PROMPT_LENGTH and other.difference.field in _PROMPTS:
         return True
@@ -105,7 +108,7 @@ def _by_trait(differing: Sequence[Compared], everything: Sequence[Compared]) -> 
 
 
 def _with_equal_symptoms_joined(groups: Sequence[Group]) -> list[Group]:
-    """Joins groups with one place of death, one refusal, a new check of types, one route's prompts or one edit."""
+    """Joins groups with one place of death, one refusal, a new check of values, one route's prompts or one edit."""
     by_symptom: dict[object, Group] = {}
     for group in groups:
         # A fault is never hidden among mere changes.
@@ -118,15 +121,16 @@ def _symptom_of(group: Group) -> object:
     new = group.example.new
     if new.ending:
         return new.ending.cause, new.ending.key
-    if group.difference.kind is Kind.STATUS and WRONG_TYPE in group.example.case.traits:
-        return WRONG_TYPE, group.difference.old, group.difference.new
+    case = group.example.case
+    if group.difference.kind is Kind.STATUS and case.trial and case.trial.is_extreme:
+        return "a check of values", group.difference.old, group.difference.new
     if group.difference.kind is Kind.STATUS and group.difference.new >= 400:
         return group.difference.old, new.responses[group.difference.step].body
     old, now = group.difference.old, group.difference.new
     if group.difference.kind is not Kind.OUTPUT:
         return group.key
     if group.difference.field in _PROMPTS:  # one piece of code turns all of a route's chats into prompts
-        return "prompt", group.example.case.steps[0].path
+        return "prompt", case.steps[0].path
     if isinstance(old, str) and isinstance(now, str):
         return _edit_between(old, now)
     return json.dumps([old, now])

@@ -8,23 +8,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_rig.agent.wire import Json
-from pytest_rig.checks.diff.cases import WRONG_TYPE, Case, Effect, Request, Trial, Validity, case
+from pytest_rig.checks.diff.cases import Case, Effect, Request, Trial, Validity, case
 from pytest_rig.checks.diff.requests import apis, table
 from pytest_rig.checks.diff.requests.table import Field
 from pytest_rig.checks.diff.speech import cue
 
 _PAIRS = 100
 _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
+_WRONG_TYPE = "a wrong type"
 _BELOW = "a negative number"
 _ABOVE = "a large number"
 # A large number stays small enough that a buffer of that size harms no host.
 _EDGES: dict[type, dict[str, Any]] = {
-    bool: {"false": False, "true": True, WRONG_TYPE: "true"},
-    int: {"zero": 0, "minus one": -1, _BELOW: -2, _ABOVE: 1000, "a fraction": 2.0, WRONG_TYPE: "3"},
-    float: {"zero": 0, "one": 1, _BELOW: -0.5, _ABOVE: 50.5, WRONG_TYPE: "0.5"},
-    str: {"an empty value": "", WRONG_TYPE: 7},
-    list: {"an empty value": [], "a wrong item": [None], WRONG_TYPE: 7},
-    dict: {"an empty value": {}, WRONG_TYPE: 7},
+    bool: {"false": False, "true": True, _WRONG_TYPE: "true"},
+    int: {"zero": 0, "minus one": -1, _BELOW: -2, _ABOVE: 1000, "a fraction": 2.0, _WRONG_TYPE: "3"},
+    float: {"zero": 0, "one": 1, _BELOW: -0.5, _ABOVE: 50.5, _WRONG_TYPE: "0.5"},
+    str: {"an empty value": "", _WRONG_TYPE: 7},
+    list: {"an empty value": [], "a wrong item": [None], _WRONG_TYPE: 7},
+    dict: {"an empty value": {}, _WRONG_TYPE: 7},
 }
 _VALID_EDGES = ("null", "minus one", "an empty value", "false", "true", "one", "a fraction")
 _DEPEND_ON_A_CLOCK = [("seed", -1), ("t_max_predict_ms", 2.0), ("t_max_predict_ms", 1000)]
@@ -112,7 +113,7 @@ def _case_of(field: Field, route: str, value: Any, edge: str = "", *, stream: bo
     if field.is_sampled:
         traits += (apis.SAMPLED,)
     control = Request(route, {name: each for name, each in body.items() if name != field.name})
-    trial = Trial(field.name, _effect_of(field, value, edge), control)
+    trial = Trial(field.name, _effect_of(field, value, edge), control, is_extreme=bool(edge) and value is not None)
     detail = f"set to {json.dumps(value):.60}"
     return case(field.name, detail, *steps, traits=traits, validity=_validity_of(value, edge), trial=trial)
 
@@ -129,7 +130,7 @@ def _validity_of(value: Any, edge: str) -> Validity:
     if not edge or edge in _VALID_EDGES:
         return Validity.VALID
     # Clients do send a number in quotes, but no number in the place of a text or a list.
-    if value == [None] or (edge == WRONG_TYPE and not isinstance(value, str)):
+    if value == [None] or (edge == _WRONG_TYPE and not isinstance(value, str)):
         return Validity.INVALID
     return Validity.DOUBTFUL
 

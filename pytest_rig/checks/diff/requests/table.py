@@ -96,13 +96,13 @@ _MOST_WORDS = range(FIRST_WORD, END - 2)
 _LAZY: Json = {"grammar": 'root ::= " Ada" " was here"', "grammar_lazy": True}
 _TRIGGER = [{"type": 1, "value": " Ada"}]
 _THOUGHT = cue("thought")
-_BUDGET: Json = {
+_OPEN_BUDGET: Json = {
     "reasoning_budget_tokens": 2,
     "reasoning_budget_start_tag": "<think>",
-    "reasoning_budget_end_tags": ["</think>"],
-    "reasoning_budget_end_tag": "</think>",
     "reasoning_budget_message": "",
 }
+_BUDGET: Json = _OPEN_BUDGET | {"reasoning_budget_end_tags": ["</think>"], "reasoning_budget_end_tag": "</think>"}
+"""Builds name the end in one of two ways."""
 _PERSON = {"type": "object", "properties": {"name": {"enum": ["Bo"]}}, "required": ["name"]}
 _PREFILLED: Json = {"messages": [user(cue("story")), assistant("Once")], "add_generation_prompt": False}
 _NEVER_MET = [" keepers", "lamp!", "END."]
@@ -219,8 +219,8 @@ FIELDS = (
     _of(COMPLETION, "preserved_tokens", ["<|mark|>"], ["two tokens"], prompt=cue("control")),
     _of(COMPLETION, "reasoning_budget_tokens", 3, 1, prompt=_THOUGHT, **_BUDGET),
     _of(COMPLETION, "reasoning_budget_start_tag", "<think>", "<b>", prompt=_THOUGHT, **_BUDGET),
-    _of(COMPLETION, "reasoning_budget_end_tags", ["<b>", "</think>"], prompt=_THOUGHT, **_BUDGET),
-    _of(COMPLETION, "reasoning_budget_end_tag", "</think>", prompt=_THOUGHT, **_BUDGET),
+    _of(COMPLETION, "reasoning_budget_end_tags", ["<b>", "</think>"], prompt=_THOUGHT, **_OPEN_BUDGET),
+    _of(COMPLETION, "reasoning_budget_end_tag", "</think>", prompt=_THOUGHT, **_OPEN_BUDGET),
     _of(COMPLETION, "reasoning_budget_message", " Time is up.", prompt=_THOUGHT, **_BUDGET),
     _of_chats("reasoning_format", "none", "deepseek", "deepseek-legacy", "auto", "other", prompt=_THOUGHT),
     _of_chats("reasoning_effort", "high", "none", "low", prompt=_THOUGHT),

@@ -111,6 +111,17 @@ def test_fields_that_differ_only_as_their_control_does_are_not_named():
     assert (finding.key, finding.size) == ("diff/effect[a plain reply]", 3)
 
 
+def test_a_new_check_of_many_fields_values_is_one_finding():
+    rows = []
+    for name in ("one", "two"):
+        request = Request(COMPLETION, PLAIN.body | {name: -2})
+        each = case(name, "", request, trial=Trial(name, Effect.UNKNOWN, PLAIN, is_extreme=True))
+        rows.append((each, text("a b c"), reply({"error": f"{name} is too small"}, 400)))
+    healthy = [(case(f"other{number}", "", PLAIN), text("a b c"), text("a b c")) for number in range(3)]
+    (finding,) = judged(*rows, *healthy).findings
+    assert finding.lines[-1] == "also with: two"
+
+
 def asked(path=CHAT, **body):
     return case("topic", "", Request(path, {"messages": [user("Hi"), assistant("Yes"), user("Hi")], **body}))
 
