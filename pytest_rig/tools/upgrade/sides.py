@@ -72,9 +72,10 @@ def with_production_on_both_sides(config: Config, name: str, builds: Mapping[str
     rig = config.rig(name)
     launch = production_launch(with_variables(rig))
     production = rig.variants.get(launch.variant, Variant()).model_copy(update={"commit": None, "source": None})
-    tolerances = rig.variants.get(CANDIDATE, Variant()).model_dump(include={"exact"})
-    tolerances["tolerances"] = rig.variants.get(CANDIDATE, Variant()).tolerances
-    sides = {BASELINE: production, CANDIDATE: production.model_copy(update=tolerances)}
+    # A key that the user has not set must stay unset, since a release then measures rounding.
+    candidate = rig.variants.get(CANDIDATE, Variant())
+    strictness = {key: getattr(candidate, key) for key in candidate.model_fields_set & {"exact", "tolerances"}}
+    sides = {BASELINE: production, CANDIDATE: production.model_copy(update=strictness)}
     for side, folder in builds.items():
         if folder:
             sides[side] = _with_variables_into(sides[side], launch, folder)
