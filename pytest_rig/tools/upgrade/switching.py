@@ -154,6 +154,8 @@ class Switching:
         first = self._rig.production.host if self._rig.production else self._rig.server.host
         self._first = hosts.links[first]
         self._others = [link for link in hosts.links.values() if link is not self._first]
+        self._starting_until = 0.0
+        """Until then, a `start` that we have lost sight of may still be bringing up the other hosts' processes."""
 
     def run(self) -> Ending:
         """Raises RigFault if the switch cannot begin; production has then not been touched."""
@@ -218,7 +220,9 @@ class Switching:
     def _start(self) -> None:
         build = self._switch.new
         self._say(f"starting production on {build.name}")
+        self._starting_until = time.monotonic() + SECONDS_FOR_A_START
         self._first.agent.start_on_trial(patience=max(_LEAST_PATIENCE, 2 * build.boot_seconds))
+        self._starting_until = 0.0
 
     def _keep_on_the_others(self) -> str:
         """Returns what is left to do, if a host was lost at this last step."""
@@ -234,6 +238,8 @@ class Switching:
         """Undo the switch, the other hosts first, and start production. Returns what is still wrong."""
         old = self._switch.old
         self._say(f"going back to {old.name}")
+        if self._others:
+            time.sleep(max(0, self._starting_until - time.monotonic()))
         unreached = [link.name for link in self._others if not _undo(link, is_alone=True)]
         if not _undo(self._first, is_alone=not unreached):
             unreached.append(self._first.name)

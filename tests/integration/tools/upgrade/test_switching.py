@@ -128,7 +128,9 @@ def test_a_kill_before_the_check_has_passed_goes_back_unaided(site, sandbox, mon
     site.assert_wholly_on("old")
 
 
-def test_a_kill_while_production_starts_on_two_hosts_mixes_no_builds(net, site, sandbox):
+@pytest.mark.parametrize("victims", [(None,), (None, "one")], ids=["one agent", "both agents"])
+@pytest.mark.sampled(2)
+def test_a_kill_while_production_starts_on_two_hosts_mixes_no_builds(net, site, sandbox, victims):
     site = site(net)
     start = site.production.folder / "start"
     start.write_text(f"touch {sandbox}/starting; sleep 1\n{start.read_text()}")
@@ -138,8 +140,8 @@ def test_a_kill_while_production_starts_on_two_hosts_mixes_no_builds(net, site, 
         lease.lock()
         switch = future_of(Switching(lease, site.switch, print).run)
         eventually((sandbox / "starting").exists)
-        for link in hosts.links.values():
-            os.kill(link.facts["pid"], signal.SIGKILL)
+        for host in victims:
+            os.kill(hosts.links[host].facts["pid"], signal.SIGKILL)
         switch.result()
         eventually(lambda: site.production.running() == {"old"} and site.production.answers(), 90)
     assert all(len(builds) == 1 for builds in answers)

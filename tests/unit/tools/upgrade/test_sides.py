@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_rig.checks.parity.answers import Strictness
 from pytest_rig.config.load import parse_config
 from pytest_rig.plan.launch import Request, resolve
 from pytest_rig.tools.upgrade.sides import with_production_on_both_sides
@@ -27,6 +28,14 @@ def test_both_sides_get_the_launch_of_the_variant_that_starts_from_the_link():
     assert (old.server.bin, new.server.bin) == ("/srv/current/bin", "/srv/new")
     assert old.server.flags.value("-c") == new.server.flags.value("-c") == "2"
     assert new.rig.variants["candidate"].commit is None
+
+
+@pytest.mark.parametrize(
+    ("given", "measures"), [("", True), ("exact = true", False), ("tolerances.logprob = 1", False)]
+)
+def test_an_upgrade_measures_rounding_unless_the_user_has_said_otherwise(given, measures):
+    old, new = sides(f'measure_rounding = true\n[rigs.t.variants.candidate]\nbin = "/old"\n{given}', candidate="/new")
+    assert Strictness.of(old, new).measures_rounding == measures
 
 
 def test_with_no_link_production_is_the_baseline_and_a_worker_keeps_its_own_folder_there():
