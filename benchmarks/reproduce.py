@@ -84,6 +84,7 @@ def started(script, binaries, is_bad, logs):
             words = [word for word in words if is_bad or not word.startswith("FAULT=")]
             log = logs / f"{'bad' if is_bad else 'good'}-{number}.log"
             env = {"PATH": str(binaries), "GGML_NO_BACKTRACE": "1"}
+            env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
             output = stack.enter_context(log.open("w"))
             process = subprocess.Popen(
                 [shutil.which("env"), *words], cwd=script.parent, env=env, stdout=output, stderr=output

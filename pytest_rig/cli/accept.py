@@ -28,7 +28,7 @@ from pytest_rig.report.digest import first_line, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="the folder of a run of gate_release")
-    parser.add_argument("keys", nargs="*", metavar="KEY", help="accept only the findings with these keys")
+    parser.add_argument("keys", nargs="*", default=[], metavar="KEY", help="accept only the findings with these keys")
     parser.add_argument("--config", type=Path, metavar="FILE", help=f"the rigs.toml beside which {FILE_NAME} is kept")
 
 

@@ -232,7 +232,7 @@ class Diff(Table):
     """What the comparison of replies sends."""
 
     fields: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(default_factory=dict)
-    """A fork's own request fields, each with a list of ordinary values."""
+    """A fork's own request fields, each with a list of values that change the reply."""
     other_launches: bool = True
     """Whether to also compare what the launch lacks, such as embeddings or a draft model. In a release, false."""
 

@@ -13,14 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_rig.checks.diff import rules
 from pytest_rig.checks.diff.cases import Effect, Outcome, Request, Validity
 from pytest_rig.checks.diff.causes import Compared
 from pytest_rig.checks.diff.differences import Difference, Kind, differences
-from pytest_rig.checks.diff.rules import Rule
-
-_OF_THE_ENDING = (Rule.FINISHED, Rule.ONE_USAGE, Rule.WHOLE_USAGE)
-"""A build that begins to keep these has no reason to change the text."""
+from pytest_rig.checks.diff.reading import read
+from pytest_rig.checks.diff.requests.apis import LAST_SLOT
+from pytest_rig.checks.diff.rules import Rule, breaches
 
 
 @dataclass(frozen=True)
@@ -57,10 +55,12 @@ class _Judge:
             return dataclasses.replace(each, fault=fault)
         if each.case.is_private:
             return each
-        for judge in (self._by_a_value_without_effect, self._by_ignored_fields, _by_settings, self._by_rules):
+        for judge in (self._by_broken_rules, self._by_a_value_without_effect, self._by_ignored_fields, _by_settings):
             each = judge(each)
             if each.fault or not each.blocking:
                 break
+        else:
+            each = self._by_kept_rules(each)
         return self._under_its_control(each)
 
     def _control_of(self, each: Compared) -> Compared | None:
@@ -99,9 +99,9 @@ class _Judge:
         if not honoured:
             return each
         name, later = honoured[0]
-        # A refusal is no way of honouring a field, unless its value is none that the field takes.
-        if each.case.validity is Validity.VALID:
-            later = [difference for difference in later if difference.kind is not Kind.STATUS]
+        # A refusal or an empty reply is no way of honouring a field, unless its value is an extreme one.
+        if each.case.validity is Validity.VALID and (_loses_the_reply(later) or _is_newly_broken(each)):
+            return each
         return _about(name, excused(each, later, Kind.HONOURED))
 
     def _nearest_trials(self, launch: str, request: Request, name: str) -> list[_Tried]:
@@ -128,21 +128,33 @@ class _Judge:
             if acts := self._acts(each):
                 yield _Tried(request.path, request.body[name], *acts)
 
-    def _by_rules(self, each: Compared) -> Compared:
-        if each.case.validity is not Validity.VALID or not (_is_answered(each.old) and _is_answered(each.new)):
-            return each
-        twin = self._unstreamed_twin_of(each)
-        old = rules.broken_rules(each.case, each.old, twin and twin.old)
-        new = rules.broken_rules(each.case, each.new, twin and twin.new)
-        if Rule.READABLE in old and Rule.READABLE not in new:  # nothing else is known of the baseline's reply
-            return excused(each, each.blocking, Kind.FIXED)
-        for rule in new - old:
-            return dataclasses.replace(each, fault=rule.value)
-        if any(rule not in _OF_THE_ENDING for rule in old - new):
-            return excused(each, each.blocking, Kind.FIXED)
-        if old - new:
-            return excused(each, list(filter(_is_of_the_ending, each.blocking)), Kind.FIXED)
+    def _changed_rules(self, each: Compared) -> Iterator[tuple[int, Rule, bool]]:
+        """Each step and rule that one build breaks more often, and whether that is the candidate."""
+        if each.case.validity is not Validity.VALID:
+            return
+        # A look at the last slot shows the prompt of the request before it.
+        steps = {one.step - (each.case.steps[one.step] == LAST_SLOT) for one in each.blocking}
+        for step in sorted(steps):
+            twin = self._unstreamed_twin_of(each) if step == 0 else None
+            old = breaches(each.case, each.old, step, twin and twin.old)
+            new = breaches(each.case, each.new, step, twin and twin.new)
+            for rule in old:
+                if rule in new and old[rule] != new[rule]:
+                    yield step, rule, new[rule] > old[rule]
+
+    def _by_broken_rules(self, each: Compared) -> Compared:
+        for _, rule, is_the_candidates in self._changed_rules(each):
+            if is_the_candidates:
+                return dataclasses.replace(each, fault=rule.value)
         return each
+
+    def _by_kept_rules(self, each: Compared) -> Compared:
+        fixed = []
+        for step, rule, _ in self._changed_rules(each):
+            # Another prompt also shows in the requests that follow, which ask for it and for its length.
+            steps = range(step, len(each.case.steps)) if rule is Rule.WHOLE_PROMPT else [step]
+            fixed += [one for one in each.blocking if one.step in steps and _follows_from_keeping(rule, one)]
+        return excused(each, fixed, Kind.FIXED)
 
     def _unstreamed_twin_of(self, each: Compared) -> Compared | None:
         request = each.case.steps[0]
@@ -211,9 +223,28 @@ def _fields_used(each: Compared) -> Iterator[tuple[int, Request, str]]:
                 yield step, request, name
 
 
-def _is_of_the_ending(difference: Difference) -> bool:
+def _follows_from_keeping(rule: Rule, difference: Difference) -> bool:
+    """Whether a build that begins to keep the rule has a reason for this difference."""
     place = ".".join(map(str, difference.path))
-    return difference.kind is Kind.ORDER or any(word in place for word in ("usage", "finish_reason", "timings"))
+    if rule is Rule.WHOLE_USAGE:
+        is_a_count = isinstance(difference.old, int) and isinstance(difference.new, int)
+        return "usage" in place and is_a_count and difference.new > difference.old
+    if rule in (Rule.FINISHED, Rule.ONE_USAGE):
+        return difference.kind is Kind.ORDER or any(word in place for word in ("usage", "finish_reason", "timings"))
+    return difference.kind is not Kind.STATUS
+
+
+def _loses_the_reply(found: Sequence[Difference]) -> bool:
+    for difference in found:
+        is_emptied = difference.kind is Kind.OUTPUT and not difference.new
+        if is_emptied or difference.kind is Kind.STATUS or difference.path in (("body",), ("stream",)):
+            return True
+    return False
+
+
+def _is_newly_broken(each: Compared) -> bool:
+    old, new = (read(each.case, outcome.responses) for outcome in (each.old, each.new))
+    return any(after.is_broken and not before.is_broken for before, after in zip(old, new, strict=False))
 
 
 def excused(each: Compared, which: Sequence[Difference], kind: Kind) -> Compared:

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
-from pytest_rig.checks.diff.cases import Case, Outcome, Validity, View, Work
+from pytest_rig.checks.diff.cases import Case, Outcome, Request, Validity, View, Work
 from pytest_rig.checks.diff.reading import Reading, read
+from pytest_rig.checks.diff.requests import table
 
 Path = tuple[str | int, ...]
 
@@ -168,15 +169,15 @@ def _of_responses(case: Case, old: Outcome, new: Outcome) -> list[Difference]:
     for step, (before, after) in enumerate(zip(read(case, old.responses), read(case, new.responses), strict=True)):
         if case.steps[step].view is View.LAST_SLOT and step and old.responses[step - 1].status != 200:
             continue  # the slot still shows an earlier case
-        found += [replace(each, step=step) for each in _of_readings(case, before, after)]
+        found += [replace(each, step=step) for each in _of_readings(case, case.steps[step], before, after)]
         if before.status != after.status:
             break  # the later steps now meet a server in another state
     return found
 
 
-def _of_readings(case: Case, old: Reading, new: Reading) -> Iterator[Difference]:
+def _of_readings(case: Case, request: Request, old: Reading, new: Reading) -> Iterator[Difference]:
     if old.status != new.status:
-        yield Difference(_kind_of_status(case, old, new), ("status",), old.status, new.status)
+        yield Difference(_kind_of_status(case, request, old, new), ("status",), old.status, new.status)
         return
     if old.is_broken and not new.is_broken:
         yield Difference(Kind.FIXED, ("the stream",), "broken", "whole")
@@ -201,9 +202,13 @@ def _of_readings(case: Case, old: Reading, new: Reading) -> Iterator[Difference]
             yield replace(difference, kind=judged)
 
 
-def _kind_of_status(case: Case, old: Reading, new: Reading) -> Kind:
+def _kind_of_status(case: Case, request: Request, old: Reading, new: Reading) -> Kind:
     if old.status in _NOT_SERVED:
-        return Kind.ACCEPTED
+        route = f"{request.method} {request.path.partition('?')[0]}"
+        has_lost_a_guard = route in table.OFF_BY_DEFAULT and 200 <= new.status < 300
+        # A route that is new may fail at our request, which no client has sent it before.
+        is_newly_broken = new.is_broken and new.status != 501 and route not in table.ROUTES
+        return Kind.STATUS if has_lost_a_guard or is_newly_broken else Kind.ACCEPTED
     if 200 <= new.status < 300 and not 200 <= old.status < 300:
         has_lost_a_check = old.status in (401, 403, 503) or (case.validity is not Validity.VALID and old.status)
         return Kind.STATUS if has_lost_a_check else Kind.ACCEPTED

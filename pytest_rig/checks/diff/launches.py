@@ -85,9 +85,12 @@ class Planner:
     def __post_init__(self) -> None:
         self._real = {variant: self.rig.plan(variant) for variant in (BASELINE, CANDIDATE)}
         self._flags = self._real[CANDIDATE].server.settings
-        self._changed = changed_flags(self._real[BASELINE], self._real[CANDIDATE])
         self._abilities = [self.rig.session.abilities(launch) for launch in self._real.values()]
-        has_another_template = self._changed or self._real[BASELINE].model != self._real[CANDIDATE].model
+        changed = changed_flags(self._real[BASELINE], self._real[CANDIDATE])
+        # A flag that only the candidate knows may be the new name of one of the baseline's. Each then keeps its own.
+        new_words = [word for flag in self._flags if flag.name in changed for word in flag.words]
+        self._changed = changed if self._known(*new_words) == new_words else []
+        has_another_template = changed or self._real[BASELINE].model != self._real[CANDIDATE].model
         teacher = CANDIDATE if has_another_template else BASELINE
         server = self.rig.serve(self.rig.plan(teacher, args=self._known("--no-prefill-assistant")))
         props = server.call("/props")

@@ -6,6 +6,7 @@ They only ever compare the two sides: a rule that both builds break equally is n
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 from collections.abc import Iterator
 from enum import Enum
@@ -19,6 +20,7 @@ from pytest_rig.checks.diff.cases import Case, Outcome, Response
 from pytest_rig.checks.diff.requests.apis import CHAT, COMPLETION, LAST_SLOT, TEXT
 
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
+_BEGINNINGS = {speech.cue(name): pieces[0] for name, pieces in speech.PLAIN_SCRIPTS.items()}
 
 
 class Rule(Enum):
@@ -34,41 +36,39 @@ class Rule(Enum):
     WHOLE_USAGE = "the usage counts only one of the choices"
 
 
-def broken_rules(case: Case, outcome: Outcome, unstreamed: Outcome | None) -> collections.Counter[Rule]:
-    """How often the reply to a case's first request breaks each rule. `unstreamed` is that of its twin, if any."""
-    broken: collections.Counter[Rule] = collections.Counter()
-    request = case.steps[0]
-    if not isinstance(request.body, dict) or not _is_answered(outcome):
-        return broken
+def breaches(case: Case, outcome: Outcome, step: int, unstreamed: Outcome | None) -> dict[Rule, int]:
+    """How often the reply to one request breaks each rule that can be checked on it.
 
-    prompt = _prompt_of(case, outcome)
+    `unstreamed` is the outcome of the same request without `stream`, if a case has sent that.
+    """
+    request = case.steps[step]
+    response = outcome.responses[step]
+    if not isinstance(request.body, dict) or response.status != 200:
+        return {}
+
+    found = {}
+    prompt = _prompt_of(case, outcome, step)
     if prompt is not None:
         texts = collections.Counter(_texts_in(request.body.get("messages", request.body.get("input"))))
-        broken[Rule.WHOLE_PROMPT] = sum(prompt.count(text) < count for text, count in texts.items())
+        found[Rule.WHOLE_PROMPT] = sum(prompt.count(text) < count for text, count in texts.items())
     try:
-        if request.path in (COMPLETION, TEXT) and not request.body.get("stream"):
-            broken[Rule.IN_ORDER] = _misplaced_choices(request.body, outcome.responses[0])
+        if request.path in (COMPLETION, TEXT) and _has_several_cues(request.body):
+            found[Rule.IN_ORDER] = _misplaced_choices(request.body, response)
         if request.path in (CHAT, TEXT):
-            broken.update(list(_broken_in_openai_format(request.body, outcome.responses[0], unstreamed)))
+            found |= _breaches_in_openai_format(request.body, response, unstreamed)
     except _UNREADABLE:
-        broken[Rule.READABLE] = 1
-    return +broken
+        return found | {Rule.READABLE: 1}
+    return found | {Rule.READABLE: 0}
 
 
-def _is_answered(outcome: Outcome) -> bool:
-    return bool(outcome.responses) and outcome.responses[0].status == 200
-
-
-def _prompt_of(case: Case, outcome: Outcome) -> str | None:
+def _prompt_of(case: Case, outcome: Outcome, step: int) -> str | None:
     """The prompt that a chat has become, if the case has asked for it."""
-    try:
-        if case.steps[0].path == "/apply-template":
-            return str(json.loads(outcome.responses[0].body)["prompt"])
-        if case.steps[1:2] == (LAST_SLOT,):
-            slots = json.loads(outcome.responses[1].body)
+    with contextlib.suppress(*_UNREADABLE):
+        if case.steps[step].path == "/apply-template":
+            return str(json.loads(outcome.responses[step].body)["prompt"])
+        if case.steps[step + 1] == LAST_SLOT:
+            slots = json.loads(outcome.responses[step + 1].body)
             return str(max(slots, key=lambda slot: slot.get("id_task", -1))["prompt"])
-    except _UNREADABLE:
-        pass
     return None
 
 
@@ -86,41 +86,43 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(value.get(key))
 
 
+def _has_several_cues(body: Json) -> bool:
+    prompts = body.get("prompt")
+    if body.get("stream") or not isinstance(prompts, list) or len(prompts) < 2:
+        return False
+    return all(str(prompt) in _BEGINNINGS for prompt in prompts)
+
+
 def _misplaced_choices(body: Json, response: Response) -> int:
     """How many of the choices for a list of cues do not begin their cue's script. Each cue has `n` in a row."""
-    beginnings = {speech.cue(name): pieces[0] for name, pieces in speech.PLAIN_SCRIPTS.items()}
-    prompts = body.get("prompt")
-    if not isinstance(prompts, list) or len(prompts) < 2 or not all(str(each) in beginnings for each in prompts):
-        return 0
     reply = json.loads(response.body)
     choices = reply if isinstance(reply, list) else reply["choices"]
-    wanted = [beginnings[prompt] for prompt in prompts for _ in range(body.get("n", 1))]
+    wanted = [_BEGINNINGS[prompt] for prompt in body["prompt"] for _ in range(body.get("n", 1))]
     texts = [choice.get("content", choice.get("text")) for choice in choices]
     return sum(not text.startswith(beginning) for text, beginning in zip(texts, wanted, strict=True))
 
 
-def _broken_in_openai_format(body: Json, response: Response, unstreamed: Outcome | None) -> Iterator[Rule]:
+def _breaches_in_openai_format(body: Json, response: Response, unstreamed: Outcome | None) -> dict[Rule, int]:
     chunks = _chunks_of(response)
     choices = _choices_in(chunks)
-    if not all(choice.finish for choice in choices):
-        yield Rule.FINISHED
-
-    if sum(bool(chunk.get("usage")) for chunk in chunks) > 1:
-        yield Rule.ONE_USAGE
     whole = Answer.of(chunks)
-    if len(choices) > 1 and whole.usage and whole.usage["completion_tokens"] == whole.timings.get("predicted_n"):
-        yield Rule.WHOLE_USAGE  # the timings are those of one choice
+    found = {Rule.FINISHED: sum(not choice.finish for choice in choices)}
+    if whole.usage:
+        found[Rule.ONE_USAGE] = sum(bool(chunk.get("usage")) for chunk in chunks) - 1
+    if whole.usage and whole.timings and len(choices) > 1:  # the timings are those of one choice
+        found[Rule.WHOLE_USAGE] = whole.usage["completion_tokens"] <= whole.timings["predicted_n"]
 
     schema = _schema_of(body)
-    for choice in choices:
-        is_whole_text = choice.finish == "stop" and not choice.calls and not body.get("stop")
-        if schema is not None and is_whole_text and schema_error(choice.content, schema):
-            yield Rule.FITS_SCHEMA
+    are_whole_texts = all(choice.finish == "stop" and not choice.calls for choice in choices) and not body.get("stop")
+    if schema is not None and are_whole_texts:
+        # A user's schema may be one that the server takes and the validator does not, which raises what it likes.
+        with contextlib.suppress(Exception):
+            found[Rule.FITS_SCHEMA] = sum(bool(schema_error(choice.content, schema)) for choice in choices)
 
-    if unstreamed and _is_answered(unstreamed):
+    if unstreamed and unstreamed.responses and unstreamed.responses[0].status == 200:
         wanted = _choices_in(_chunks_of(unstreamed.responses[0]))
-        if list(map(_words_of, choices)) != list(map(_words_of, wanted)):
-            yield Rule.SAME_STREAMED
+        found[Rule.SAME_STREAMED] = list(map(_words_of, choices)) != list(map(_words_of, wanted))
+    return found
 
 
 def _chunks_of(response: Response) -> list[Json]:

@@ -118,7 +118,7 @@ def collect(visit: Visit[Sample]) -> Sample:
 def compare_samples(reference: Sequence[Sample], candidate: Sequence[Sample], *, has_other_flags: bool) -> Result:
     """The differences between the first boots of the two sides. The reference's last boot tells what is noise.
 
-    With `has_other_flags`, the user has asked for other replies, so only the tokenizer's must be the same.
+    With `has_other_flags`, the user has asked for other replies, so only the tokens and a refusal can block.
     """
     compared = []
     for (sent, old), (_, again), (_, new) in zip(reference[0], reference[-1], candidate[0], strict=True):
@@ -134,7 +134,11 @@ def compare_samples(reference: Sequence[Sample], candidate: Sequence[Sample], *,
 
 
 def _as_asked_for(each: Compared) -> Compared:
-    if each.case.steps[-1].path in ("/tokenize", "/detokenize"):  # no flag changes the tokenizer
+    path = each.case.steps[-1].path
+    if path in ("/tokenize", "/detokenize"):  # no flag changes the tokenizer
+        return each
+    # A template may well refuse an odd chat, but every request that generates is an ordinary one.
+    if path != "/apply-template" and any(difference.kind is Kind.STATUS for difference in each.blocking):
         return each
     return excused(each, each.blocking, Kind.ASKED_FOR)
 

@@ -38,6 +38,8 @@ ROUTES = (
     *("GET /v1/realtime", "GET /models/sse", "DELETE /v1/stream", "DELETE /models"),
 )
 """The generated model has no audio and makes no decisions, and it runs without a router. Those routes only refuse."""
+OFF_BY_DEFAULT = ("POST /props", "GET /tools", "POST /tools", "GET /cors-proxy", "POST /cors-proxy")
+"""These let a client change the server, run programs or reach other hosts."""
 
 
 @dataclass(frozen=True)
@@ -284,15 +286,14 @@ OF_UNKNOWN_EFFECT: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (20,),
     "preserved_tokens": (["two tokens"],),
     "reasoning_budget_start_tag": ("<b>",),
-    "reasoning_format": ("deepseek", "auto"),
-    "chat_template_kwargs": ({"enable_thinking": True},),
 }
 """These may be what the server does anyway, or lie just at the limit of having an effect."""
 UNSEEN = (
     *("n_keep", "n_discard", "n_cache_reuse", "cache_prompt", "id_slot", "sse_ping_interval", "backend_sampling"),
-    *("model", "lora", "store", "raw_prompt", "reasoning_control"),
+    *("model", "lora", "store", "raw_prompt", "reasoning_control", "reasoning_format", "reasoning_effort"),
+    *("reasoning", "thinking", "thinking_budget_tokens", "chat_template_kwargs"),
 )
-"""What these fields do need not show in one reply."""
+"""What these fields do need not show in one reply, or shows only with some templates."""
 
 INNER_FIELDS = {
     "grammar_type": "tool_calls",

@@ -16,6 +16,7 @@ from pytest_rig.core.outcomes import Cause
 
 PLAIN = Request(COMPLETION, {"prompt": "Hi"})
 SCHEMA = {"type": "json_schema", "schema": {"type": "object", "required": ["name"]}}
+BROKEN_OFF = Outcome((Response(b"{}", 200, {"content-type": "text/event-stream"}, b'data: {"error": 1}\n\n'),))
 
 
 def reply(body, status=200):
@@ -73,8 +74,10 @@ def test_a_field_that_only_one_build_honours_explains_all_cases_that_use_it():
     assert finding.message.startswith("limit no longer has an effect")
 
 
-@pytest.mark.parametrize(("value", "new"), [(None, text("")), (False, text("")), (2, reply({}, 400))])
-def test_a_newly_honoured_field_excuses_neither_a_refusal_nor_an_effect_where_it_is_not_wanted(value, new):
+@pytest.mark.parametrize(
+    ("value", "new"), [(None, text("")), (False, text("")), (2, reply({}, 400)), (2, text("")), (2, BROKEN_OFF)]
+)
+def test_a_newly_honoured_field_excuses_no_lost_reply_and_no_effect_where_it_is_not_wanted(value, new):
     other = case("other", "", Request(COMPLETION, {"prompt": "Other", "limit": value}))
     assert len(judged((tried("limit", 1), text("a b c"), text("a")), (other, text("x"), new)).findings) == 1
 
@@ -152,6 +155,38 @@ def test_a_rule_tells_a_fix_from_a_fault(rule, each, wrong, right):
 def test_a_fixed_usage_excuses_no_other_text():
     row = asked(n=2), chat("a", "a"), chat("a", "b", tokens=6)
     assert causes(judged(row)) == {"diff/effect[topic]": Cause.API_CHANGED}
+
+
+@pytest.mark.parametrize(
+    ("each", "old", "new"),
+    [
+        (asked(n=2), chat("a", "a"), chat("a", "a", tokens=0)),
+        (asked(n=2), chat("a", "a"), reply(json.loads(chat("a", "a").responses[0].body) | {"usage": None})),
+        (asked(response_format=SCHEMA, stream=True), streamed("{}"), streamed("garbage", finish="length")),
+        (asked(json_schema={"pattern": r"^\p{L}$"}), chat('"a"'), chat('"b"')),
+    ],
+)
+def test_a_rule_that_cannot_be_checked_is_not_kept(each, old, new):
+    assert judged((each, old, new)).findings
+
+
+def test_a_rule_holds_for_every_request_of_a_case():
+    each = case("topic", "", Request("/tokenize", {}), *asked(n=2).steps)
+    old, new = (Outcome(reply({}).responses + chat("a", "a", tokens=tokens).responses) for tokens in (3, 6))
+    assert not judged((each, old, new)).findings
+
+
+@pytest.mark.parametrize(
+    ("request_", "old", "new", "blocks"),
+    [
+        (Request("/props", {}), 501, 200, True),
+        (Request("/no-such-route"), 404, 500, True),
+        (Request("/tts", {}), 404, 500, False),
+        (Request("/infill", {}), 501, 200, False),
+    ],
+)
+def test_a_route_that_was_not_served(request_, old, new, blocks):
+    assert bool(judged((case("topic", "", request_), reply({}, old), reply({}, new))).findings) == blocks
 
 
 def test_a_rule_that_both_builds_break_blames_neither():

@@ -212,6 +212,7 @@ def test_the_sample_passes_over_the_settings_that_follow_the_size_of_the_context
     [
         ("/apply-template", reply({"a": 2}), False),
         ("/apply-template", reply({}, 500), False),
+        ("/completion", reply({}, 500), True),
         ("/tokenize", reply({"a": 2}), True),
     ],
 )
