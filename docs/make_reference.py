@@ -2,6 +2,7 @@
 
 The pages are written by hand, except between a line `<!-- from the code: KIND ARGUMENTS -->` and a line `<!-- end -->`.
 KIND names one of the functions in `_KINDS`. A description is the first paragraph of a docstring.
+The tests check that a page has every name, also those that it leaves out of a table and explains by hand.
 """
 
 import argparse
@@ -12,20 +13,35 @@ import inspect
 import itertools
 import json
 import re
+import types
+import typing
 from pathlib import Path
 
 import pytest
 
 from pytest_rig import api, cli, plugin
 from pytest_rig.cli.schema import schema
-from pytest_rig.config import gates, units
-from pytest_rig.config.fields import Table
+from pytest_rig.config import fields, gates, units
 from pytest_rig.judge.results import MEASURES
 from pytest_rig.record import model
 
 DOCS = Path(__file__).resolve().parent
 BLOCK = re.compile(r"^(<!-- from the code: (.*?) -->\n).*?^(<!-- end -->)", re.S | re.M)
 _COMMON_OPTIONS = ("--rig", "--config", "--baseline", "--candidate", "--variant", "--cell", "--wait", "--json")
+_TYPES = {
+    units.parse_size: "size",
+    units.parse_duration: "duration",
+    units.parse_bandwidth: "bandwidth",
+    units.parse_limit: "limit",
+    fields.split_arguments: "arguments",
+    fields._as_texts: "text or list",
+    fields._valid_regex: "pattern",
+    bool: "boolean",
+    int: "integer",
+    tuple: "list",
+    dict: "table",
+}
+"""By parser or by Python type, what the manual calls a kind of value."""
 
 
 def _table(header, rows):
@@ -90,13 +106,28 @@ def _described_fields(base, arguments):
                 raise ValueError(f"{class_name}.{name} needs a docstring")
 
 
-def _default(field):
-    """A key's default, as it would be written in rigs.toml."""
+def _type(annotation, metadata=()):
+    """The kind of a value. It is empty for text, and for a key with several forms, which its description gives."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _type(arguments[0], arguments[1:])
+    if origin in (typing.Union, types.UnionType):
+        forms = [each for each in arguments if each is not types.NoneType]
+        return _type(forms[0], metadata) if len(forms) == 1 else ""
+    for each in (*(getattr(each, "func", None) for each in metadata), origin or annotation):
+        if each in _TYPES:
+            return f"*{_TYPES[each]}*"
+    return "*table*" if isinstance(annotation, type) and issubclass(annotation, fields.Table) else ""
+
+
+def _default_or_type(field):
+    """A key's default, as it would be written in rigs.toml, or else the kind of its value."""
+    kind = _type(field.annotation, field.metadata)
     if field.is_required():
-        return "required"
+        return f"required {kind}".strip()
     value = field.get_default(call_default_factory=True)
-    if value in (None, "", (), {}) or isinstance(value, Table):
-        return ""
+    if value in (None, "", (), {}) or isinstance(value, fields.Table):
+        return kind
     parsers = [getattr(each, "func", None) for each in field.metadata]
     if units.parse_size in parsers:
         value = f"{value / units.GIB:g} GiB" if value >= units.GIB else f"{value / 1024:g} KiB"
@@ -106,15 +137,22 @@ def _default(field):
 
 
 def _keys(*arguments):
-    rows = [(f"`{key}`", _default(field), text) for key, field, text in _described_fields(Table, arguments)]
-    if any(default for _, default, _ in rows):
-        return _table(("Key", "Default", "Meaning"), rows)
-    return _table(("Key", "Meaning"), [(key, text) for key, _, text in rows])
+    described = _described_fields(fields.Table, arguments)
+    rows = [(f"`{key}`", _default_or_type(field), text) for key, field, text in described]
+    return _table(("Key", "Default or type", "Meaning"), rows)
 
 
-def _record(*arguments):
-    rows = [(f"`{key}`", text) for key, _, text in _described_fields(model._Record, arguments)]
-    return _table(("Key", "Holds"), rows)
+def _record(*arguments, without=""):
+    """A row for each key. A class with a prefix is an inner one, and gets a single row that names its keys."""
+    outer = [argument for argument in arguments if "." not in argument]
+    rows = {key: text for key, _, text in _described_fields(model._Record, outer)}
+    for key in filter(None, without.split(",")):
+        del rows[key]
+    for argument in arguments:
+        prefix, _, class_name = argument.rpartition(".")
+        if prefix:
+            rows[prefix] = f"Each has {_code(getattr(model, class_name).model_fields)}."
+    return _table(("Key", "Holds"), [(f"`{key}`", text) for key, text in rows.items()])
 
 
 def _option_row(names, value, text):
@@ -146,8 +184,11 @@ def _markers():
     return _table(("Marker", "Meaning"), [(f"`{marker}`", text) for marker, text in rows])
 
 
-def _commands():
-    """A table of the options that several commands share, and then a section for each command."""
+def _commands(longer):
+    """A table of the options that several commands share, and then a section for each command.
+
+    The commands in `longer` get the second paragraph of their help too.
+    """
     (commands,) = [action for action in cli._parser([])._actions if isinstance(action, argparse._SubParsersAction)]
     uses = collections.Counter(_action_row(action) for each in commands.choices.values() for action in each._actions)
     common_rows, sections = {}, []
@@ -159,7 +200,8 @@ def _commands():
                 common.append(flag)
             else:
                 rows.append(row)
-        sections += [f"### `{name}`", _with_options_as_code(" ".join(_paragraphs(command.description)[:2]))]
+        paragraphs = _paragraphs(command.description)[: 2 if name in longer.split(",") else 1]
+        sections += [f"### `{name}`", _with_options_as_code(" ".join(paragraphs))]
         if rows:
             sections.append(_table(("Argument", "Meaning"), rows))
         if common:
@@ -192,6 +234,23 @@ def _marks(node):
     return re.findall(r"pytest\.mark\.(\w+)", ast.unparse(node))
 
 
+def _test_line(test, module_marks):
+    """A test's name, the checks that it calls, and its markers."""
+    called = [getattr(node.func, "id", "") for node in ast.walk(test) if isinstance(node, ast.Call)]
+    checks = [name for name in dict.fromkeys(called) if name in api.__all__ and _is_a_check(name)]
+    marks = [mark for mark in ("smoke", "rehearsed", "shares_boots") if mark in module_marks + _marks(test)]
+    line = f"- `{test.name}`"
+    if checks:
+        line += f": {_code(checks)}"
+    if marks:
+        line += f" ({', '.join(marks)})"
+    return line
+
+
+def _is_a_check(name):
+    return getattr(api, name).__module__.startswith("pytest_rig.checks.")
+
+
 def _tests():
     """A section for each gate, with the tests that rigtests/ has for it."""
     modules = [_syntax(path) for path in sorted((DOCS.parent / "rigtests").glob("test_*.py"))]
@@ -199,11 +258,7 @@ def _tests():
     for gate in gates.STANDARD_GATES:
         (module,) = [module for module in modules if gate in _marks(module)]
         module_marks = [mark for node in module.body if isinstance(node, ast.Assign) for mark in _marks(node)]
-        lines = []
-        for test in module.body:
-            if isinstance(test, ast.FunctionDef):
-                marks = [mark for mark in ("smoke", "rehearsed", "shares_boots") if mark in module_marks + _marks(test)]
-                lines.append(f"- `{test.name}` ({', '.join(marks)})" if marks else f"- `{test.name}`")
+        lines = [_test_line(test, module_marks) for test in module.body if isinstance(test, ast.FunctionDef)]
         sections += [f"### `{gate}`", ast.get_docstring(module), "\n".join(lines)]
     return "\n\n".join(sections)
 
@@ -214,13 +269,17 @@ def _summary(thing):
     return _paragraphs(thing.__doc__)[0]
 
 
-def _call_row(function):
+def _call(function):
     """A function with the arguments that it must be given."""
     required = []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.default is parameter.empty and parameter.name not in ("args", "kwargs"):
             required.append(str(parameter.replace(annotation=parameter.empty)))
-    return f"`{function.__name__}({', '.join(required)})`", _summary(function)
+    return f"`{function.__name__}({', '.join(required)})`"
+
+
+def _call_row(function):
+    return _call(function), _summary(function)
 
 
 def _fixtures():
@@ -233,14 +292,12 @@ def _hooks():
     return _table(("Hook", "When it is called"), map(_call_row, hooks))
 
 
-def _functions():
-    functions = [getattr(api, name) for name in api.__all__ if name.islower()]
-    return _table(("Function", "What it does"), map(_call_row, functions))
-
-
-def _classes():
-    names = [name for name in api.__all__ if not name.islower()]
-    return _table(("Class", "What it is"), [(f"`{name}`", _summary(getattr(api, name))) for name in names])
+def _functions(described):
+    """A row for each of these functions, and a list of the others, which the page on gates explains."""
+    names = described.split(",")
+    table = _table(("Function", "What it does"), [_call_row(getattr(api, name)) for name in names])
+    others = [_call(getattr(api, name)) for name in api.__all__ if name.islower() and name not in names]
+    return f"{table}\n\nThe other checks stand [beside the tests that call them](gates.md#tests): {', '.join(others)}."
 
 
 def _metrics():
@@ -263,14 +320,15 @@ _KINDS = {
     "fixtures": _fixtures,
     "hooks": _hooks,
     "functions": _functions,
-    "classes": _classes,
     "metrics": _metrics,
 }
 
 
 def _filled(block):
-    kind, *arguments = block[2].split()
-    return f"{block[1]}{_KINDS[kind](*arguments)}\n\n{block[3]}"
+    kind, *words = block[2].split()
+    arguments = [word for word in words if "=" not in word]
+    options = dict(word.split("=") for word in words if "=" in word)
+    return f"{block[1]}{_KINDS[kind](*arguments, **options)}\n\n{block[3]}"
 
 
 def current_files():

@@ -1,6 +1,7 @@
 """List past upgrades, show how the metrics of past runs have moved, and flag steps and slow drift.
 
 Values are compared only if they have the same rig, test, cell, model, launch and workload. The binaries may differ.
+It takes 8 runs to flag anything.
 """
 
 from __future__ import annotations

@@ -268,9 +268,8 @@ class RigConfig(Layer):
     sizes: Sizes = Field(default_factory=Sizes)
     bars: dict[str, Bar] = Field(default_factory=dict)
     collapse: Limit = 2.0
-    """A scenario fails at or under this decode rate, in tokens a second, whatever its bars.
-
-    In a release, the default is lowered to a twentieth of the baseline's rate if that is less.
+    """A scenario fails at or under this decode rate, in tokens a second, whatever its bars. A release lowers the
+    default to a twentieth of the baseline's rate if that is less.
     """
     floor: Size = 3 * GIB // 2
     """Our processes are killed if a device has less memory free.

@@ -2,6 +2,14 @@
 
 A key keeps what the program's source says: a file's base name, an asserted expression, the fixed words of a message.
 It drops what varies: line numbers, folders, addresses, values and quoted text.
+
+    assert[llama-kv-cache.cpp: n_tokens > 0]
+    abort[ggml-rpc.cpp: fatal error]
+    exception[std::runtime_error: invalid diff]
+    gpu-fault[cuda error misaligned address]
+
+Where the log says nothing, the runtime gives the key: `signal=sigsegv`, `status=3` or `oom-killer` for an end, and
+`no-progress`, `frozen`, `silent-at-boot` or `boot-timeout[the model to load]` for a stall.
 """
 
 from __future__ import annotations

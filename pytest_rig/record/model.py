@@ -96,6 +96,15 @@ class Attachment(_Record):
     """`text`, `log`, `file`, or `table`, which is a JSON list of rows.
 
     A table's `title` says which it is. `memory` has at most 512 rows a device, thinned so that no minimum is lost.
+    Charts are drawn from these tables, with these columns:
+
+        turns                    conversation, turn, depth, cached, prefilled, generated, ttft, prefill_rate,
+                                 decode_rate, sent, first_token, last_token
+        memory                   device, t, free_mib, floor_mib
+        trace before the breach  device, t, free_mib
+        ratios                   metric, variant, ratio, low, high, verdict, pairs, margin
+        rounding                 case, depth, difference, rounding, limit
+        sweep                    parameter, value, prefill_rate, decode_rate, ttft; outcome if it did not run
     """
     start: int = 0
     """For a log: the first byte that was written during the test."""
@@ -179,7 +188,9 @@ class TestRecord(_Record):
     __test__ = False
 
     id: str
-    """pytest's node id. A rig that could not be given back adds `giving_back[rig=NAME]`."""
+    """pytest's node id. In the rehearsal, it ends in `-rehearsal]`. A rig that could not be given back adds
+    `giving_back[rig=NAME]`.
+    """
     rig: str
     """The rig's name."""
     verdict: Verdict = Verdict.NOT_RUN

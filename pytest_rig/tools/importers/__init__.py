@@ -2,6 +2,18 @@
 
 The steps: `kinds` tells each file's kind; that kind's reader turns it into commands; `wrappers` finds llama.cpp's
 programs among them; `assemble` joins servers and workers into rigs; and `draft` writes those as TOML.
+
+`--host` and `--port` become `address` and `port`, and CUDA_VISIBLE_DEVICES and the like become `gpu`, with the cards in
+the same order. A container's mounts become the host's paths, and its limits `containers.args`. Where production runs as
+another user or in a container, a variable is set that leads to its cache of models.
+
+A launch is refused if it depends on any of these:
+
+- a loop over an unknown list, `xargs`, `pdsh` or `docker exec`;
+- a variable to which branches give different values, or flags from a command's output or a missing file;
+- mounts that hide a path, such as `volumes_from`;
+- another language, such as Nix, Ansible or a Dockerfile;
+- a file over 1 MiB, or loops and included files that come to over 256 KiB.
 """
 
 from __future__ import annotations
