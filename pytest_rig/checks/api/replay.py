@@ -26,6 +26,7 @@ from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Cause, InputError, NotApplicable, RequestFailed, RigFault
 from pytest_rig.judge.results import Result
 from pytest_rig.llama.exchange import Exchange
+from pytest_rig.plan.differences import Differences
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
@@ -73,7 +74,7 @@ def _replay(rig: Rig, *, show: bool) -> Result:
     judge = functools.partial(
         compare_outcomes,
         exact=strictness.exact,
-        same_prompts=strictness.measures_rounding and baseline.model == candidate.model,
+        same_prompts=strictness.measures_rounding and not Differences.between(baseline, candidate).change_the_prompt,
         hint=how_to_accept(candidate),
         request_on=functools.partial(_curl_for, path, has_key) if show else None,
     )

@@ -50,6 +50,13 @@ def test_a_lost_system_prompt_shows_in_every_form(bench, sandbox):
     assert sum(finding.size for finding in run.findings) == len(IN_EVERY_FORM)
 
 
+def test_in_a_release_a_template_that_was_asked_for_may_give_other_prompts(bench, sandbox):
+    record(sandbox, WITH_A_SYSTEM_PROMPT)
+    (sandbox / "t.jinja").write_text(DROPS_THE_SYSTEM_PROMPT)
+    settings = 'measure_rounding = true\nvariants.candidate.args = "--chat-template-file t.jinja"'
+    assert replay(bench(ALONE + settings).rig).findings == []
+
+
 def test_a_request_that_only_the_baseline_refuses_is_no_fault(bench, sandbox):
     record(sandbox, [{"prompt": "Go", "max_tokens": 4}, {"messages": HELLO, "max_tokens": 4, "tools": TOOLS}])
     run = replay(bench(ALONE + 'variants.baseline.args = "--no-jinja"').rig)
