@@ -1,11 +1,10 @@
 """gate_release with no settings, on pairs of builds that really differ, or on a changed launch.
 
     python benchmarks/upgrades.py OLD_BIN NEW_BIN [NEWER_BIN...] [--model MODEL] [--args FLAGS] [--workers N] [--gpu N]
-                                  [--short] [--jobs N] [--keep DIR] [-- PYTEST_OPTION...]
+                                  [--short] [--go-on] [--jobs N] [--keep DIR] [-- PYTEST_OPTION...]
 
 Each build is tested against the one before it. It prints the verdict, every finding that blocks, and what stayed
 undecided. Each finding's reproduce/*.sh is then run against both builds, with nothing but curl and standard tools.
-Where the rehearsal has refused the candidate, a second run tests the real launch all the same.
 """
 
 import argparse
@@ -78,12 +77,12 @@ def show(record):
     return not decision.worse
 
 
-def try_pair(folder, rig, options):
+def try_pair(folder, rig, options, goes_on):
     """Returns the record and the seconds of each run."""
     start = time.monotonic()
     record = run(folder, rig, options)
     runs = [(record, time.monotonic() - start)]
-    if not record.rigs["r"].downtime:
+    if goes_on and not record.rigs["r"].downtime:
         start = time.monotonic()
         record = run(folder / "real", rig, [*options, *REAL_LAUNCH_ONLY])
         runs.append((record, time.monotonic() - start))
@@ -113,6 +112,7 @@ def main():
     parser.add_argument("--workers", type=int, default=0, metavar="N")
     parser.add_argument("--gpu", metavar="N")
     parser.add_argument("--short", action="store_true", help="leave out the soak and the speeds")
+    parser.add_argument("--go-on", action="store_true", help="test the real launch even if the rehearsal refuses")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="pairs at once; they disturb measured speeds")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for the runs' folders")
     args = parser.parse_args(ours)
@@ -124,7 +124,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         folder = Path(args.keep or scratch).resolve()
         jobs = [
-            pool.submit(try_pair, folder / f"pair-{number}", rig_of(args, old, new), options)
+            pool.submit(try_pair, folder / f"pair-{number}", rig_of(args, old, new), options, args.go_on)
             for number, (old, new) in enumerate(pairs, 1)
         ]
         for number, ((old, new), job) in enumerate(zip(pairs, jobs, strict=True), 1):
