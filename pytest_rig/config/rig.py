@@ -269,7 +269,7 @@ class RigConfig(Layer):
     bars: dict[str, Bar] = Field(default_factory=dict)
     collapse: Limit = 2.0
     """A scenario fails at or under this decode rate, in tokens a second, whatever its bars. A release lowers the
-    default to a twentieth of the baseline's rate if that is less.
+    default on a rig whose baseline is always about that slow.
     """
     floor: Size = 3 * GIB // 2
     """Our processes are killed if a device has less memory free.

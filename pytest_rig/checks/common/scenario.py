@@ -20,8 +20,10 @@ from pytest_rig.runtime.server import Server
 P = ParamSpec("P")
 R = TypeVar("R", bound=Result)
 
-_TIMES_SLOWER_IN_A_COLLAPSE = 20
+_COLLAPSE_SHARE_OF_DECODE = 1 / 20
 """Several deep streams at once can each be ten times slower than one on an empty context."""
+_COLLAPSE_SHARE_OF_PREFILL = 1 / 200
+"""A short reply that waits for another's prefill gets a token for every 30 or so of that prompt's."""
 _FEWEST_TOKENS_FOR_A_RATE = 16
 _SHORTEST_JUDGED_PROMPT = 16
 """Tokens. After a shorter prompt, any text is a fair continuation."""
@@ -150,7 +152,7 @@ def check_collapse(result: Result, replies: Sequence[Reply], limit: float) -> No
 def _collapse_rate(server: Server) -> float:
     """The decode rate that counts as a collapse: the cell's, or else the rig's.
 
-    Where the baseline's rate is known, the default is kept well under it. On a rig that is always that slow, chance
+    Where the baseline's rates are known, the default is kept well under them. On a rig that is always that slow, chance
     would otherwise decide which build collapses.
     """
     launch = server.launch
@@ -159,4 +161,6 @@ def _collapse_rate(server: Server) -> float:
         return of_the_cell
     if "collapse" in launch.rig.model_fields_set:
         return launch.rig.collapse
-    return min(launch.rig.collapse, server.allowance.decode_rate / _TIMES_SLOWER_IN_A_COLLAPSE)
+    by_decode = server.allowance.decode_rate * _COLLAPSE_SHARE_OF_DECODE
+    by_prefill = server.allowance.prefill_rate * _COLLAPSE_SHARE_OF_PREFILL
+    return min(launch.rig.collapse, by_decode, by_prefill)

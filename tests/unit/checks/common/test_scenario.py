@@ -1,6 +1,5 @@
 """The findings that every scenario can have grow with how bad the fault is, so a mild one excuses no severe one."""
 
-import math
 from types import SimpleNamespace
 
 import pytest
@@ -46,8 +45,9 @@ def test_a_loop_and_broken_text_are_different_faults():
 
 
 @pytest.mark.parametrize(
-    ("rate", "given", "wanted"), [(math.inf, {}, 2), (100, {}, 2), (2, {}, 0.1), (2, {"collapse": 2}, 2)]
+    ("rates", "given", "wanted"),
+    [((), {}, 2), ((600, 100), {}, 2), ((600, 2), {}, 0.1), ((20, 100), {}, 0.1), ((20, 2), {"collapse": 2}, 2)],
 )
-def test_by_default_a_rig_that_is_always_slow_has_not_collapsed(rate, given, wanted):
+def test_by_default_a_rig_that_is_always_slow_has_not_collapsed(rates, given, wanted):
     launch = SimpleNamespace(rig=RigConfig.model_construct(**given), cell=None)
-    assert _collapse_rate(SimpleNamespace(launch=launch, allowance=Allowance(60, decode_rate=rate))) == wanted
+    assert _collapse_rate(SimpleNamespace(launch=launch, allowance=Allowance(60, *rates))) == pytest.approx(wanted)
