@@ -75,9 +75,10 @@ def await_line(process, log, words):
 
 @contextlib.contextmanager
 def started(script, binaries, is_bad, logs):
-    """Runs the commands in the script's header, on free ports, and yields the server's URL."""
+    """Runs the commands in the script's header, on free ports, and yields the server's URL and each command's pid."""
     header = script.read_text().partition("# Start a fresh server:\n")[2].partition("# Then run")[0]
     ports = {port: free_port() for port in {"8080", *re.findall(r"\b5005\d\b", header)}}
+    pids = []
     with contextlib.ExitStack() as stack:
         for number, line in enumerate(re.findall(r"^#     (.*?)(?: &)?$", header, re.M)):
             words = shlex.split(re.sub(r"\b(8080|5005\d)\b", lambda match: ports[match[0]], line))
@@ -89,12 +90,13 @@ def started(script, binaries, is_bad, logs):
             process = subprocess.Popen(
                 [shutil.which("env"), *words], cwd=script.parent, env=env, stdout=output, stderr=output
             )
+            pids.append(process.pid)
             stack.callback(process.wait)
             stack.callback(process.kill)
             if "--port" in words:
                 await_line(process, log, "all slots are idle|model loaded")
             time.sleep(0.5)  # a worker logs nothing until it has a client
-        yield f"http://127.0.0.1:{ports['8080']}"
+        yield f"http://127.0.0.1:{ports['8080']}", pids
 
 
 def plain_tools(folder):
@@ -107,10 +109,11 @@ def plain_tools(folder):
 
 def try_script(script, binaries, is_bad, tools):
     """The script's exit status and last line."""
-    with started(script, binaries, is_bad, script.parents[2]) as url:
-        done = subprocess.run(
-            [tools / "sh", script, url], env={"PATH": str(tools)}, capture_output=True, text=True, errors="replace"
-        )
+    with started(script, binaries, is_bad, script.parents[2]) as (url, pids):
+        env = {"PATH": str(tools)}
+        if worker := re.search(r"on the machine of the worker(\d+)", script.read_text()):
+            env["LLAMA_PID"] = str(pids[int(worker[1]) - 1])
+        done = subprocess.run([tools / "sh", script, url], env=env, capture_output=True, text=True, errors="replace")
     return done.returncode, (done.stdout + done.stderr).strip().rpartition("\n")[2][:200]
 
 

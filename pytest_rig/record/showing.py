@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from pytest_rig.config.rig import BASELINE, CANDIDATE
+from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Cause, RigFault, Verdict
 from pytest_rig.core.reproduction import Answer, Reproduction
 from pytest_rig.provision.cache import cache_dir
@@ -72,11 +72,16 @@ def _reproduction(
     got_no_reply = finding.cause in ENDS_THE_SERVER or (given.bad and given.bad.status is None)
     if not (shown.expectations or shown.obstacle or got_no_reply):
         shown = dataclasses.replace(shown, obstacle="its check has not said how to tell a good reply from a bad one")
-    boot = own[-1]
-    for deployment in own:
-        if deployment.inputs and deployment.inputs[0]["path"] in given.launch:
-            boot = deployment
-    return dataclasses.replace(shown, boot=boot.number)
+    return dataclasses.replace(shown, boot=_boot_with(given.launch, own).number)
+
+
+def _boot_with(arguments: Sequence[str], boots: Sequence[Deployment]) -> Deployment:
+    """The last boot whose server had these arguments, and so has the right files and variables; or else the last."""
+    for boot in reversed(boots):
+        port = str(boot.ports.get(SERVER))
+        if boot.inputs and boot.inputs[0]["path"] in arguments and port in arguments:
+            return boot
+    return boots[-1]
 
 
 def _timeout(finding: FindingRecord, deployment: Deployment, boots: Sequence[Boot]) -> float:

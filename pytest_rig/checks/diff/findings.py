@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from pytest_rig.checks.diff.cases import Case, Manner, Outcome, Response
+from pytest_rig.checks.diff.cases import Case, Outcome
 from pytest_rig.checks.diff.causes import Compared, Group, grouped
 from pytest_rig.checks.diff.differences import Difference, Kind
 from pytest_rig.checks.diff.requests import table
+from pytest_rig.checks.diff.showing import reproduction_of
 from pytest_rig.checks.diff.wire import body_of
 from pytest_rig.config.rig import SERVER
-from pytest_rig.core import reproduction
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.judge.results import Result
 from pytest_rig.llama.exchange import Exchange
@@ -99,7 +97,7 @@ def _finding_of(group: Group) -> Finding:
     key = f"diff/{group.key}"
     if case.is_private and group.subject not in case.traits:  # a field's name may come from a private schema
         key = f"diff/{group.key.partition('[')[0]}[{case.traits[0]}]"
-    shown = None if case.is_private else _reproduction(example, difference)
+    shown = None if case.is_private else reproduction_of(example, difference)
     size = len(group.members)
     if ending:
         lines += ending.lines
@@ -138,57 +136,6 @@ def _evidence(example: Compared, difference: Difference) -> Iterator[str]:
             yield f"the {side}'s {_exchange(case, outcome, last).lines()[1]}"
     for other in [each for each in example.blocking if each != difference][:3]:
         yield f"also: {other}"
-
-
-def _reproduction(example: Compared, difference: Difference) -> reproduction.Reproduction:
-    steps = example.case.steps[: difference.step + 1]
-    requests = []
-    for step, request in enumerate(steps):
-        before = steps[step - 1].manner if step else Manner.PLAIN
-        requests.append(
-            reproduction.Request.of(
-                request.path,
-                body_of(request, list(example.old.responses)),
-                method=request.method,
-                headers=tuple(request.headers.items()),
-                with_key=request.with_key,
-                with_previous=before in (Manner.TOGETHER, Manner.LEAVE_OPEN),
-                hangs_up=request.manner in (Manner.HANG_UP, Manner.LEAVE_OPEN),
-            )
-        )
-    good, bad = (_answer(outcome.responses[len(steps) - 1 :]) for outcome in (example.old, example.new))
-    expectations = tuple(_expectations(difference, good))
-    return reproduction.Reproduction(tuple(requests), expectations, good, bad, example.arguments)
-
-
-def _answer(responses: Sequence[Response]) -> reproduction.Answer:
-    if not responses:
-        return reproduction.Answer(None)
-    first = responses[0]
-    text = first.body.decode(errors="replace")
-    return reproduction.Answer(first.status or None, text, first.headers.get("content-type", ""))
-
-
-def _expectations(difference: Difference, good: reproduction.Answer) -> Iterator[reproduction.Expectation]:
-    """What the baseline's reply has at the field that differs, where that is a plain field of its JSON."""
-    rule = reproduction.Rule
-    if difference.path == ("status",):
-        yield reproduction.Expectation(reproduction.STATUS, rule.EQUALS, difference.old)
-    if difference.path[0] != "body" or len(difference.path) < 2:
-        return
-    value: Any = json.loads(good.body)
-    try:
-        for key in difference.path[1:]:
-            value = value[key]
-    except (LookupError, TypeError):  # it is one of the fields that are derived for the comparison
-        return
-    field = ".".join(map(str, difference.path[1:]))
-    if difference.kind is Kind.LOST:
-        yield reproduction.Expectation(field, rule.PRESENT)
-    elif isinstance(value, float) and isinstance(difference.new, float):
-        yield reproduction.Expectation(field, rule.NEAR, (value,), limit=abs(value - difference.new) / 2)
-    elif value == difference.old and not isinstance(value, dict | list):
-        yield reproduction.Expectation(field, rule.EQUALS, value)
 
 
 def _changes(compared: Sequence[Compared]) -> Iterator[str]:

@@ -152,6 +152,12 @@ def test_a_rule_tells_a_fix_from_a_fault(rule, each, wrong, right):
     assert finding.message.startswith(rule.value)
 
 
+def test_the_script_for_a_wrong_stream_compares_it_with_the_unstreamed_reply():
+    (finding,) = judged((asked(stream=True), streamed("a"), streamed("b")), (asked(), chat("a"), chat("a"))).findings
+    assert [json.loads(request.body)["stream"] for request in finding.reproduction.requests] == [False, True]
+    assert {(each.rule, each.value) for each in finding.reproduction.expectations} == {("same-as", 0)}
+
+
 def test_a_fixed_usage_excuses_no_other_text():
     row = asked(n=2), chat("a", "a"), chat("a", "b", tokens=6)
     assert causes(judged(row)) == {"diff/effect[topic]": Cause.API_CHANGED}

@@ -176,6 +176,14 @@ def test_a_finding_has_the_smallest_request_and_both_replies():
     assert [(each.field, each.value) for each in finding.reproduction.expectations] == [("content", "a")]
 
 
+def test_the_script_for_another_prompt_looks_at_whichever_slot_has_one():
+    each = case("system", "", ASK, apis.LAST_SLOT)
+    slots = (reply([{"id": 0}, {"id": 1, "id_task": 1, "prompt": prompt}]).responses for prompt in "ab")
+    old, new = (Outcome(reply({}).responses + slot) for slot in slots)
+    (finding,) = result_of("", [compared(each, old, new)]).findings
+    assert [(each.field, each.value) for each in finding.reproduction.expectations] == [("*.prompt", "a")]
+
+
 def test_a_death_blocks_unless_the_baseline_dies_too():
     alive = compared(CASE, reply({}), reply({}))
     (finding,) = result_of("", [compared(CASE, reply({}), DEATH)]).findings
