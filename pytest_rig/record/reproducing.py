@@ -369,8 +369,9 @@ def _slower(finding: FindingRecord, bad: Sequence[Boot], good: Sequence[Boot]) -
 
 
 def _growth(finding: FindingRecord, boot: Boot) -> Reproduction | None:
-    """A short request of each kind, over and over. The finding's size is the growth in a thousand requests.
+    """A short request of each kind, cached and not, over and over.
 
+    The finding's size is the growth in a thousand requests.
     A repeated request adds nothing to the server's prompt cache, so whatever still grows has leaked.
     """
     if "files" in finding.key:
@@ -386,5 +387,10 @@ def _growth(finding: FindingRecord, boot: Boot) -> Reproduction | None:
             shortest[entry.request.path, entry.content_type] = entry.request
     if not shortest or not finding.size:
         return None
-    rounds = _REQUESTS_FOR_GROWTH // len(shortest)
-    return Reproduction(tuple(shortest.values()), (expectation,), rounds=rounds, boot=boot.number)
+    requests = list(shortest.values())
+    # Some leaks come with each new shape of the compute graph, which a prompt from the cache never has.
+    for request in shortest.values():
+        uncached = json.loads(request.body) | {"cache_prompt": False}
+        requests.append(dataclasses.replace(request, body=json.dumps(uncached)))
+    rounds = _REQUESTS_FOR_GROWTH // len(requests)
+    return Reproduction(tuple(requests), (expectation,), rounds=rounds, boot=boot.number)

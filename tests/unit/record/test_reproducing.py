@@ -96,7 +96,9 @@ def test_a_loss_of_speed_gets_a_limit_between_the_two_rates():
 def test_a_leak_repeats_a_short_request():
     entries = boot(entry(0, "a long prompt", {"content": "x"}), entry(1, "a", {"content": "x"}))
     shown = reproduce(finding("memory-growth", key="growth[server memory]", size=60), entries, [])
-    assert (shown.requests, shown.rounds) == ((entries[0].entries[1].request,), 240)
+    cached, uncached = shown.requests
+    assert (cached, shown.rounds) == (entries[0].entries[1].request, 120)
+    assert json.loads(uncached.body) == json.loads(cached.body) | {"cache_prompt": False}
     assert shown.expectations == (Expectation(MEMORY, Rule.AT_MOST, 30),)
 
 
