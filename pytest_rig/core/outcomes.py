@@ -8,6 +8,9 @@ from enum import StrEnum
 
 from pytest_rig.core.reproduction import Reproduction
 
+ABOUT_AS_BAD = 1.25
+"""A finding may be this many times the size of the baseline's, and still be the same fault."""
+
 
 class Verdict(StrEnum):
     """What came of a test. They are listed worst first, and a gate, a rig and a run take the worst of their tests'."""

@@ -14,10 +14,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pytest_rig.config.rig import BASELINE, CANDIDATE
+from pytest_rig.core.outcomes import ABOUT_AS_BAD
 from pytest_rig.record.model import FindingRecord
-
-ABOUT_AS_BAD = 1.25
-"""A finding may be this many times the size of the baseline's, and still be the same fault."""
 
 
 def new_findings(ours: Sequence[FindingRecord], theirs: Sequence[FindingRecord]) -> list[FindingRecord]:

@@ -63,8 +63,8 @@ class Downtime:
         if earlier and (least := earlier[-1].least_downtime or 0) > left:
             self.least = least
             raise self._too_short(least, "going by its last run")
-        subject = "production will be down" if self._session.lease.can_stop_production else "the test will take"
-        line = f"{subject} for {duration(left)} at most"
+        subject = "production will be down for" if self._session.lease.can_stop_production else "the test will take"
+        line = f"{subject} {duration(left)} at most"
         whole_runs = [rig.downtime for rig in earlier if rig.release is Release.DEPLOY and rig.downtime]
         if whole_runs and whole_runs[-1] < left:
             line += f"; last time it was {duration(whole_runs[-1])}"

@@ -20,7 +20,7 @@ from pytest_rig.checks.parity.measured import rounding_comparison
 from pytest_rig.config.bars import at_most
 from pytest_rig.config.layers import Tolerances, Variant
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
-from pytest_rig.core.outcomes import Cause, Finding
+from pytest_rig.core.outcomes import ABOUT_AS_BAD, Cause, Finding
 from pytest_rig.core.reproduction import Expectation, Reproduction, Request, Rule
 from pytest_rig.judge.results import Measure, Result, measures
 from pytest_rig.llama.client import GREEDY
@@ -40,6 +40,8 @@ measures(
 
 _NEAR_TIE = 0.31
 """Nats. No difference that was known to be harmless had a larger gap."""
+_SHARE_BY_CHANCE = 0.5
+"""Of a sample's answers: those to one of its two prompts."""
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,12 @@ def parity(
 def compare_answers(reference: Answers, candidate: Answers, strictness: Strictness) -> Parity:
     """Compares each of the candidate's answers with the reference's first answer in the same case."""
     result = Parity(f"Parity of {candidate.name} with {reference.name}", parts=[candidate.greedy])
+    if strictness.measures_rounding and candidate.greedy.findings:
+        own = [finding for finding in candidate.greedy.findings if not _is_shared(finding, reference.greedy)]
+        result.parts = [dataclasses.replace(candidate.greedy, findings=own)]
     for finding in reference.greedy.findings:
         message = f"{reference.name}: {finding.message}"
-        if strictness.measures_rounding:  # if the candidate has it too, its test is run again on the baseline
+        if strictness.measures_rounding:
             result.notes.append(message)
             continue
         # The prefix keeps a fault of the reference apart from the same fault of the candidate.
@@ -168,6 +173,16 @@ def compare_answers(reference: Answers, candidate: Answers, strictness: Strictne
     cause = Cause.COSTLIER if strictness.measures_rounding else Cause.CONFIG_DRIFT
     check_fit(result, candidate.name, reference.fit, candidate.fit, cause)
     return result
+
+
+def _is_shared(finding: Finding, reference: Greedy) -> bool:
+    """Whether the reference's answers to the same prompts have this fault too, and about as often."""
+    for other in reference.findings:
+        if (other.cause, other.process, other.key) == (finding.cause, finding.process, finding.key):
+            # Once rounding has sent an answer another way, it is chance whether the model garbles that one.
+            by_chance = _SHARE_BY_CHANCE if finding.cause is Cause.DEGENERATE_OUTPUT else 0
+            return finding.size <= max(ABOUT_AS_BAD * other.size, other.size + by_chance)
+    return False
 
 
 def _measure(result: Parity, reference: Greedy, candidate: Greedy) -> None:

@@ -76,6 +76,18 @@ def test_answers_to_different_cases_are_not_paired():
     assert finding.cause is Cause.NOT_MEASURED
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "blocks"), [(0.2, 0.2, False), (0.2, 0.6, False), (0.2, 1, True), (0, 0.2, True)]
+)
+def test_in_a_release_a_model_that_garbles_on_both_builds_blames_neither(old, new, blocks):
+    reference, candidate = side(TWO, TWO), side(TWO, TWO)
+    for answers, share in ((reference, old), (candidate, new)):
+        if share:
+            answers.greedy.find(Cause.DEGENERATE_OUTPUT, "garbled", key="degenerate", size=share)
+    result = compare_answers(reference, candidate, Strictness(exact=False, measures_rounding=True))
+    assert any(map(findings, (result, *result.parts))) == blocks
+
+
 def test_a_fault_of_the_baseline_does_not_blame_the_candidate():
     baseline = side(TWO, is_baseline=True)
     baseline.greedy.find(Cause.NOT_COLD, "it was cached", key="not-cold")
