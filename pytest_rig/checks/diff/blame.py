@@ -19,6 +19,7 @@ from pytest_rig.checks.diff.differences import Difference, Kind, differences
 from pytest_rig.checks.diff.reading import read
 from pytest_rig.checks.diff.requests.apis import LAST_SLOT
 from pytest_rig.checks.diff.rules import Rule, breaches
+from pytest_rig.checks.diff.spacing import differences_of_spacing
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class _Judge:
                 break
         else:
             each = self._by_kept_rules(each)
+            each = excused(each, differences_of_spacing(each), Kind.SPACING)
         return self._under_its_control(each)
 
     def _control_of(self, each: Compared) -> Compared | None:

@@ -66,6 +66,7 @@ class Kind(IntEnum):
     LESS_WORK = 16
     INTERNAL = 17
     ASKED_FOR = 18
+    SPACING = 19
 
     @property
     def blocks(self) -> bool:

@@ -29,6 +29,7 @@ _CHANGES = {
     Kind.WORDING: "errors in other words",
     Kind.LESS_WORK: "less work",
     Kind.INTERNAL: "other inner settings",
+    Kind.SPACING: "other white space in JSON or around calls",
     Kind.ASKED_FOR: "other replies, as the launch has changed",
 }
 _MOST_NAMED = 8

@@ -195,6 +195,22 @@ def test_a_route_that_was_not_served(request_, old, new, blocks):
     assert bool(judged((case("topic", "", request_), reply({}, old), reply({}, new))).findings) == blocks
 
 
+@pytest.mark.parametrize(
+    ("fields", "old", "new", "blocks"),
+    [
+        ({"tools": [{}]}, " Hi there\n", "Hi there", False),
+        ({"tools": [{}]}, "Hi there", "Hithere", True),
+        ({}, " Hi", "Hi", True),
+        ({"response_format": SCHEMA}, '{"name" :"A b" }', '{"name": "A b"}', False),
+        ({"response_format": SCHEMA}, '{"name": "A b"}', '{"name": "Ab"}', True),
+        ({"tool_choice": "required"}, '<call>{"name": "set', '<call>{ "name" :"se', False),
+        ({"tool_choice": "required"}, '<call>{"name": "set', "", True),
+    ],
+)
+def test_white_space_means_nothing_only_in_forced_json_and_around_calls(fields, old, new, blocks):
+    assert bool(judged((asked(**fields), chat(old), chat(new, tokens=4))).findings) == blocks
+
+
 def test_a_rule_that_both_builds_break_blames_neither():
     row = asked(response_format=SCHEMA), chat("{}"), chat("[]")
     assert causes(judged(row)) == {"diff/effect[topic]": Cause.API_CHANGED}
