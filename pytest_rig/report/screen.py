@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.style import Style
 
 from pytest_rig.config.rig import SERVER
-from pytest_rig.core.outcomes import Cause, Release
+from pytest_rig.core.outcomes import Cause, Release, Verdict
 from pytest_rig.decision.release import Decision, decide, unexcused
 from pytest_rig.record.contents import BUG_REPORT
 from pytest_rig.record.model import RunRecord
@@ -124,8 +124,9 @@ def _sections(
     differs = list(facts.differences)
     if facts.twins and not differs:
         differs = ["nothing: both have the same files and launch"]
-    # After a "no", what else is unknown does not change what to do.
-    unknown = [] if decision.worse else [item.text for item in release.not_shown(decision)]
+    # A run that has gone on past its findings is decided by accepting them, so what else is unknown matters.
+    has_ended_at_a_no = bool(decision.worse) and any(test.verdict is Verdict.BLOCKED for test in decision.undecided)
+    unknown = [] if has_ended_at_a_no else [item.text for item in release.not_shown(decision)]
     if facts.lacks_baseline:
         unknown = [text for text in unknown if "--rig-baseline" not in text]  # the title says so
     notes = [note for note in record.notes if note not in unknown]
@@ -134,7 +135,7 @@ def _sections(
     accepted = release.known(decision, tests, is_shared=False)
     speed = measured.speed(record, rig, folder)
     if not speed:
-        speed = ["not measured, as the answer was already no" if decision.worse else "not measured"]
+        speed = ["not measured, as the answer was already no" if has_ended_at_a_no else "not measured"]
     reports = [shown_path(folder / "summary.md")]
     if decision.worse and (folder / BUG_REPORT).is_file():
         reports = [f"{reports[0]}, and {BUG_REPORT} beside it"]

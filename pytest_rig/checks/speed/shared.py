@@ -91,9 +91,9 @@ class SharedSpeed:
 
         if self._has_listed_cases:
             cases = self._listed_cases(server) if wanted is None else wanted
-            watch = Stopwatch(server, self._work, cases, prompts)
+            watch = Stopwatch(server, self._work, cases, prompts, is_lenient=True)
         else:
-            watch = Stopwatch(server, Workload(generated=SHORT_REPLY), [], prompts)
+            watch = Stopwatch(server, Workload(generated=SHORT_REPLY), [], prompts, is_lenient=True)
         clock = Clock(server, watch, start, first)
         with while_timed([watch], one_core=self._one_core):
             if self._has_listed_cases:

@@ -24,7 +24,7 @@ from pytest_rig.checks.common.scenario import check_in_common, logged_events
 from pytest_rig.checks.speed.samples import Sample, SpeedCase
 from pytest_rig.config.checks import Workload
 from pytest_rig.config.rig import BASELINE
-from pytest_rig.core.outcomes import Cause, InputError
+from pytest_rig.core.outcomes import Cause, Finding, InputError
 from pytest_rig.judge.bars import rule
 from pytest_rig.judge.results import Result
 from pytest_rig.llama.client import TOP_TOKENS
@@ -67,11 +67,18 @@ class Prompts:
 class Stopwatch:
     """Times one boot into `sample`. It raises as soon as the output is not sound, for then speed means nothing."""
 
-    def __init__(self, server: Server, work: Workload, cases: Sequence[SpeedCase], prompts: Prompts) -> None:
-        """Warms the server up with one greedy reply, which is kept as `answer`, and the longest prefill."""
+    def __init__(
+        self, server: Server, work: Workload, cases: Sequence[SpeedCase], prompts: Prompts, *, is_lenient: bool = False
+    ) -> None:
+        """Warms the server up with one greedy reply, which is kept as `answer`, and the longest prefill.
+
+        With `is_lenient`, odd text is a fault only if most of the boot's replies have it. That is for a comparison
+        whose every pair of boots has new prompts, at some of which even a sound model says something odd.
+        """
         _require_room(server, cases)
         self.server = server
         self.sample = Sample(server.deployment.number)
+        self._is_lenient = is_lenient
         self._prompts = prompts
         self._result = Result(f"One boot of {server.launch}")
         self._events = logged_events(server)
@@ -142,6 +149,9 @@ class Stopwatch:
     def check(self) -> None:
         """Raises if the replies so far, or the log, show a fault or miss one of the rig's bars."""
         check_in_common(self._result, self.server, self._unchecked_replies, self._events)
+        if self._is_lenient:
+            count = len(self._unchecked_replies)
+            self._result.findings = [each for each in self._result.findings if not is_odd_by_chance(each, count)]
         self._unchecked_replies = []
         launch = self.server.launch
         bars = {} if launch.variant == BASELINE else launch.rig.bars_of(launch.cell)
@@ -150,6 +160,12 @@ class Stopwatch:
             self._result.texts["warm-up reply"] = self.answer.text
             self.server.test.add(self._result)
             raise launch.fault(*findings)
+
+
+def is_odd_by_chance(finding: Finding, replies: int) -> bool:
+    """Whether the finding is about odd text in no more than half of so many replies, or in too few to tell."""
+    is_of_text = (finding.key or "").startswith("degenerate-replies")
+    return is_of_text and (replies < _ROUNDS_WITH_TEXT_CHECKED or finding.size <= 1 / 2)
 
 
 def _require_room(server: Server, cases: Sequence[SpeedCase]) -> None:
