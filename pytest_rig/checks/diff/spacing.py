@@ -35,7 +35,7 @@ def _is_spacing(each: Compared, difference: Difference) -> bool:
         return True
     if body.get("response_format") or body.get("json_schema"):
         return _is_the_same_json(old, new)
-    if body.get("tool_choice") in ("required", {"type": "any"}):
+    if body.get("tool_choice"):
         # A forced call is text only where the limit has cut it, and then the one with fewer spaces has got further.
         shorter, longer = sorted(("".join(old.split()), "".join(new.split())), key=len)
         return "{" in shorter and longer.startswith(shorter)

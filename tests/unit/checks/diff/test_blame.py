@@ -203,7 +203,7 @@ def test_a_route_that_was_not_served(request_, old, new, blocks):
         ({}, " Hi", "Hi", True),
         ({"response_format": SCHEMA}, '{"name" :"A b" }', '{"name": "A b"}', False),
         ({"response_format": SCHEMA}, '{"name": "A b"}', '{"name": "Ab"}', True),
-        ({"tool_choice": "required"}, '<call>{"name": "set', '<call>{ "name" :"se', False),
+        ({"tool_choice": {"type": "tool"}}, '<call>{"name": "set', '<call>{ "name" :"se', False),
         ({"tool_choice": "required"}, '<call>{"name": "set', "", True),
     ],
 )
