@@ -123,9 +123,11 @@ def known(decision: Decision, tests: Sequence[TestRecord], *, is_shared: bool) -
     items: dict[object, Item] = {}
     for test in tests:
         if test.verdict is Verdict.KNOWN_FAILURE and test.pre_existing == is_shared and test not in decision.undecided:
-            finding = test.findings[0] if test.findings else None
-            identity = fault_identity(finding) if finding else digest.reason(test)
-            items.setdefault(identity, Item(_first_finding(test), finding)).tests.append(test)
+            # A shared fault is only news, so one finding stands for its test. What was accepted is all shown.
+            for finding in test.findings[:1] if is_shared else test.findings:
+                items.setdefault(fault_identity(finding), Item(_head(finding), finding)).tests.append(test)
+            if not test.findings:
+                items.setdefault(digest.reason(test), Item(digest.reason(test))).tests.append(test)
     return list(items.values())
 
 
