@@ -138,8 +138,8 @@ class _Judge:
         steps = {one.step - (each.case.steps[one.step] == LAST_SLOT) for one in each.blocking}
         for step in sorted(steps):
             twin = self._unstreamed_twin_of(each) if step == 0 else None
-            old = breaches(each.case, each.old, step, twin and twin.old)
-            new = breaches(each.case, each.new, step, twin and twin.new)
+            old = breaches(each.case, each.old, step, twin.old if twin else None)
+            new = breaches(each.case, each.new, step, twin.new if twin else None)
             for rule in old:
                 if rule in new and old[rule] != new[rule]:
                     yield step, rule, new[rule] > old[rule]
