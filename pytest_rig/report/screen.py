@@ -42,7 +42,7 @@ _PLAIN_CAUSES = {
     Cause.NO_OVERLAP: "serves one at a time",
     Cause.CACHE_NOT_REUSED: "prompt cache not used",
     Cause.API_BROKEN: "API",
-    Cause.API_CHANGED: "answers otherwise",
+    Cause.API_CHANGED: "another reply",
     Cause.REQUEST_FAILED: "failed request",
     Cause.COSTLIER: "needs more",
     Cause.MEMORY_GROWTH: "leak",

@@ -160,7 +160,7 @@ def _choices(call: Transcript) -> Iterator[Case]:
                 continue
             # A model that would rather talk shows whether a call is enforced.
             body = apis.body_for(route, cue("story"), 24) | _as(route, call.options) | {"tool_choice": value}
-            yield case("tool_choice", f"set to {value}, with a model that talks", Request(route, body))
+            yield case("tool_choice", f"set to {value}, where the model prefers text", Request(route, body))
         talk = apis.body_for(route, cue("story"), 24) | _as(route, call.options)
         yield from both_ways("tools", "that are not called", route, talk)
 
