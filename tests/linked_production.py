@@ -17,6 +17,8 @@ from pytest_rig.agent.system import running_programs
 from pytest_rig.config.gates import STANDARD_GATES
 from pytest_rig.llama.client import Client, Disconnected, Refused
 
+_PATIENCE = 30
+"""Seconds. A request that is sent just as the server stops may never be answered."""
 QUICK_SUITE = """
 @pytest.mark.gate_b
 @pytest.mark.launch(variants=["baseline", "candidate"])
@@ -108,7 +110,7 @@ class LinkedProduction:
         """The folder of the build that answers a completion on production's port, or None if none does."""
         before = running_programs(self.port)
         with contextlib.suppress(Refused, Disconnected):
-            self.client.call("/completion", {"prompt": [100, 101], "n_predict": 1})
+            self.client.call("/completion", {"prompt": [100, 101], "n_predict": 1}, timeout=_PATIENCE)
             if before and [each["pid"] for each in before] == [each["pid"] for each in running_programs(self.port)]:
                 return os.path.dirname(before[0]["exe"])
         return None
@@ -206,7 +208,7 @@ class SplitProduction:
 
     def answers(self):
         with contextlib.suppress(Refused, Disconnected):
-            return bool(self.client.call("/completion", {"prompt": [100, 101], "n_predict": 1}))
+            return bool(self.client.call("/completion", {"prompt": [100, 101], "n_predict": 1}, timeout=_PATIENCE))
         return False
 
     def polled(self):
