@@ -27,10 +27,13 @@ if TYPE_CHECKING:
 
 measures(key_distance=Measure("share"), foreign_tokens=Measure("tokens", Cause.PARITY_BROKEN))
 
-_ANOTHER_TOKEN = 0.15
-"""The share of its length by which a key must differ to be another token's.
+_ANOTHER_TOKEN = 0.5
+"""The share of its length by which a key must differ to be another token's, however far rounding moves the others."""
+_A_SIMILAR_TOKEN = 0.15
+"""The same where all but a hundredth of the keys lie within a third of that, as those of a model's first layer do.
 
-In SmolLM2 the keys of two tokens differ by 0.2 or more, and rounding moves one by up to 0.07 in a q4_0 cache.
+In SmolLM2 the keys of two tokens differ by 0.2 or more, and rounding moves one by up to 0.07 in a q4_0 cache. Behind
+recurrent layers or experts, rounding moves some keys much further.
 """
 _MOST_MEDIAN = 0.25
 """Where the median key differs by more, the two sides' keys are not the same things."""
@@ -125,6 +128,9 @@ def compare_cached_prompts(old: CachedPrompt, new: CachedPrompt, *, is_changed: 
     median = float(np.median(shares))
     result.measure("key_distance", median)
     places = np.flatnonzero(~(shares <= max(_ANOTHER_TOKEN, _TIMES_THE_MEDIAN * median)))
+    if not places.size:
+        tail = float(np.percentile(shares, 99, method="lower"))
+        places = np.flatnonzero(shares > max(_A_SIMILAR_TOKEN, 3 * tail, _TIMES_THE_MEDIAN * median))
     _report_foreign(result, places.tolist(), length)
     return result
 

@@ -36,6 +36,12 @@ def test_the_key_of_a_similar_token_is_found_among_keys_that_rounding_has_moved(
     assert found(slot(keys)) == [("parity-broken", "other-tokens-cached")]
 
 
+def test_where_rounding_moves_many_keys_far_none_of_them_is_taken_for_another_token():
+    keys = KEYS + UNRELATED / 100
+    keys[::20] *= 0.8
+    assert found(slot(keys)) == []
+
+
 def test_keys_that_only_the_candidate_hides_are_no_pass():
     assert found(slot(None)) == [(None, "keys-cannot-be-read")]
     assert found(slot(UNRELATED)) == [(None, "keys-cannot-be-matched")]
