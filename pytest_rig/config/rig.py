@@ -67,7 +67,10 @@ class Timeouts(Table):
     boot: Duration = 600.0
     """For a process to listen, and for the model to load."""
     stall: Duration = 120.0
-    """Without a token or a prefill step; five times as long while a log keeps growing."""
+    """Without a token or a prefill step; five times as long while a log keeps growing.
+
+    If it is not set, a slow launch also gets as long as one batch of a prompt may take, up to five times the default.
+    """
     stop: Duration = 5.0
     """From SIGTERM to SIGKILL."""
     link: Duration = 30.0
@@ -309,17 +312,22 @@ class RigConfig(Layer):
     """A file of recorded requests, or a table with `file` and `show`."""
 
     _in_file: Mapping[str, Sequence[str]] = PrivateAttr(default_factory=dict)
-    _is_stand_in: bool = PrivateAttr(default=False)
+    _original: RigConfig | None = PrivateAttr(default=None)
 
     @property
     def is_stand_in(self) -> bool:
         """Whether it was made from a user's rig for a release's rehearsal: see `plan/stand_in.py`."""
-        return self._is_stand_in
+        return self._original is not None
+
+    @property
+    def original(self) -> RigConfig:
+        """The rig as the user has it: this one, or the one for which this stands in."""
+        return self._original or self
 
     def as_stand_in(self, changes: Mapping[str, object]) -> RigConfig:
         """A copy with these changes, which knows that it is a stand-in."""
         changed = self.model_copy(update=changes)
-        changed._is_stand_in = True
+        changed._original = self
         return changed
 
     def know_names(self, in_file: Mapping[str, Sequence[str]]) -> None:

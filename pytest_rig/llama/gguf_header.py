@@ -25,6 +25,8 @@ class ModelTraits:
     end_token: str = ""
     is_recurrent: bool = False
     has_sliding_window: bool = False
+    is_for_embeddings: bool = False
+    """It was made to embed or to rerank, and not to write."""
 
 
 def read_traits(file: BinaryIO) -> ModelTraits:
@@ -40,12 +42,14 @@ def read_traits(file: BinaryIO) -> ModelTraits:
 
     architecture = values.get("general.architecture")
     recurrent_prefixes = tuple(f"{architecture}.{kind}." for kind in ("ssm", "wkv", "shortconv"))
+    is_encoder = values.get(f"{architecture}.attention.causal") is False
     return ModelTraits(
         templates={key: text for key, text in values.items() if key.startswith(_TEMPLATE) and isinstance(text, str)},
         start_token=token("bos"),
         end_token=token("eos"),
         is_recurrent=any(key.startswith(recurrent_prefixes) for key in values),
         has_sliding_window=bool(values.get(f"{architecture}.attention.sliding_window")),
+        is_for_embeddings=is_encoder or f"{architecture}.pooling_type" in values,
     )
 
 

@@ -27,7 +27,7 @@ _OF_THE_MODEL_OR_THE_HOST = re.compile(
 _WITH_THEIR_OWN_CODE = re.compile(
     r"""
     --spec-(draft-model|type) | --mmproj | --lora(-scaled)? | --logit-bias | --override-kv | --kv-unified-per-slot
-    | --.*-default | --fim-.*
+    | --embedding | --rerank | --.*-default | --fim-.*
     """,
     re.VERBOSE,
 )

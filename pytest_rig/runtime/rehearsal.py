@@ -35,9 +35,9 @@ def find_stand_in(session: RigSession, test: TestContext) -> RigConfig:
     rig = session.config
     variants = [name for name in (BASELINE, CANDIDATE) if has_variant(rig, name)]
     launches = {name: resolve(rig, Request(name)) for name in variants}
-    if any(flag in launch.server.settings for launch in launches.values() for flag in ("--embedding", "--rerank")):
-        raise NotApplicable("the launch embeds or reranks, and no generated model stands in for that")
     traits = {name: _traits_of(session, launch) for name, launch in launches.items()}
+    if any(each.is_for_embeddings for each in traits.values()):
+        raise NotApplicable("the model is one for embeddings or reranking, and the stand-in is one for chats")
 
     if crowded := _crowded_hosts(session):
         session.lease.notes.append(f"the rehearsal ran with production stopped, as {crowded} had no room beside it")

@@ -25,7 +25,7 @@ from pytest_rig.checks.diff.requests import routes, sequences, sets
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.llama.flags import Flags, stock_flags
 from pytest_rig.plan.differences import Differences
-from pytest_rig.plan.launch import Launch, fingerprint
+from pytest_rig.plan.launch import Launch, Request, fingerprint, resolve
 from pytest_rig.runtime.rig import Rig
 
 _OF_THE_SERVER = re.compile(
@@ -41,6 +41,11 @@ _OF_ITS_SIZE = re.compile(
 )
 """Flags that users tune. All other flags describe the real model, and are left out."""
 _OF_SPECULATION = re.compile(r"--spec-ngram|--spec-draft-[np]-m|--spec-default|--draft$|--draft-min")
+_FOR_THE_REAL_MODEL = re.compile(
+    r"^--mmproj$|^--lora|--logit-bias|--spec-draft-model|--spec-type|--spec-draft-[np]-m|--draft$|--draft-min"
+    r"|--pooling|--embedding|--embd-normalize|--rerank"
+)
+"""A rehearsal's stand-in lacks these flags. The generated model here has files and tokens that they can refer to."""
 _SHORT_DRAFTS = ("--spec-draft-n-max", "4", "--draft-max", "4")
 """The same flag, as new and as old builds spell it."""
 _CONTEXT = 8192
@@ -84,9 +89,16 @@ class Planner:
 
     def __post_init__(self) -> None:
         self._real = {variant: self.rig.plan(variant) for variant in (BASELINE, CANDIDATE)}
-        self._flags = self._real[CANDIDATE].server.settings
+        users = {variant: _as_the_user_has_it(launch) for variant, launch in self._real.items()}
+        self._settings = {}
+        for variant, launch in self._real.items():
+            self._settings[variant] = launch.server.settings
+            if launch.rehearsal:
+                left_out = _matching(users[variant].server.settings, _FOR_THE_REAL_MODEL)
+                self._settings[variant] = launch.server.settings.then(left_out)
+        self._flags = self._settings[CANDIDATE]
         self._abilities = [self.rig.session.abilities(launch) for launch in self._real.values()]
-        changed = changed_flags(self._real[BASELINE], self._real[CANDIDATE])
+        changed = changed_flags(users[BASELINE], users[CANDIDATE])
         # A flag that only the candidate knows may be the new name of one of the baseline's. Each then keeps its own.
         new_words = [word for flag in self._flags if flag.name in changed for word in flag.words]
         self._changed = changed if self._known(*new_words) == new_words else []
@@ -95,8 +107,9 @@ class Planner:
         server = self.rig.serve(self.rig.plan(teacher, args=self._known("--no-prefill-assistant")))
         props = server.call("/props")
 
+        self._generates = server.deployment.generates
         self._messages: list[Transcript] = []
-        for message in speech.wanted_messages() if server.deployment.generates else []:
+        for message in speech.wanted_messages() if self._generates else []:
             try:
                 self._messages.append(transcribe(server, message))
             except CannotTranscribe as reason:
@@ -111,6 +124,8 @@ class Planner:
         singles = sets.independent_cases(self._messages, self.rig.config.diff.fields, slots=slots, has_key=has_key)
         if reranks(self._flags):
             singles = routes.without_embeddings(singles)
+        if not self._generates:
+            return [self.own_round(routes.without_generation(singles))]
         speculation = self._own_speculation()
         has_shift = bool(self._flags.switch("--context-shift"))
         ordered = sets.ordered_cases(slots, self._messages, speculates=bool(speculation), has_shift=has_shift)
@@ -227,14 +242,15 @@ class Planner:
 
         sides = []
         for variant, real in self._real.items():
-            kept = _matching(real.server.settings, _OF_THE_SERVER if is_own else re.compile("--api-key"))
+            kept = _matching(self._settings[variant], _OF_THE_SERVER if is_own else re.compile("--api-key"))
             kept = kept.without([*self._changed, "--logit-bias"])
             if "--api-key" in shared:
                 kept = kept.without(_KEY_FLAGS)
             dropped = [flag.name for flag in real.server.settings if flag.name not in kept or flag.name in shared]
             variables = [flag.variable for flag in stock_flags().values() if flag.name in dropped and flag.variable]
             unset = [*dropped, *variables, "-lv"]  # a verbose log would take longer than the requests
-            sides.append(self.rig.plan(variant, model=files.model, workers=[], unset=unset, args=shared.argv, env=env))
+            args = kept.without([flag.name for flag in real.server.settings]).then(shared).argv
+            sides.append(self.rig.plan(variant, model=files.model, workers=[], unset=unset, args=args, env=env))
         return Round(sides[0], sides[1], cases, is_ordered=ordered)
 
     def _write(self, messages: Sequence[Transcript], templates: dict[str, str], start: str, end: str) -> _Files:
@@ -259,6 +275,10 @@ def changed_flags(old: Launch, new: Launch) -> list[str]:
     """The names of the flags by which the user has asked for other replies. Each side keeps its own keys."""
     changes = Differences.between(old, new).changes
     return [name for name in changes if _OF_THE_SERVER.search(name) and name not in _KEY_FLAGS]
+
+
+def _as_the_user_has_it(launch: Launch) -> Launch:
+    return resolve(launch.rig.original, Request(launch.variant)) if launch.rehearsal else launch
 
 
 def _as_a_word(token: re.Match[str]) -> str:

@@ -50,6 +50,7 @@ def test_the_cautious_one_has_nothing_of_a_forks_own():
         ('args = "--mmproj eye.gguf"', False),
         ('args = "--lora a.gguf"', False),
         ('args = "--logit-bias 5-inf"', False),
+        ('args = "--embeddings"', False),
         ('args = "--kv-unified-per-slot 4096"', False),
         ('args = "--gpt-oss-20b-default"', False),
         ('args = "--spec-type ngram-mod,draft-mtp"', False),

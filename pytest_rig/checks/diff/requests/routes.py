@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ OTHER_KEYS = ("first-key-of-the-generated-model", "second-key-of-the-generated-m
 _STORY = cue("story")
 _ANY_ROUTE = {"prompt": _STORY, "messages": [user(_STORY)], "input": _STORY, "content": "Hi", "max_tokens": 3}
 """A body that most routes answer. It names no tool and no URL, so no server is made to run or to fetch anything."""
+_OF_GENERATION = re.compile(r"completion|chat|infill|responses|messages|template|audio")
 _CUMULATIVE = ("/metrics", "/slots")
 """What they show depends on all earlier requests, so the sequences compare their values."""
 _SPEECH = {"input": "Hi", "voice": "a", "lang": "en", "speed": 1.0, "loudness": 0.0, "cfg_scale": 1.0, "flow_steps": 2}
@@ -235,6 +237,11 @@ def ranks() -> Iterator[Case]:
 def without_embeddings(cases: Iterable[Case]) -> list[Case]:
     """The cases for a server that reranks. Asked for an embedding, upstream's returns whatever its memory holds."""
     return [each for each in cases if not any("/embedding" in step.path for step in each.steps)]
+
+
+def without_generation(cases: Iterable[Case]) -> list[Case]:
+    """The cases for a model that only embeds or reranks, whose clients can send no chat."""
+    return [each for each in cases if not any(_OF_GENERATION.search(step.path) for step in each.steps)]
 
 
 def picture(colour: str, form: str = "PNG") -> str:

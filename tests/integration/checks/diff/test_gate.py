@@ -6,14 +6,18 @@ from pathlib import Path
 
 import pytest
 from declared import declared_fields, declared_routes, never_sent
+from faults import encoder_model
 from support import wrapper_bin
 
 from pytest_rig import Cause, reply_differences, sampled_differences
 from pytest_rig.checks.diff.findings import OWN_FAULTS
 from pytest_rig.checks.diff.launches import Planner
 from pytest_rig.checks.diff.requests import apis, fields, sequences, sets, table
+from pytest_rig.provision.models import builtin_model
 from pytest_rig.provision.pinned import pinned_source
 from pytest_rig.runtime.allowance import Allowance
+from pytest_rig.runtime.rehearsal import find_stand_in
+from pytest_rig.runtime.rig import Rig
 
 PLAIN = 'args = "-np 2 -c 4096 -t 1 --jinja"\nworkers = []\n'
 
@@ -108,10 +112,39 @@ def test_flags_that_the_user_has_changed_are_no_difference(bench, only):
     assert any(change.startswith("other replies, as the launch has changed") for change in sample.changes)
 
 
-def test_the_launchs_logit_bias_is_tried_on_a_word_of_the_generated_model(bench):
-    rig = bench(PLAIN.replace("--jinja", "--jinja --logit-bias 9600+100")).rig
-    server = rig.serve(Planner(rig).own_round([]).candidate)
+def planner_of(made, *, is_rehearsal):
+    """The planner of a bench's rig, or of its stand-in."""
+    if not is_rehearsal:
+        return Planner(made.rig)
+    return Planner(Rig(made.session, made.test, None, find_stand_in(made.session, made.test)))
+
+
+@pytest.mark.parametrize("is_rehearsal", [False, True])
+def test_the_launchs_logit_bias_is_tried_on_a_word_of_the_generated_model(bench, is_rehearsal):
+    planner = planner_of(bench(PLAIN.replace("--jinja", "--jinja --logit-bias 9600+100")), is_rehearsal=is_rehearsal)
+    server = planner.rig.serve(planner.own_round([]).candidate)
     assert server.call(apis.COMPLETION, apis.body_for(apis.COMPLETION, apis.BABBLE, 3))["content"] == " ba ba ba"
+
+
+def test_a_rehearsal_replaces_the_launchs_own_files_with_generated_ones(bench):
+    real = builtin_model("tiny-moe")  # the rehearsal never loads it
+    flags = f"--mmproj {real} --lora {real} -md {real} --embeddings --pooling last"
+    made = bench(PLAIN.replace("--jinja", f"--jinja {flags}"))
+    singles, ordered = planner_of(made, is_rehearsal=True).own_rounds()
+    for launch in (ordered.baseline, ordered.candidate):
+        assert all("cued-" in launch.server.flags.value(flag) for flag in ("--mmproj", "--lora", "-md"))
+        assert str(real) not in launch.server.flags.argv
+    assert singles.candidate.server.flags.value("--pooling") == "last"
+    assert "--embeddings" in singles.candidate.server.flags
+
+
+def test_a_model_that_only_embeds_is_sent_no_chat(bench, sandbox):
+    model = encoder_model(sandbox / "bert.gguf")
+    rig = bench(f'model = "{model}"\nworkers = []\nargs = "-c 512 -t 1 --embeddings --pooling mean"').rig
+    (only_round,) = Planner(rig).own_rounds()
+    paths = {step.path for each in only_round.cases for step in each.steps}
+    assert {"/v1/embeddings", "/tokenize", "/props"} <= paths
+    assert not paths & {*apis.GENERATING, "/apply-template"}
 
 
 def test_a_difference_that_does_not_show_again_does_not_block(against, only, sandbox):
