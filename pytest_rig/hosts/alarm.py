@@ -1,12 +1,19 @@
-"""What ends the live launch from outside it: a breach of a floor, a lost host, or the deadline."""
+"""What ends the live launch from outside it: a breach of a floor, a lost host, a deadline or the end of a budget."""
 
 from __future__ import annotations
+
+import math
+import time
 
 from pytest_rig.agent.wire import Json
 from pytest_rig.config.units import MIB, show_size
 from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, RigFault
 from pytest_rig.hosts.devices import Devices
 from pytest_rig.hosts.link import Link
+
+OUT_OF_TIME = Finding(
+    None, "it was ended to keep the downtime within its budget; --rig-deadline gives it more", key="out-of-time"
+)
 
 
 class Alarm:
@@ -17,7 +24,13 @@ class Alarm:
         self.breach: Json | None = None
         """The agent's event of the breach, with the `trace` of the readings before it."""
         self.past_deadline = False
+        self.budget_ends = math.inf
+        """From this moment on the monotonic clock, a release may neither boot nor send a request."""
         self._devices = devices
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self.budget_ends
 
     def check(self) -> None:
         """Raise DeadlineReached or RigFault if the launch has been ended."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from pathlib import Path
 
 from pytest_rig.core.outcomes import Cause, InputError, Release, RigFault, unfit
@@ -56,6 +57,11 @@ class Downtime:
             measured = f"{pace.prefill_rate:.0f} tokens a second of prefill and {pace.decode_rate:.1f} of decode"
             raise self._too_short(self.least, f"with a boot of {duration(pace.boot_seconds)}, {measured}")
 
+    def enforce(self, pace: Pace) -> None:
+        """Ends all work on the rig when the default budget is spent, if production is down for it."""
+        if self._deadline.at is None and self._share == 1 and "drained" in self._session.lease.production:
+            self._session.hosts.alarm.budget_ends = time.monotonic() + self.left(pace)
+
     def forecast(self, baseline: Launch, runs: Path) -> str:
         """The line to show before production stops. Raises RigFault if, by an earlier run, time is too short."""
         earlier = _earlier_releases(baseline, runs)
@@ -63,8 +69,9 @@ class Downtime:
         if earlier and (least := earlier[-1].least_downtime or 0) > left:
             self.least = least
             raise self._too_short(least, "going by its last run")
-        subject = "production will be down for" if self._session.lease.can_stop_production else "the test will take"
-        line = f"{subject} {duration(left)} at most"
+        line = f"the test of your launch is planned to take up to {duration(left)}"
+        if self._session.lease.can_stop_production:
+            line = f"production will be down for {duration(left)} at most"
         whole_runs = [rig.downtime for rig in earlier if rig.release is Release.DEPLOY and rig.downtime]
         if whole_runs and whole_runs[-1] < left:
             line += f"; last time it was {duration(whole_runs[-1])}"

@@ -130,6 +130,7 @@ class ReleaseSteps:
 
         def size(pace: Pace) -> Callable[[float], Allowance]:
             downtime.require(pace, work.least_seconds(pace))
+            downtime.enforce(pace)
             allowance_for = functools.partial(work.allowance, pace=pace, seconds=downtime.left(pace))
             self._live_allowance = allowance_for(LIVE_TEST_WEIGHT)
             return allowance_for

@@ -15,6 +15,7 @@ from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.rig import RigConfig
 from pytest_rig.core.outcomes import Cause, RigFault
 from pytest_rig.hosts import Hosts
+from pytest_rig.hosts.alarm import OUT_OF_TIME
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.plan.commands import fixed_port
 from pytest_rig.plan.launch import Launch, Request
@@ -185,6 +186,8 @@ class RigSession:
     def _take_for(self, launch: Launch) -> None:
         if launch.rehearsal:
             self.lock()
+        elif self.hosts.alarm.is_out_of_time:
+            raise RigFault(OUT_OF_TIME)
         else:
             self.take()
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.hosts.alarm import OUT_OF_TIME
 from pytest_rig.hosts.telemetry import Window
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime import watch
@@ -23,6 +24,8 @@ from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison
 from pytest_rig.runtime.warm_up import warm_up
 
 _MARGIN = 1.08
+_FAR_SLOWER = 3
+"""A candidate that uses up the budget is slower if it has taken this many times as long as the baseline."""
 
 
 @dataclass(eq=False)
@@ -37,6 +40,8 @@ class _Claim:
     allowance: Allowance = dataclasses.field(default_factory=Allowance)
     error: Exception | None = None
     """What ended its collecting. It is raised when its test runs."""
+    first_visit: float = 0.0
+    """The seconds that the baseline's first boot took for it."""
     longest_visit: float = 0.0
     """Seconds."""
 
@@ -118,6 +123,8 @@ class SharedBoots:
         is_optional = all(claim.collected.candidate for claim in waiting)
         if not waiting or (is_optional and self._seconds_for(waiting) > self._session.time_left):
             return False
+        if self._session.hosts.alarm.is_out_of_time:
+            return False
         self._serve(ExtraBoot(is_reference), waiting)
         return True
 
@@ -172,7 +179,8 @@ class SharedBoots:
 
     def _visit_all(self, launch: Launch, is_reference: bool, claims: Sequence[_Claim]) -> None:
         session = self._session
-        for claim in claims:
+        began = time.monotonic()
+        for number, claim in enumerate(claims, 1):
             if not session.is_serving:
                 return  # the others get a new boot, in which they are warm and in their order again
             start = time.monotonic()
@@ -182,7 +190,11 @@ class SharedBoots:
                 deployment = session.deploy(launch, test)
                 claim.collected.visit(Server(deployment, launch, test, session.issued), is_reference)
                 watch.sync(deployment)
-            claim.longest_visit = max(claim.longest_visit, time.monotonic() - start)
+            seconds = time.monotonic() - start
+            claim.first_visit = claim.first_visit or seconds
+            claim.longest_visit = max(claim.longest_visit, seconds)
+            if _is_out_of_time(claim.error) and not is_reference:
+                claim.error = _if_far_slower(time.monotonic() - began, claims[:number]) or claim.error
 
     @contextlib.contextmanager
     def _on_behalf_of(self, claims: Sequence[_Claim]) -> Iterator[TestContext]:
@@ -196,7 +208,11 @@ class SharedBoots:
             yield first
         except Exception as error:
             for claim in claims:
-                claim.error = error
+                has_a_pair = claim.collected.reference and claim.collected.candidate
+                if not (has_a_pair and _is_out_of_time(error)):
+                    claim.error = error
+            if _is_out_of_time(error):
+                session.expect_the_fault()
             # A server that has stalled may still be at work on a request that nobody waits for.
             has_stalled = isinstance(error, RigFault) and error.finding.cause is Cause.STALLED
             if has_stalled or not session.is_serving:
@@ -226,3 +242,16 @@ class SharedBoots:
             if not (claim.collected.reference and claim.collected.candidate):
                 raise RigFault.of(None, "no time was left to compare the two builds", key="no-time")
         return [dataclasses.replace(claim.collected, comparison=comparison) for comparison, claim in entries]
+
+
+def _is_out_of_time(error: Exception | None) -> bool:
+    return isinstance(error, RigFault) and error.finding.key == OUT_OF_TIME.key
+
+
+def _if_far_slower(seconds: float, claims: Sequence[_Claim]) -> RigFault | None:
+    """The fault of a candidate that has spent so long on these claims without finishing them, if it is one."""
+    on_baseline = sum(claim.first_visit for claim in claims)
+    if seconds < _FAR_SLOWER * on_baseline:
+        return None
+    message = f"in {seconds:.0f} s, the candidate has not finished what the baseline did in {on_baseline:.0f} s"
+    return RigFault.of(Cause.SLOWER, message, key="uses-up-the-budget")

@@ -14,6 +14,7 @@ from typing import NoReturn, TypeVar
 from pytest_rig.agent.threads import future_of, is_done_within, side_by_side, wait_until
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding, RequestFailed, RigFault, unfit
+from pytest_rig.hosts.alarm import OUT_OF_TIME
 from pytest_rig.hosts.processes import Process
 from pytest_rig.llama.client import Disconnected, Refused
 from pytest_rig.runtime import diagnosis, routing
@@ -22,8 +23,9 @@ from pytest_rig.runtime.stop import stop
 
 T = TypeVar("T")
 
-_STALL_FACTOR_WHILE_LOGGING = 5
-"""A growing log stretches the stall time-out this many times and no further, since a livelock logs too."""
+_STALL_FACTOR = 5
+"""A growing log or a slow launch stretches the stall time-out this many times at most, since a livelock logs too."""
+_DEFAULT_BATCH = 2048
 
 
 def check(deployment: Deployment) -> None:
@@ -66,6 +68,7 @@ def wait_for(deployment: Deployment, name: str, what: str, is_done: Callable[[],
         except RigFault:
             check(deployment)  # if a process has died, that explains more than the request that failed
             raise
+        _fail_if_out_of_time(deployment)
         waited = time.monotonic() - start
         if waited > limit:
             message = f"waited {limit:g} s for {what}; raise timeouts.boot if that is too short"
@@ -84,10 +87,12 @@ def supervise(deployment: Deployment, request: Callable[[], T]) -> T:
     check(deployment)
     if deployment.stopped:
         raise RigFault.of(Cause.HARNESS_ERROR, f"this server ({deployment.launch}) was stopped by a later launch")
+    _fail_if_out_of_time(deployment)
     start = time.monotonic()
     future = future_of(request)
     while not is_done_within(0.25, future):
         check(deployment)
+        _fail_if_out_of_time(deployment)
         _fail_if_stalled(deployment, start)
     check(deployment)
     try:
@@ -121,21 +126,38 @@ def _catch_up(deployment: Deployment) -> None:
     side_by_side(Process.catch_up, one_per_host.values())
 
 
+def _fail_if_out_of_time(deployment: Deployment) -> None:
+    if deployment.hosts.alarm.is_out_of_time:
+        _fail(deployment, OUT_OF_TIME)
+
+
+def stall_seconds(deployment: Deployment) -> float:
+    """Return how long a deployment may be silent: `timeouts.stall` if the rig sets it, or else as its speed demands.
+
+    A server reports nothing within a batch of a prompt, and a token in a batch takes no longer than one alone.
+    """
+    timeouts = deployment.launch.rig.timeouts
+    decode_rate = deployment.first_reply.decode_rate if deployment.first_reply.timings else None
+    if "stall" in timeouts.model_fields_set or not decode_rate:
+        return timeouts.stall
+    batch = deployment.launch.server.settings.number("-b") or _DEFAULT_BATCH
+    return min(max(timeouts.stall, round(batch / decode_rate)), timeouts.stall * _STALL_FACTOR)
+
+
 def _has_stalled(deployment: Deployment, since: float) -> bool:
     """Return whether nothing has made progress for too long, counting from `since` at the earliest."""
-    limit = deployment.launch.rig.timeouts.stall
     now = time.monotonic()
     progress_at = max(since, deployment.client.progress_at)
     logged_at = max((log.grew_at for log in deployment.logs.values()), default=progress_at)
-    is_silent = now - max(progress_at, logged_at) > limit
-    return is_silent or now - progress_at > limit * _STALL_FACTOR_WHILE_LOGGING
+    is_silent = now - max(progress_at, logged_at) > stall_seconds(deployment)
+    return is_silent or now - progress_at > deployment.launch.rig.timeouts.stall * _STALL_FACTOR
 
 
 def _fail_if_stalled(deployment: Deployment, since: float, awaited_worker: tuple[str, str] | None = None) -> None:
     """Fail the deployment if it has stalled. `awaited_worker` is a booting worker's name and the awaited step."""
     if not _has_stalled(deployment, since):
         return
-    limit = deployment.launch.rig.timeouts.stall
+    limit = stall_seconds(deployment)
 
     attached = [worker.name for worker in deployment.launch.workers if worker.attached]
     if attached and deployment.server and not deployment.readings[SERVER].began_loading:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from faults import encoder_model
 from support import REPOSITORY
 
 from pytest_rig.config.gates import STANDARD_GATES, Stage
@@ -173,8 +174,9 @@ def test_what_the_stand_in_cannot_decide_is_left_to_the_real_launch(release):
     assert (run.facts["release"], run.test("test_api[rig=t]")["verdict"]) == ("do-not-deploy", "fail")
 
 
-def test_without_a_stand_in_the_tests_run_on_the_real_launch(release):
-    run = release(API + TWICE, rig=RIG + 'args = "--embeddings --pooling mean"\n')
+def test_without_a_stand_in_the_tests_run_on_the_real_launch(release, project):
+    model = encoder_model(project.folder / "bert.gguf")
+    run = release(API + TWICE, rig=RIG + f'model = "{model}"\nargs = "--embeddings -c 512"\n')
     assert "nothing was rehearsed" in " ".join(run.facts["notes"])
     assert {line["production"] for line in run.notes("api")} == {False}
 
@@ -245,3 +247,30 @@ shared_boots.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 3
     run = release(API + slow, "--rig-deadline=1h")
     assert [line["new"] for line in run.notes("slow")] == [False, True]
     assert run.verdicts["test_shared_slow"] == "pass"
+
+
+# The budget ends a second after a boot of the candidate has begun to work for the comparison.
+BUDGET_ENDS = """
+def runs_out(server, boots=[]):
+    boots.append(server)
+    alarm = server.deployment.hosts.alarm
+    assert 800 < alarm.budget_ends - time.monotonic() < 900
+    if len(boots) == {boot}:
+        alarm.budget_ends = time.monotonic() + 1
+        while True:
+            server.complete("Hi", 4)
+"""
+RUNS_OUT = SHARED.format(name="slow", options="runs_out, reference_boots=2, candidate_boots=2")
+
+
+def test_a_candidate_that_uses_up_the_budget_is_ended_and_is_slower(release):
+    run = release(API + BUDGET_ENDS.format(boot=2) + RUNS_OUT)
+    assert (run.facts["release"], run.real_boots) == ("do-not-deploy", "AB")
+    assert run.ending("test_shared_slow")[:2] == ("fail", "slower")
+    assert run.verdicts["test_gate_b"] == "inconclusive"
+
+
+def test_what_was_collected_before_the_budget_ran_out_is_compared(release):
+    run = release(API + BUDGET_ENDS.format(boot=3) + RUNS_OUT)
+    assert (run.facts["release"], run.real_boots) == ("deploy", "ABB")
+    assert len(run.notes("slow compared")) == 1

@@ -75,7 +75,9 @@ def test_a_wrapper_that_we_end_after_its_process_is_not_said_to_be_killed_by_ano
 
 def impatient(server):
     """From now on. A boot on a busy machine may well be silent for longer."""
-    vars(server.launch.rig.timeouts)["stall"] = 1
+    timeouts = server.launch.rig.timeouts
+    vars(timeouts)["stall"] = 1
+    timeouts.model_fields_set.add("stall")
     return server
 
 
@@ -91,6 +93,20 @@ def test_a_worker_that_hangs_without_being_stopped_is_found_by_the_stall(bench, 
     finding = asked.result()
     assert (finding.cause, finding.process) == (Cause.STALLED, "w1")
     assert "unread" in finding.message
+
+
+def test_a_slow_launch_gets_the_time_of_a_batch_unless_the_rig_sets_the_stall(bench):
+    deployment = bench('args = "-b 1024"').serve().deployment
+    timeouts = deployment.launch.rig.timeouts
+
+    def seconds_at(decode_rate):
+        deployment.first_reply.timings["predicted_per_second"] = decode_rate
+        return watch.stall_seconds(deployment)
+
+    vars(timeouts)["stall"] = 120
+    assert seconds_at(4) == 120
+    timeouts.model_fields_set.discard("stall")
+    assert [seconds_at(rate) for rate in (25, 4, 0.1)] == [120, 256, 600]
 
 
 def test_a_long_prefill_is_progress_and_no_stall(bench, monkeypatch):
