@@ -123,6 +123,8 @@ class Cause(StrEnum):
     """A request is answered otherwise than by the baseline, and neither is plainly wrong. Accept it if your clients do
     not rely on the old answer.
     """
+    KEY_NOT_CHECKED = "key-not-checked"
+    """A request without the right API key is answered. Do not let anyone reach this server."""
     SLOWER = "slower"
     """The interval of a speed ratio shows a loss, or a rate is under its reference."""
     COSTLIER = "costlier"

@@ -151,8 +151,10 @@ def downtime(record: RunRecord, rig: str) -> list[str]:
         return []
     whole = f"the whole run took {digest.duration(record.seconds)}"
     if not facts.production.get("was_up"):
-        used = f"your launch ran for {digest.duration(facts.downtime)}" if facts.downtime else "your launch never ran"
-        return [f"none: {used}", whole]
+        used = "your own model was never loaded"
+        if facts.downtime:
+            used = f"the tests on your own model took {digest.duration(facts.downtime)}"
+        return [f"none, as no service was stopped; {used}", whole]
     if not facts.downtime:
         return ["none: production was never stopped", whole]
     state = "and is up again" if facts.production.get("is_up") else "and has not been seen up again"

@@ -77,7 +77,7 @@ def sections(record: RunRecord, rig: str, folder: Path) -> dict[str, list[str]]:
         "first bad": first_bad(record, rig),
         "not shown": not_shown(decision),
         "better": better(folder, tests),
-        "both builds": known(decision, tests, is_shared=True),
+        "old faults": known(decision, tests, is_shared=True),
         "accepted": known(decision, tests, is_shared=False),
         "changes": [*changes(tests), *digest.upgrade(record, rig)[1:], *digest.twins(record, rig)],
         "speed": measured.speed(record, rig, folder),

@@ -43,6 +43,7 @@ _PLAIN_CAUSES = {
     Cause.CACHE_NOT_REUSED: "prompt cache not used",
     Cause.API_BROKEN: "API",
     Cause.API_CHANGED: "another reply",
+    Cause.KEY_NOT_CHECKED: "open to anyone",
     Cause.REQUEST_FAILED: "failed request",
     Cause.COSTLIER: "needs more",
     Cause.MEMORY_GROWTH: "leak",
@@ -148,7 +149,7 @@ def _sections(
         Section("not shown", unknown + notes, rank=2),
         Section("works", measured.what_works(record, rig) if facts.lacks_baseline else [], 3, ","),
         Section("better", release.better(folder, tests), rank=5, most_lines=3),
-        Section("both builds", list(map(_plainly, shared)), rank=7, most_lines=3),
+        Section("old faults", list(map(_plainly, shared)), rank=7, most_lines=3),
         Section("accepted", list(map(_plainly, accepted)), rank=6, most_lines=3),
         Section("changes", changes + release.changes(tests), rank=6, most_lines=4),
         # A release has at most six ratios. Only a user's own comparisons can add more than fit.

@@ -49,7 +49,7 @@ def test_its_run_opens_whole(project, runs):
     assert "planted" in summary
     if written["rigs"]["t"].get("release"):
         assert "the suite has no test of gate_b" in summary.replace("\\", "").replace("`", "")
-        assert ("**Both builds**" in summary, "**Worse**" in summary) == (True, False)
+        assert ("**Old faults**" in summary, "**Worse**" in summary) == (True, False)
 
     assert "no verdict changed" in project.cli("compare", run, run).output
     assert project.cli("prune", runs, "--keep=0").code == 0

@@ -20,7 +20,7 @@ from pytest_rig.checks.api.answers import (
 from pytest_rig.checks.api.expect import Checker, api_check, require, require_of_model
 from pytest_rig.checks.api.images import picture
 from pytest_rig.checks.api.sending import CHAT_PATH, expecting_an_answer, post, post_json
-from pytest_rig.core.outcomes import NotApplicable
+from pytest_rig.core.outcomes import Cause, NotApplicable
 from pytest_rig.runtime.server import Server
 
 _RARE_CHARACTERS = "\U00013000\u00e9\U0001d518\u6f22\U0001f9ab\ua66e"
@@ -231,4 +231,6 @@ def api_key_enforced(server: Server, check: Checker) -> None:
             with check.part(what):
                 status = post(server, path, body, api_key=wrong_key).status
                 # A 404 means that this build lacks the endpoint.
-                check.expect(status in (401, 403, 404), f"status[{path}]={status}", f"{path} answered {status}")
+                is_refused = status in (401, 403, 404)
+                cause = Cause.KEY_NOT_CHECKED if status < 400 else Cause.API_BROKEN
+                check.expect(is_refused, f"status[{path}]={status}", f"{path} answered {status}", cause)

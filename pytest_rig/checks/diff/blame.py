@@ -21,6 +21,8 @@ from pytest_rig.checks.diff.requests.apis import LAST_SLOT
 from pytest_rig.checks.diff.rules import Rule, breaches
 from pytest_rig.checks.diff.spacing import differences_of_spacing
 
+KEY_NOT_CHECKED = "a request without the right key is answered"
+
 
 @dataclass(frozen=True)
 class _Tried:
@@ -185,7 +187,7 @@ def _plain_fault(each: Compared) -> str:
         if difference.kind is not Kind.STATUS:
             continue
         if difference.old in (401, 403) and difference.new < 400:
-            return "a request without the right key is answered"
+            return KEY_NOT_CHECKED
         if difference.old < 400 and (difference.new >= 500 or not difference.new):
             return "an answered request now fails"
     return ""

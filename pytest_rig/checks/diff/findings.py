@@ -7,6 +7,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 
+from pytest_rig.checks.diff.blame import KEY_NOT_CHECKED
 from pytest_rig.checks.diff.cases import Case, Outcome
 from pytest_rig.checks.diff.causes import Compared, Group, grouped
 from pytest_rig.checks.diff.differences import Difference, Kind
@@ -104,7 +105,9 @@ def _finding_of(group: Group) -> Finding:
         lines += ending.lines
         return dataclasses.replace(ending, message=message, lines=tuple(lines), key=key, size=size, reproduction=shown)
     cause = Cause.API_CHANGED
-    if example.fault:
+    if example.fault == KEY_NOT_CHECKED:
+        cause = Cause.KEY_NOT_CHECKED
+    elif example.fault:
         cause = Cause.API_BROKEN
     elif difference.kind is Kind.MORE_WORK:
         cause = Cause.CACHE_NOT_REUSED

@@ -88,7 +88,7 @@ def test_needs_g(llama_server): pass
     for words in (
         "baseline 0c1e57098 to candidate 0c1e57098",
         "better fixed: assertion in test_subject (an old bug",
-        "both builds assertion: a slot",
+        "old faults assertion: a slot",
         "neither build can show it: the model is too weak",
     ):
         assert words in run.screen

@@ -252,7 +252,8 @@ def test_the_key_is_enforced_and_a_failure_can_be_sent_again_without_showing_it(
     relay = Client.relay
     with monkeypatch.context() as undo:
         undo.setattr(Client, "relay", lambda c, path, _, data: relay(c, path, {"x-api-key": "a-long-secret"}, data))
-        assert "with no key" in pytest_rig.api_key_enforced(server).findings[0].message
+        finding = pytest_rig.api_key_enforced(server).findings[0]
+    assert (finding.cause, "with no key" in finding.message) == (Cause.KEY_NOT_CHECKED, True)
     tamper(**swap(b'"length"', b'"stop"'))
     request, reply, curl = pytest_rig.chat_streaming(server).findings[0].lines
     again = subprocess.run(curl, shell=True, env={"LLAMA_API_KEY": "a-long-secret"}, capture_output=True, check=True)

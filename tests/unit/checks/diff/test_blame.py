@@ -220,7 +220,7 @@ def test_a_rule_that_both_builds_break_blames_neither():
     ("validity", "old", "new", "cause"),
     [
         (Validity.VALID, 200, 500, Cause.API_BROKEN),
-        (Validity.VALID, 401, 200, Cause.API_BROKEN),
+        (Validity.VALID, 401, 200, Cause.KEY_NOT_CHECKED),
         (Validity.VALID, 200, 400, Cause.API_CHANGED),
         (Validity.DOUBTFUL, 200, 400, Cause.API_CHANGED),
         (Validity.INVALID, 400, 200, Cause.API_CHANGED),
