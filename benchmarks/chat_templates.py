@@ -3,6 +3,20 @@
     python benchmarks/chat_templates.py ~/llama.cpp/models/templates [--bin DIR] [--only NAME...]
 
 A template is decided if a tool call was recited and judged, whether the build then parsed it back or not.
+`-v --only NAME` prints one template's whole case.
+
+With these of upstream's templates, 0c1e57098 does not parse back the calls that the template itself renders. A real
+model is steered by the same grammar, and may still get a call through. None of these models was tried.
+
+- CohereForAI-c4ai-command-r-plus-tool_use: a tool with an array gets a 400, as a macro fails in the build's Jinja.
+- MiniMax-M1 loses the second of two calls, and MiniMax-M2 gives a 500. The grammar wants a comma between them.
+- meetkai-functionary-medium-v3.2: two calls get a 500. The grammar lacks the >>> between them.
+- Mistral-Small-3.2-24B-Instruct-2506: a call is cut off before its arguments. The grammar wants [ARGS] twice.
+- upstage-Solar-Open-100B: a call comes out as another. The grammar wants every call's id to be call00001.
+- LFM2.5-8B-A1B: a string with a newline and a backslash gets a 500. The template does not escape them.
+- LFM2.5-VL, which is newer than the build: a request with tools gets a 400, as the grammar does not load.
+- llm-jp-llm-jp-4.1-8b-thinking, likewise: a call is lost, or gets a 500. The grammar allows no space after
+  <|constrain|>. Later builds have a parser for this template.
 """
 
 import argparse

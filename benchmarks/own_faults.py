@@ -1,6 +1,10 @@
 """The pinned llama.cpp's own faults that the launch matrix meets, each shown with nothing but a server and HTTP.
 
 python benchmarks/own_faults.py
+
+No request shows a further one reliably. On a sliding-window model, a prompt that is prefilled beside other requests can
+get other logprobs, by their order of arrival. By its source, `llama_kv_cache::prepare` does not restore the window's
+cells that it purges. So a release prefills that prompt alone.
 """
 
 import contextlib

@@ -4,6 +4,8 @@ The kernel drops a lock when the last process that holds it dies.
 
 There is one for each GPU, or for the rig's name on a host with no GPU. Production's goes by its host and port, however
 the address is spelt. They hold between users.
+
+Runs that wait for a lock are not served in their order of arrival.
 """
 
 from __future__ import annotations

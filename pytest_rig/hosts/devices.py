@@ -1,4 +1,8 @@
-"""Which GPU a rig means, and which memory each floor guards."""
+"""Which GPU a rig means, and which memory each floor guards.
+
+ROCm's order of cards is assumed to be that of sysfs. CUDA_DEVICE_ORDER is ignored if only a variant sets it. With `gpu
+= "all"`, an integrated GPU that is used beside a card has only the host's floor.
+"""
 
 from __future__ import annotations
 

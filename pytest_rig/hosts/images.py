@@ -3,6 +3,8 @@
 A container runs as our own user, whatever the image says. So the agent finds, measures and kills its process itself,
 and the floor never waits for an engine. It has the host's network, so it listens on loopback as a native process does.
 The image's entry point is not run. The launch's files are mounted read-only at the paths that they have on the host.
+
+The file of `--mcp-servers-config` is not among them, and needs `containers.mounts`.
 """
 
 from __future__ import annotations

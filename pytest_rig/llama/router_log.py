@@ -1,4 +1,7 @@
-"""Takes a router's log apart. It holds its children's lines too, each behind `[PORT] `."""
+"""Takes a router's log apart. It holds its children's lines too, each behind `[PORT] `.
+
+A child's end is known by the line `exited with status`, so a fork that rewords that line can hide a crash.
+"""
 
 from __future__ import annotations
 

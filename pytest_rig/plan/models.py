@@ -1,4 +1,7 @@
-"""The paths of the models that a launch names, where `builtin:SPEC` stands for a built-in one."""
+"""The paths of the models that a launch names, where `builtin:SPEC` stands for a built-in one.
+
+A flag that stands for a download, such as `--gpt-oss-20b-default`, is not resolved: the rig still needs a `model`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""reproduce/NAME.sh: a regression as a POSIX shell script that needs only a running server and curl."""
+"""reproduce/NAME.sh: a regression as a POSIX shell script that needs only a running server and curl.
+
+A script's limit on speed fits only the machine of the test. It cannot judge costs, a card's memory, overlap, a fallback
+to the CPU or the requests of `replay`. The scripts have run only with dash and mawk.
+"""
 
 from __future__ import annotations
 

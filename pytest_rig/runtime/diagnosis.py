@@ -1,4 +1,7 @@
-"""Finds the cause of a failure and the process at fault, from which processes died or froze and what they logged."""
+"""Finds the cause of a failure and the process at fault, from which processes died or froze and what they logged.
+
+A broken link between the server and a worker reads as `stalled` or `worker-died`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Remembers what a run's boots really ran, so that a build or a model that changes during the run is noticed."""
+"""Remembers what a run's boots really ran, so that a build or a model that changes during the run is noticed.
+
+Behind a wrapper script that clears its environment, or on a host without glibc, a replaced build shows only if its
+commit differs.
+"""
 
 from __future__ import annotations
 

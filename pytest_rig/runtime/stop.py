@@ -1,4 +1,7 @@
-"""The end of a deployment."""
+"""The end of a deployment.
+
+If our server is killed in mid-request, an attached worker may die of SIGPIPE.
+"""
 
 from __future__ import annotations
 

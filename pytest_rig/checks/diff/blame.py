@@ -3,6 +3,8 @@
 A reply is wrong if its build ignores a field that the other honours, acts on a value that means nothing, or breaks one
 of the rules. What the baseline got wrong does not block. What the candidate gets wrong is a fault, and any other
 difference is a change in behaviour.
+
+Where only the candidate honours a field, there is nothing to compare with, so what it does with it is not judged.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Turns a case that differs into the requests and the expectations of a script that shows the difference."""
+"""Turns a case that differs into the requests and the expectations of a script that shows the difference.
+
+A script cannot show another header, or another name of the generated model.
+"""
 
 from __future__ import annotations
 

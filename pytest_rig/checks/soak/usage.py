@@ -1,4 +1,8 @@
-"""Reads the memory, open files and threads of a launch's processes between bursts of traffic."""
+"""Reads the memory, open files and threads of a launch's processes between bursts of traffic.
+
+Memory that is never written to does not show. GPU memory is read by card, so another program on that card leaves its
+growth undecided.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Recognises an unoptimised build, against which even a candidate that has slowed down would look fast."""
+"""Recognises an unoptimised build, against which even a candidate that has slowed down would look fast.
+
+Any other difference in compiler options counts as part of the change.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Releases with no archive for the rig's hosts are passed over, so the fault may have come with one just before the one
 that is named. Each try's run is kept in the run's bisect/ folder. Of the builds, only the newest good one is kept.
+
+At most three failed tests are repeated.
 """
 
 from __future__ import annotations

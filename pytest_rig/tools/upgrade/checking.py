@@ -1,4 +1,7 @@
-"""Whether a build's files are those that were tested, and whether production runs them and answers."""
+"""Whether a build's files are those that were tested, and whether production runs them and answers.
+
+Another user's process does not show its files, and is checked only by what its /props says.
+"""
 
 from __future__ import annotations
 

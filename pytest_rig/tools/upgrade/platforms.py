@@ -1,6 +1,8 @@
 """The names of upstream's archives, and which of them suits a build that runs now. Pure functions.
 
 A platform is what follows "-bin-" in an archive's name: ubuntu-x64, ubuntu-cuda-12.8-x64, win-vulkan-x64.
+
+ROCm's version is not matched, and a SYCL build needs `upgrade.platform`.
 """
 
 from __future__ import annotations
