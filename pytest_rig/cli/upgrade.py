@@ -58,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="FILE", help="another model for the new side")
     add("--out", type=Path, metavar="DIR", help=f"the run's folder; default: a new one under {RUNS}/")
     add("--wait", type=duration, default=0, metavar="DURATION", help="queue this long for a busy rig")
+    add("--rig-deadline", type=duration, metavar="DURATION", help="for the whole test, in place of 15 min of downtime")
+    add("--rig-soak", type=duration, metavar="DURATION", help="soak your own launch for this long")
+    add("--rig-resume", type=Path, metavar="RUN", help="keep the passes of an earlier run, where nothing has changed")
     add("--skip-refused", action="store_true", help="leave alone a target that has failed, or was rolled back")
     add("--notify", metavar="COMMAND", help="a shell command that is given the result on its standard input")
 
@@ -94,7 +97,8 @@ class _Upgrade:
                 folder = made.resolve()
                 plan.write(folder)
             say(f"testing {plan.new.name} against {plan.old.name}")
-            record = run_release(self._rig, plan, folder, args.wait)
+            resume = [f"--rig-resume={args.rig_resume}"] if args.rig_resume else []
+            record = run_release(self._rig, plan, folder, [*_time_options(args), *resume])
             note(self._rig, self._entry(plan, record, folder))
         return self._conclude(plan, record, folder)
 
@@ -248,7 +252,7 @@ class _Upgrade:
     def _bisect(self, plan: Plan, folder: Path) -> list[Row]:
         if self._target is None:
             return [("bisect", "only the launch has changed, so there are no releases to search")]
-        options = pytest_options(self._rig, plan, self._args.wait)
+        options = [*pytest_options(self._rig, plan), *_time_options(self._args)]
         try:
             found = bisect_releases(self._rig, folder, self._target, options, say=say, like=self._running_folder)
         except (InputError, RigFault) as error:
@@ -258,6 +262,12 @@ class _Upgrade:
             flags = ["--switch"] if self._args.switch else []
             rows.append(("next", self._steps.command("upgrade", found.last_good, *flags)))
         return rows
+
+
+def _time_options(args: argparse.Namespace) -> list[str]:
+    """The durations that were given, as pytest's options."""
+    seconds = {"--rig-wait": args.wait or None, "--rig-deadline": args.rig_deadline, "--rig-soak": args.rig_soak}
+    return [f"{option}={value:f}s" for option, value in seconds.items() if value is not None]
 
 
 def _target_of(plan: Plan) -> str:

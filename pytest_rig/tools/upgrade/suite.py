@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import pytest_rig
@@ -36,22 +37,23 @@ def _root(rig: RigConfig) -> Path:
     return project if (project / _SUITE).is_dir() else shipped_folder()
 
 
-def pytest_options(rig: RigConfig, plan: Plan, wait: float) -> list[str]:
-    """All that pytest is given, but for the suite, the candidate's build and the run's folder."""
+def pytest_options(rig: RigConfig, plan: Plan) -> list[str]:
+    """The options that make a pytest this upgrade's release, but for the candidate's build and the run's folder."""
     options = [f"--rig={rig.name}", f"--rig-config={rig.file}", "--rig-upgrade", f"--rootdir={_root(rig)}"]
     options += [f"--rig-gate={name}" for name, gate in STANDARD_GATES.items() if gate.decides]
     if _root(rig) != rig.file.parent:  # no file around the installed package may configure the run
         options += ["-c", os.devnull, "--noconftest"]
     values = {"baseline": plan.old_folder, "candidate-args": plan.args, "candidate-model": plan.model}
     options += [f"--rig-{name}={value}" for name, value in values.items() if value is not None]
-    if wait:
-        options.append(f"--rig-wait={wait:f}s")
     return options
 
 
-def run_release(rig: RigConfig, plan: Plan, folder: Path, wait: float) -> RunRecord:
-    """Run the release into a folder, with its progress on our terminal. Raises InputError if it did not begin."""
-    argv = [sys.executable, "-m", "pytest", str(_root(rig) / _SUITE), *pytest_options(rig, plan, wait), *_QUIETLY]
+def run_release(rig: RigConfig, plan: Plan, folder: Path, more: Sequence[str]) -> RunRecord:
+    """Run the release into a folder, with its progress on our terminal. `more` are further options.
+
+    Raises InputError if it did not begin.
+    """
+    argv = [sys.executable, "-m", "pytest", str(_root(rig) / _SUITE), *pytest_options(rig, plan), *more, *_QUIETLY]
     if candidate := plan.new_folder or plan.old_folder:
         argv.append(f"--rig-candidate={candidate}")
     argv.append(f"--rig-out={folder}")

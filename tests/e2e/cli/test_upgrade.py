@@ -77,6 +77,19 @@ def test_import_upgrade_and_rollback_with_a_client_asking_throughout(project, sa
     assert listed == [("old", "b9001", "deploy", "switched"), ("b9001", "old", None, "rolled back")]
 
 
+def test_the_options_that_a_screen_advises_are_taken(project, sandbox, imported):
+    imported()
+    new = other_build(sandbox / "production/new")
+    assert project.cli("upgrade", new, "--rig=mine", "--rig-deadline=0.01s").code == 1
+    first = the_run(project)
+    assert json.loads((first / "run.json").read_text())["rigs"]["mine"]["release"] == "not-shown"
+
+    again = project.cli("upgrade", new, "--rig=mine", "--rig-deadline=1h", "--rig-soak=1min", f"--rig-resume={first}")
+    assert again.code == 0
+    command = json.loads((the_run(project) / "run.json").read_text())["command"]
+    assert {"--rig-soak=60.000000s", f"--rig-resume={first}"} <= set(command)
+
+
 def test_a_refused_build_is_switched_to_only_once_accepted_and_goes_back_if_it_does_not_start(
     project, sandbox, imported
 ):
