@@ -152,7 +152,8 @@ class SharedSpeed:
         launch = self._launches[1]
         family = len(cases) * len(launch.rig.perf.gated_cells)
         terms = shared_terms(self._work, family, on_cpu=any(not process.config.gpu for process in launch.owned))
-        race = Race(tracks_of(self._sides[1:], cases), terms, self._work.budget, repeats=1)
+        # A loss may be accepted afterwards, and the other ratios must then be known.
+        race = Race(tracks_of(self._sides[1:], cases), terms, self._work.budget, repeats=1, ends_at_a_loss=False)
         first = reference[0].side.samples[0].rounds
         for old_boot, new_boot in zip(reference, candidate, strict=False):
             old, new = old_boot.side.samples[0].rounds, new_boot.side.samples[0].rounds

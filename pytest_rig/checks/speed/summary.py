@@ -305,7 +305,6 @@ def _add_findings(result: SpeedResult, cases: Sequence[SpeedCase], pairs: int, l
         assert ratio.ratio is not None  # a verdict always has its figures
         key = f"speed[{case}]" if len(result.ratios) == 1 else f"speed[{case}, {name}]"
         loss = 1 - _share_of_speed(case, ratio.ratio)
-        # The first loss ends a comparison, and leaves the other metrics open.
         where = f" ({case.depth} tokens)" if case.is_fitted and case.depth else ""
         message = f"{case}{where} of {name} is {ratio}"
         result.find(Cause.SLOWER, message, key=key, size=loss, cut_short=bool(undecided))

@@ -81,6 +81,12 @@ def test_further_boots_time_only_what_is_open(scripted):
     assert (result.order, result.last_cases, result.keys) == ("ABBABAAB", [DEEP], [f"speed[{DEEP}]"])
 
 
+def test_a_loss_does_not_end_the_other_ratios_so_that_it_can_be_accepted(scripted):
+    result = scripted(lambda case, boot, request: {DEEP: 0.5, "prefill": 0.9}.get(case, 1))
+    assert sorted(result.keys) == [f"speed[{DEEP}]", "speed[prefill]"]
+    assert not any(finding.cut_short for finding in result.findings)
+
+
 @pytest.mark.parametrize(
     ("loss", "options", "keys"),
     [
