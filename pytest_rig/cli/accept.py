@@ -54,8 +54,8 @@ def run(args: argparse.Namespace) -> int:
         if unwritten := write_reports(record, folder):
             raise InputError("; ".join(unwritten))
 
-    for entry in entries:
-        print(printable(f"accepted {entry.key}: {first_line(entry.message)}"))
+    for key, message in dict.fromkeys((entry.key, first_line(entry.message)) for entry in entries):
+        print(printable(f"accepted {key}: {message}"))
     print(f"kept in {file}\n")
     print(terminal.summary(record, folder, width=shutil.get_terminal_size().columns, colour=False), end="")
     return 0 if record.succeeded else 1

@@ -92,7 +92,7 @@ def examine(hosts: Hosts, variant: str | None, cell: str | None) -> list[Row]:
         rows += [Row.of(check) for check in ports]
         rows += _attached_worker_rows(hosts, ports)
 
-        remaining = "our workers' links, and memory"
+        remaining = "our workers' links, and memory" if hosts.rig.workers else "memory"
         if not hosts.rig.server.attached:
             if any(row.cause for row in rows):
                 raise _CannotGoOn("fix the problems above first")
@@ -143,10 +143,10 @@ def _replay_row(rig: RigConfig) -> Row:
 
 
 def _production_rows(hosts: Hosts) -> tuple[list[Row], bool]:
-    """A row on production's health, if the rig has one, and whether a run would have to stop it first."""
+    """A row on production's health, and whether a run would have to stop it first."""
     production = hosts.rig.production
     if production is None:
-        return [], False
+        return [Row(OK, "production", "is not described; a run stops nothing, and needs room beside it")], False
     spec = {"health": production.health, "timeout": min(_LOADING_SECONDS, hosts.rig.timeouts.restore)}
     try:
         is_up, seen = hosts.links[production.host].agent.production_health(spec=spec)

@@ -132,7 +132,9 @@ def _create(folder: Path, with_examples: bool, with_workflow: bool) -> None:
         make_runs_folder(folder)  # it gets a .gitignore of its own, so the user's needs no change
 
     if not wrote_rigs:
-        print(f"{proposal}\nNext: `pytest-rig check --rig=NAME`, then `pytest rigtests -m smoke --rig=NAME`.")
+        if proposal:
+            print(f"\nYour rigs.toml is unchanged. This rig is made of what was found, in case you need one:{proposal}")
+        print("\nNext: `pytest-rig check --rig=NAME`, then `pytest rigtests -m smoke --rig=NAME`.")
         return
     print("\nTry it with `pytest rigtests -m smoke --rig=local`.")
     if proposal:

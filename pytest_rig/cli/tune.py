@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import re
 import signal
 import sys
@@ -98,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
     launch = resolve(rig, request)
     _refuse_the_untunable(args, launch)
     mix = args.mix or _default_mix(args, launch)
+    _refuse_too_long_a_mix(args, launch)
     search = _search_for(args, launch, mix)
     folder = _make_folder(rig)
     key = fingerprint([launch.key, str(mix), args.context])[:8]
@@ -176,6 +178,19 @@ def _refuse_the_untunable(args: argparse.Namespace, launch: Launch) -> None:
         if "--cpu-moe" in flags:
             problem = "--cpu-moe overrides any split of the experts"
             raise InputError(f"{rig.where('args')}: {problem}; write --n-cpu-moe 999")
+
+
+def _refuse_too_long_a_mix(args: argparse.Namespace, launch: Launch) -> None:
+    """Raises, before production stops, if the flags show that no slot can hold the prompt of --mix."""
+    flags = launch.server.settings
+    slot = args.context or flags.number("-c")
+    if not args.mix or not slot:
+        return
+    if not flags.switch("--kv-unified"):
+        slot //= max(1, flags.number("-np") or 1)
+    slot = 256 * math.ceil(slot / 256)  # as the server rounds it
+    if args.mix.prompt >= slot:
+        raise InputError(f"--mix has a prompt of {args.mix.prompt} tokens, and a slot holds {slot}; give a shorter one")
 
 
 def _default_mix(args: argparse.Namespace, launch: Launch) -> Mix:

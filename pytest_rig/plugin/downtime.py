@@ -70,8 +70,11 @@ class Downtime:
             self.least = least
             raise self._too_short(least, "going by its last run")
         line = f"the test of your launch is planned to take up to {duration(left)}"
-        if self._session.lease.can_stop_production:
+        if self._session.lease.can_stop_production and self._deadline.at is None:
             line = f"production will be down for {duration(left)} at most"
+        elif self._session.lease.can_stop_production:
+            line = f"production will be down for up to {duration(left)} of tests; the rest of the deadline is kept"
+            line += " for its start (timeouts.restore)"
         whole_runs = [rig.downtime for rig in earlier if rig.release is Release.DEPLOY and rig.downtime]
         if whole_runs and whole_runs[-1] < left:
             line += f"; last time it was {duration(whole_runs[-1])}"

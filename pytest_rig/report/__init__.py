@@ -18,7 +18,7 @@ from pytest_rig.report.bug_report import bug_report
 from pytest_rig.report.files import Chart, with_leftovers
 from pytest_rig.report.junit import junit
 from pytest_rig.report.markdown import summary
-from pytest_rig.report.regressions import regressions_of
+from pytest_rig.report.regressions import is_price_of_a_change, regressions_of
 from pytest_rig.report.scripts import script
 
 
@@ -65,4 +65,5 @@ def _write_for_upstream(record: RunRecord, folder: Path) -> None:
     for regression in regressions:
         write_atomically(folder / regression.script, script(record, regression, folder))
         (folder / regression.script).chmod(0o755)
-    write_atomically(folder / BUG_REPORT, bug_report(record, regressions, folder))
+    if bugs := [each for each in regressions if not is_price_of_a_change(record, each)]:
+        write_atomically(folder / BUG_REPORT, bug_report(record, bugs, folder))

@@ -70,7 +70,7 @@ def _what_is_open(rows: Sequence[Row]) -> list[str]:
     losses = {_name(row): _possible_loss(row) for row in rows}
     unknown = [name for name, loss in losses.items() if loss is None]
     if unknown:
-        return [f"no loss is ruled out in {digest.some_of(unknown, 2)}"]
+        return [f"too few samples to rule out a loss in {digest.some_of(unknown, 2)}"]
     if not losses:
         return []
     name = max(losses, key=lambda name: losses[name] or 0)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 from pathlib import Path
 
+from pytest_rig.config.rig import Timeouts
 from pytest_rig.core.outcomes import Cause, Release, Verdict
 from pytest_rig.decision.acceptance import is_a_trade
 from pytest_rig.decision.release import Decision, decide
@@ -75,6 +77,8 @@ def _after_a_fault(record: RunRecord, rig: str, folder: Path, decision: Decision
 
 def _after_doubt(record: RunRecord, rig: str, folder: Path, decision: Decision) -> list[str]:
     verdicts = {test.verdict for test in decision.undecided}
+    if any(test.cause == Cause.SLOWER for test in decision.undecided):  # accepted, but other speeds are undecided
+        verdicts.add(Verdict.INCONCLUSIVE)
     if Verdict.ERROR in verdicts:
         return ["fix what is named above; then see that all is ready, and test again:", _check(record, rig)]
     if record.rigs[rig].lacks_baseline:
@@ -88,10 +92,16 @@ def _after_doubt(record: RunRecord, rig: str, folder: Path, decision: Decision) 
     if not verdicts & {Verdict.INTERRUPTED, Verdict.NOT_RUN, Verdict.INCONCLUSIVE}:
         return [f"{advice}; test again once what is not shown can be tested"]
     if Verdict.INCONCLUSIVE in verdicts:
-        advice += "; test again on an idle machine, or with a longer --rig-deadline"
+        advice += f"; test again on an idle machine, or with --rig-deadline={_longer_deadline(record)}min"
     if not any(test.basis for test in record.tests_of(rig)):
         return [advice if Verdict.INCONCLUSIVE in verdicts else f"{advice}, and test again"]
     return [f"{advice}. To keep what has passed, add {shlex.quote(f'--rig-resume={shown_path(folder)}')}"]
+
+
+def _longer_deadline(record: RunRecord) -> int:
+    """The minutes of a deadline that gives the tests twice this run's time, and production its usual restore."""
+    minutes = (2 * record.seconds + Timeouts().restore) / 60
+    return 5 * math.ceil(minutes / 5)
 
 
 def _check(record: RunRecord, rig: str) -> str:

@@ -13,6 +13,7 @@ from pytest_rig.agent.secrets import MASK
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
 from pytest_rig.core.outcomes import Verdict
 from pytest_rig.core.reproduction import API_KEY, Reproduction
+from pytest_rig.decision.acceptance import is_a_trade
 from pytest_rig.decision.release import is_regression, unexcused
 from pytest_rig.llama.programs import commit_in
 from pytest_rig.record.contents import REPRODUCE, model_name
@@ -64,6 +65,13 @@ def new_faults(test: TestRecord) -> list[FindingRecord]:
     new = unexcused(test)
     faults = [finding for finding in test.findings if finding in new and finding.verdict is Verdict.FAIL]
     return faults or [finding for finding in test.findings if finding.variant == CANDIDATE][:1]
+
+
+def is_price_of_a_change(record: RunRecord, regression: Regression) -> bool:
+    """Whether it is a trade that the user's own change of launch has brought, and so no bug of llama.cpp's."""
+    rig = regression.test.rig
+    is_same_build = build_name(record, rig, BASELINE) == build_name(record, rig, CANDIDATE)
+    return is_same_build and bool(record.rigs[rig].differences) and is_a_trade(regression.finding)
 
 
 def regressions_of(record: RunRecord) -> list[Regression]:

@@ -182,7 +182,7 @@ class _Rig:
         address = None if program.container else self.server.listen_address
         table = self.server.table(self._ssh_destination(program.host), address)
         if table["address"] or table["port"]:
-            self.server.note("`address` and `port` say where production listens; a run takes loopback and a free port")
+            self.server.note("a run never listens where production does; it takes a free port of loopback")
         return {"program": "llama serve" if program.is_unified else None, **table}
 
     def _ssh_args(self) -> list[str]:

@@ -95,6 +95,8 @@ def take_options(words: list[str]) -> Options:
         else:
             # Switches come first, then at most one option, whose value may be attached: -itp81:8080.
             letters = word[1:].lstrip(_SHORT_SWITCHES)
+            if "d" in word.removesuffix(letters):
+                options["--detach"] = [""]
             if not letters:
                 continue
             option = f"-{letters[0]}"
@@ -110,7 +112,8 @@ def statements_of_run(command: Statement, engine: str, words: list[str]) -> Iter
     """Yield the command in the container of a `docker run`, if it may be llama.cpp's. `words` are those after `run`."""
     options = take_options(words)
     is_restarted = options.get("--restart", ["no"])[-1] != "no"
-    if is_restarted and "--name" in options and not command.service:
+    is_kept = "--detach" in options and "--rm" not in options
+    if (is_restarted or is_kept) and "--name" in options and not command.service:
         service = Service(f"{engine} stop", f"{engine} start", options["--name"][-1])
         command = dataclasses.replace(command, service=service)
     image = words[0] if words else ""

@@ -87,7 +87,7 @@ class Process:
             visible = cards.Cards([ALL])
         elif visible is None:
             self.note(
-                f'no GPU is named or found here, so this process is shown NONE; else add gpu = "{ALL}" to its table'
+                f'no GPU is named or found here, so this process runs on the CPU; if it should not, add gpu = "{ALL}"'
             )
             visible = cards.Cards()
         flags = self.flags
@@ -259,7 +259,7 @@ class Process:
             return visible
         container = self.program.container
         if container and not container.has_gpus and "NVIDIA_VISIBLE_DEVICES" not in variables:
-            self.note("the container is given no GPU, so this process is shown NONE; else add gpu = 0 to its table")
+            self.note("the container is given no GPU, so this process runs on the CPU; if it should not, add gpu = 0")
             return cards.Cards()
         self._inherit_cuda_order()
         if visible:

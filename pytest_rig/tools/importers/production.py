@@ -1,8 +1,8 @@
 """The `production` table that follows from a service's file, and the link that production starts from.
 
 A unit or a quadlet is stopped by `systemctl --user` or `sudo -n systemctl`, a compose file by `docker compose -f`, a
-`docker run` with --name and --restart by `docker stop`, a launchd job by `launchctl bootout`, and a Deployment or a
-StatefulSet by `kubectl scale`. llama-swap's config alone gives no commands. There is no table for a container whose
+named `docker run` that outlasts its script by `docker stop`, a launchd job by `launchctl bootout`, and a Deployment or
+a StatefulSet by `kubectl scale`. llama-swap's config alone gives no commands. There is no table for a container whose
 port is not published, nor for a Windows service, whose host the file does not name.
 """
 

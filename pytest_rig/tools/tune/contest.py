@@ -112,7 +112,7 @@ class Contest:
         seconds_a_boot = fmean(trial.seconds for trial in self._trials.all if trial.kind == TIME)
         if self._trials.time_left > (boots + _BOOTS_TO_CONFIRM) * seconds_a_boot:
             return True
-        self._answer.note_once("the budget cut the choice among the values short; a longer one may find a better value")
+        self._answer.note_once("the budget allowed only a few rounds among the values, so another may be better")
         return False
 
     def _show(self, ratio: Ratio) -> None:

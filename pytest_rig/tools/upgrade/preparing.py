@@ -261,7 +261,8 @@ def rollback_of(hosts: Hosts) -> Switch:
     states = link_states(hosts)
     if not states:
         problem = f"{rig.where('upgrade.link')} is not set, so pytest-rig has never switched this rig"
-        raise InputError(f"{problem}; `pytest-rig history --upgrades` names the builds that it has tested")
+        advice = "start production from the old build or image yourself; `pytest-rig history --upgrades` names it"
+        raise InputError(f"{problem}; {advice}")
     state = states[rig.server.host]
     last = state.trusted
     if last is None or any(each.target is None for each in states.values()):

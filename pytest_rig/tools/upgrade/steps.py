@@ -25,7 +25,7 @@ Row = tuple[str, str]
 """A label, which is empty on a further row, and a text."""
 
 _LACK_OF_ROOM = (Cause.FLOOR_BREACHED, Cause.OUT_OF_MEMORY)
-_NEW_CONTAINER = "then create its container anew from that file; stopping and starting it changes nothing"
+_NEW_CONTAINER = "then remove its container, and create it anew from that file; a restart changes nothing"
 
 
 @dataclass(frozen=True)

@@ -180,7 +180,7 @@ def test_the_public_address_is_recorded_but_not_listened_on(imported):
     found = imported("/b/llama-server -m /m.gguf --host 0.0.0.0 --port 8080")
     assert found.rig["server"] == {"address": "0.0.0.0", "port": 8080}
     assert (found.flags().value("--host"), found.flags().value("--port")) == ("127.0.0.1", "<port of server>")
-    assert "say where production listens" in found.said
+    assert "never listens where production does" in found.said
 
 
 def test_a_forks_flags_pass_through_untouched(imported):
@@ -215,7 +215,7 @@ def test_a_container_is_kept_with_the_hosts_paths(imported):
 
 
 def test_a_process_that_names_no_card_gets_this_machines_or_is_said_to_get_none(imported, monkeypatch):
-    assert "shown NONE" in imported("/b/llama-server -m /m.gguf -ngl 99").said
+    assert "runs on the CPU" in imported("/b/llama-server -m /m.gguf -ngl 99").said
     monkeypatch.setattr(importing, "gpus_here", lambda: [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}])
     assert imported("/b/llama-server -m /m.gguf").rig["server"]["gpu"] == "all"
     assert "gpu" not in imported("CUDA_VISIBLE_DEVICES= /b/llama-server -m /m").rig.get("server", {})

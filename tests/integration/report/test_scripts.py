@@ -141,6 +141,14 @@ def test_the_script_is_given_the_launchs_prefix(tmp_path, flags, env):
         assert written.count("/a/b") == 2  # the other is in the launch
 
 
+@pytest.mark.parametrize(("cause", "is_reported"), [("slower", False), ("server-died", True)])
+def test_the_price_of_the_users_own_flags_is_no_bug_of_upstreams(tmp_path, cause, is_reported):
+    finding = {"verdict": "fail", "cause": cause, "key": "k", "message": "worse"}
+    facts = {"launches": [BOOT, BOOT | {"variant": "baseline"}], "differences": ["no -ctk -> -ctk q4_0"]}
+    Reports(tmp_path, entry("test_a", "fail", findings=[finding], boots=[1]), facts=facts)
+    assert (tmp_path / "bug-report.md").exists() == is_reported
+
+
 def test_hiding_roots_home_does_not_change_a_request(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/root")
     request = Request.of("/completion", {"prompt": "<root></root>", "json_schema": {"$ref": "#/$defs/root"}})

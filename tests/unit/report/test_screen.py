@@ -151,6 +151,7 @@ def test_with_no_baseline_it_says_what_works_and_how_fast(tmp_path):
         ([failing("a", "slower")], "if you can live with it: pytest-rig accept run"),
         ([failing("a", "slower"), case("b", "blocked")], "and test again: pytest-rig accept run"),
         ([failing("a", "server-died")], "next keep the baseline"),
+        ([case("a", "inconclusive")], "or with --rig-deadline=10min"),
         ([case("a", "error")], "pytest-rig check --rig=t"),
         ([case("a", basis="x"), case("b", "interrupted")], "add --rig-resume=run"),
     ],

@@ -379,6 +379,8 @@ SCRIPTS = {
         "production.stop": "docker stop chat",
         "production.health": "http://127.0.0.1:81/health",
     },
+    f"podman run -itd --name kept -p 81:8080 {IMAGE} -m /a.gguf": {"production.start": "podman start kept"},
+    f"podman run -d --rm --name gone -p 81:8080 {IMAGE} -m /a.gguf": {"production": None},
     "docker run -v /opt/b:/b -v /srv:/m registry.example/base /b/llama-server -m /m/a.gguf": {
         "bin": "/opt/b",
         "image": None,

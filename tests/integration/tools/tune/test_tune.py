@@ -290,6 +290,7 @@ def test_the_lines_are_for_the_table_that_decides(tmp_path, monkeypatch, changes
         (ALONE, ["--for=split"], "nothing to split"),
         ("", ["--for=speed"], "list the values"),
         ("", ["--for=speed", "--try=-np 1|2"], "changes what is served"),
+        ('args = "-c 4096 -np 2"', ["--for=speed", "--try=-ub 64", "--mix=2048:8"], "a slot holds 2048"),
         ("", ["--for=speed", "--try=--threads 1"], "is today's"),
         ("", ["--for=context", "--try=-t 2"], "--try goes with --for=speed"),
         ("", ["--for=context", "--headroom=100TiB"], "no room"),
