@@ -217,6 +217,8 @@ class _Upgrade:
             rows = self._steps.after_deploy(plan, folder)
         else:
             rows = self._steps.if_there_was_no_room(record)
+            if not rows and plan.is_pull_request and verdict is Release.DO_NOT_DEPLOY:
+                rows = [("next", "tell its author; the scripts in reproduce/, beside summary.md, show each fault")]
             if self._args.bisect and verdict is Release.DO_NOT_DEPLOY:
                 rows = self._bisect(plan, folder) or rows
                 record = read_record(folder)

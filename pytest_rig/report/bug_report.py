@@ -203,12 +203,13 @@ def _log_lines(regression: Regression, folder: Path) -> str:
     if regression.reproduction.boot:
         ending = f"/boot-{regression.reproduction.boot:03}{ending}"
     logs = [each for each in regression.test.attachments if each.kind == "log" and each.path.endswith(ending)]
-    path = files.file_inside(folder, logs[-1].path) if logs else None
+    # Among several boots, another one may end in a crash that has nothing to do with this finding.
+    path = files.file_inside(folder, logs[0].path) if len(logs) == 1 else None
     if path:
-        end = logs[-1].end or path.stat().st_size
-        start = max(logs[-1].start, end - (1 << 15))
+        end = logs[0].end or path.stat().st_size
+        start = max(logs[0].start, end - (1 << 15))
         tail = files.excerpt(path, start, end, end, "").splitlines()
-        if start > logs[-1].start:
+        if start > logs[0].start:
             tail = tail[1:]  # it is the end of a line
         tail = [_OUR_TIMESTAMP.sub("", line) for line in tail[-_LOG_LINES:]]
         lines = [line for line in lines if not any(line in logged for logged in tail)] + tail

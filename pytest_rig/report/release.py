@@ -33,7 +33,7 @@ class Item:
     def __str__(self) -> str:
         text = digest.first_line(self.text)
         if self.finding and self.finding.key:
-            text += f" [key: {self.finding.key}]"
+            text += f"; key: {self.finding.key}"
         if self.tests:
             text += f" ({digest.some_of([digest.name_of(test) for test in self.tests], 1)})"
         return text
@@ -59,6 +59,8 @@ def commits(record: RunRecord, rig: str, names: Mapping[str, str] | None = None)
             return " ".join(filter(None, [variant, given, state]))
         if not given or given in own:
             return f"{variant} {own}"
+        if own in given:
+            return f"{variant} {given}"
         return f"{variant} {given} ({own.replace(' (', ', ').removesuffix(')')})"
 
     if record.rigs[rig].lacks_baseline:

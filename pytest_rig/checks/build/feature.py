@@ -36,7 +36,9 @@ def feature_evidence(server: Server, *, expected: bool = True) -> Result:
     result = _search_logs(server, owned, expected=expected)
 
     if left_out := [process.name for process in processes if process not in chosen]:
-        result.notes.append(f"restricted shape: {feature.name} is not expected in {', '.join(left_out)}")
+        result.notes.append(
+            f"`feature.processes` leaves out {', '.join(left_out)}, so {feature.name} was not sought there"
+        )
     if not chosen:
         result.find(Cause.NOT_MEASURED, f"this launch has none of the processes that run {feature.name}")
     attached = [process.name for process in chosen if process.attached]

@@ -245,7 +245,7 @@ def _judged(difference: Difference, compares_work: bool) -> Kind | None:
     if _INTERNAL.intersection(names) and set(_SETTINGS).intersection(names):
         return Kind.INTERNAL
     if is_value and ("next_token" in names or last == "generated"):
-        return Kind.INTERNAL  # what an idle slot still holds of its last reply
+        return None  # what an idle slot still holds of its last reply
     if is_value and last == "message" and difference.new:
         return Kind.WORDING
     if is_value and last in _OUTPUT and not set(_SETTINGS).intersection(names):

@@ -149,6 +149,19 @@ def test_the_price_of_the_users_own_flags_is_no_bug_of_upstreams(tmp_path, cause
     assert (tmp_path / "bug-report.md").exists() == is_reported
 
 
+@pytest.mark.parametrize("boots", [1, 2])
+def test_a_log_is_quoted_only_if_it_is_known_to_be_the_findings(tmp_path, boots):
+    logs = []
+    for number in range(1, boots + 1):
+        path = tmp_path / f"logs/t/boot-{number:03}/server.log"
+        path.parent.mkdir(parents=True)
+        path.write_text("GGML_ASSERT(something) failed\n")
+        logs.append({"title": "server", "kind": "log", "path": str(path.relative_to(tmp_path))})
+    finding = {"verdict": "fail", "cause": "api-broken", "key": "k", "message": "it is wrong"}
+    Reports(tmp_path, entry("test_a", "fail", findings=[finding], attachments=logs), facts={"launches": [BOOT]})
+    assert ("GGML_ASSERT" in (tmp_path / "bug-report.md").read_text()) == (boots == 1)
+
+
 def test_hiding_roots_home_does_not_change_a_request(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/root")
     request = Request.of("/completion", {"prompt": "<root></root>", "json_schema": {"$ref": "#/$defs/root"}})

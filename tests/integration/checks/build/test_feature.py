@@ -14,7 +14,7 @@ def test_a_restricted_shape_is_reported_as_restricted(bench):
     )
     result = feature_evidence(b.serve())
     b.judge(result)
-    assert result.notes == ["restricted shape: the feature is not expected in w1, w2"]
+    assert result.notes == ["`feature.processes` leaves out w1, w2, so the feature was not sought there"]
 
 
 def test_an_attached_worker_has_no_log_to_search_so_the_checks_do_not_apply(bench):
