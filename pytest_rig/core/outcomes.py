@@ -228,6 +228,12 @@ class Finding:
         return "\n".join([head, *(f"    {line}" for line in self.lines)])
 
 
+OUT_OF_TIME = Finding(
+    None, "it was ended to keep the downtime within its budget; --rig-deadline gives it more", key="out-of-time"
+)
+"""It says nothing of the build, even if both builds get it."""
+
+
 class RigFault(Exception):
     """Ends a test with one or more findings. The worst comes first, and a named cause before a mere missed bar."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pytest_rig.config.gates import Baseline, Gate
 from pytest_rig.config.protocol import KnownFailure
 from pytest_rig.config.rig import BASELINE, CANDIDATE, SERVER
-from pytest_rig.core.outcomes import Cause, Finding, Verdict, worst
+from pytest_rig.core.outcomes import OUT_OF_TIME, Cause, Finding, Verdict, worst
 from pytest_rig.decision.acceptance import Accepted
 from pytest_rig.decision.known_failures import why_not_covered
 from pytest_rig.decision.sharing import new_findings
@@ -78,6 +78,8 @@ class Rules:
 
     def _may_not_apply(self, finding: Finding) -> bool:
         """Whether this is a doubt that means "does not apply" if no build does better."""
+        if finding.key == OUT_OF_TIME.key:
+            return False
         return finding.cause is None and (finding.may_be_the_model or self.repeats_passes)
 
     def conclude(

@@ -11,10 +11,6 @@ from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, RigFault
 from pytest_rig.hosts.devices import Devices
 from pytest_rig.hosts.link import Link
 
-OUT_OF_TIME = Finding(
-    None, "it was ended to keep the downtime within its budget; --rig-deadline gives it more", key="out-of-time"
-)
-
 
 class Alarm:
     """Set from a link's thread, and raised in the thread of whoever calls `check`."""

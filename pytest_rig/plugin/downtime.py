@@ -59,7 +59,7 @@ class Downtime:
 
     def enforce(self, pace: Pace) -> None:
         """Ends all work on the rig when the default budget is spent, if production is down for it."""
-        if self._deadline.at is None and self._share == 1 and "drained" in self._session.lease.production:
+        if self._deadline.at is None and "drained" in self._session.lease.production:
             self._session.hosts.alarm.budget_ends = time.monotonic() + self.left(pace)
 
     def forecast(self, baseline: Launch, runs: Path) -> str:

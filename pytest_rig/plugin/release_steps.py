@@ -121,8 +121,9 @@ class ReleaseSteps:
 
         with session.or_broken():
             line = downtime.forecast(resolve(session.config, Request(BASELINE)), self._runs)
-        if beyond_budget and self._deadline.at is None:
-            line += ", and longer for the rig's own cells and gates"
+        needs_longer = bool(beyond_budget or session.config.router)
+        if needs_longer and self._deadline.at is None:
+            line += ", and longer for the rig's own cells, gates or router"
         self._say(line)
         session.take()
 
@@ -130,7 +131,8 @@ class ReleaseSteps:
 
         def size(pace: Pace) -> Callable[[float], Allowance]:
             downtime.require(pace, work.least_seconds(pace))
-            downtime.enforce(pace)
+            if not needs_longer:
+                downtime.enforce(pace)
             allowance_for = functools.partial(work.allowance, pace=pace, seconds=downtime.left(pace))
             self._live_allowance = allowance_for(LIVE_TEST_WEIGHT)
             return allowance_for

@@ -14,7 +14,16 @@ import pytest
 from pytest_rig.checks.common.baseline import on_the_baseline
 from pytest_rig.config.protocol import KnownFailure
 from pytest_rig.config.rig import BASELINE, CANDIDATE, RigConfig
-from pytest_rig.core.outcomes import Cause, DeadlineReached, Finding, InputError, NotApplicable, RigFault, Verdict
+from pytest_rig.core.outcomes import (
+    OUT_OF_TIME,
+    Cause,
+    DeadlineReached,
+    Finding,
+    InputError,
+    NotApplicable,
+    RigFault,
+    Verdict,
+)
 from pytest_rig.decision.acceptance import apply_accepted
 from pytest_rig.decision.failures import Rules, confirmed_doubts
 from pytest_rig.decision.known_failures import entry_for
@@ -180,6 +189,10 @@ class RunningTest:
         self.test.say("asking whether the baseline shares the failure")
         with contextlib.suppress(DeadlineReached), on_the_baseline(self.rig) as run:
             on_baseline = run(test)
+            if any(finding.key == OUT_OF_TIME.key for finding in on_baseline.findings or ()):
+                self.judge.raised.clear()
+                message = f"no time was left to see whether the baseline has this too: {findings[0]}"
+                raise RigFault(dataclasses.replace(OUT_OF_TIME, message=message))
             self._baseline_findings = on_baseline.findings
             self.test.repeats.append(on_baseline.context)
             # A fault of both lets the run go on, and each further one would cost two more boots.

@@ -13,9 +13,8 @@ from typing import TypeVar
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.config.rig import RigConfig
-from pytest_rig.core.outcomes import Cause, RigFault
+from pytest_rig.core.outcomes import OUT_OF_TIME, Cause, RigFault
 from pytest_rig.hosts import Hosts
-from pytest_rig.hosts.alarm import OUT_OF_TIME
 from pytest_rig.llama.abilities import Abilities
 from pytest_rig.plan.commands import fixed_port
 from pytest_rig.plan.launch import Launch, Request

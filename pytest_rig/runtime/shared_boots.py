@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_rig.core.outcomes import Cause, RigFault
-from pytest_rig.hosts.alarm import OUT_OF_TIME
+from pytest_rig.core.outcomes import OUT_OF_TIME, Cause, RigFault
 from pytest_rig.hosts.telemetry import Window
 from pytest_rig.plan.launch import Launch
 from pytest_rig.runtime import watch
@@ -26,6 +25,8 @@ from pytest_rig.runtime.warm_up import warm_up
 _MARGIN = 1.08
 _FAR_SLOWER = 3
 """A candidate that uses up the budget is slower if it has taken this many times as long as the baseline."""
+_LEAST_DELAY = 30.0
+"""Seconds. It must also have lost this much, as a short visit is easily delayed."""
 
 
 @dataclass(eq=False)
@@ -193,8 +194,10 @@ class SharedBoots:
             seconds = time.monotonic() - start
             claim.first_visit = claim.first_visit or seconds
             claim.longest_visit = max(claim.longest_visit, seconds)
-            if _is_out_of_time(claim.error) and not is_reference:
-                claim.error = _if_far_slower(time.monotonic() - began, claims[:number]) or claim.error
+            alarm = session.hosts.alarm
+            is_cut_off = alarm.is_out_of_time and not session.is_serving
+            if is_cut_off and not is_reference and (claim.error is None or _is_out_of_time(claim.error)):
+                claim.error = _if_far_slower(alarm.budget_ends - began, claims[:number]) or claim.error
 
     @contextlib.contextmanager
     def _on_behalf_of(self, claims: Sequence[_Claim]) -> Iterator[TestContext]:
@@ -251,7 +254,7 @@ def _is_out_of_time(error: Exception | None) -> bool:
 def _if_far_slower(seconds: float, claims: Sequence[_Claim]) -> RigFault | None:
     """The fault of a candidate that has spent so long on these claims without finishing them, if it is one."""
     on_baseline = sum(claim.first_visit for claim in claims)
-    if seconds < _FAR_SLOWER * on_baseline:
+    if seconds < max(_FAR_SLOWER * on_baseline, on_baseline + _LEAST_DELAY):
         return None
     message = f"in {seconds:.0f} s, the candidate has not finished what the baseline did in {on_baseline:.0f} s"
     return RigFault.of(Cause.SLOWER, message, key="uses-up-the-budget")

@@ -13,8 +13,7 @@ from typing import NoReturn, TypeVar
 
 from pytest_rig.agent.threads import future_of, is_done_within, side_by_side, wait_until
 from pytest_rig.config.rig import SERVER
-from pytest_rig.core.outcomes import Cause, Finding, RequestFailed, RigFault, unfit
-from pytest_rig.hosts.alarm import OUT_OF_TIME
+from pytest_rig.core.outcomes import OUT_OF_TIME, Cause, Finding, RequestFailed, RigFault, unfit
 from pytest_rig.hosts.processes import Process
 from pytest_rig.llama.client import Disconnected, Refused
 from pytest_rig.runtime import diagnosis, routing
@@ -68,7 +67,7 @@ def wait_for(deployment: Deployment, name: str, what: str, is_done: Callable[[],
         except RigFault:
             check(deployment)  # if a process has died, that explains more than the request that failed
             raise
-        _fail_if_out_of_time(deployment)
+        fail_if_out_of_time(deployment)
         waited = time.monotonic() - start
         if waited > limit:
             message = f"waited {limit:g} s for {what}; raise timeouts.boot if that is too short"
@@ -87,12 +86,12 @@ def supervise(deployment: Deployment, request: Callable[[], T]) -> T:
     check(deployment)
     if deployment.stopped:
         raise RigFault.of(Cause.HARNESS_ERROR, f"this server ({deployment.launch}) was stopped by a later launch")
-    _fail_if_out_of_time(deployment)
+    fail_if_out_of_time(deployment)
     start = time.monotonic()
     future = future_of(request)
     while not is_done_within(0.25, future):
         check(deployment)
-        _fail_if_out_of_time(deployment)
+        fail_if_out_of_time(deployment)
         _fail_if_stalled(deployment, start)
     check(deployment)
     try:
@@ -126,8 +125,9 @@ def _catch_up(deployment: Deployment) -> None:
     side_by_side(Process.catch_up, one_per_host.values())
 
 
-def _fail_if_out_of_time(deployment: Deployment) -> None:
-    if deployment.hosts.alarm.is_out_of_time:
+def fail_if_out_of_time(deployment: Deployment) -> None:
+    """Fail the deployment once a release's downtime is spent. Requests to production itself cost none."""
+    if deployment.hosts.alarm.is_out_of_time and not deployment.launch.server.attached:
         _fail(deployment, OUT_OF_TIME)
 
 

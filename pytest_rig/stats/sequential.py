@@ -227,6 +227,9 @@ class Race:
                 track.logs, self.terms, higher_is_better=track.higher_is_better, last=last, boots=track.boots
             )
         for candidate, counter in self._slow_requests.items():
+            # Its tracks are not sampled any more, so the others' pairs would dilute what has been shown.
+            if any(slowdown.certainty is Certainty.SHOWN for slowdown in self.occasional.get(candidate, ())):
+                continue
             gains = {}
             for name, track in self.tracks.items():
                 if track.candidate == candidate:

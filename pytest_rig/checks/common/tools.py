@@ -64,6 +64,7 @@ def _wait_for_exit(deployment: Deployment, process: Process, name: str) -> None:
     limit = deployment.launch.rig.timeouts.boot
     while not process.exited.wait(0.05):
         watch.check(deployment)
+        watch.fail_if_out_of_time(deployment)
         if process.frozen:
             message = f"{name} is frozen"
         elif time.monotonic() - process.log.grew_at > limit:

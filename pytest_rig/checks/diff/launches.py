@@ -208,7 +208,8 @@ class Planner:
         """The user's speculation. A generated draft model stands in for any kind that needs weights."""
         kind = self._flags.value("--spec-type") or "none"
         settings = self._known(*_matching(self._flags, _OF_SPECULATION).argv)
-        if "-md" in self._flags or "draft" in kind:
+        needs_weights = not all(each == "none" or each.startswith("ngram") for each in kind.split(","))
+        if "-md" in self._flags or needs_weights:
             return [*self._draft(self._own), *settings]
         return settings if kind == "none" else [*self._known("--spec-type", kind), *settings]
 

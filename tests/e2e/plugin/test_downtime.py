@@ -251,6 +251,9 @@ shared_boots.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 3
 
 # The budget ends a second after a boot of the candidate has begun to work for the comparison.
 BUDGET_ENDS = """
+from pytest_rig.runtime import shared_boots
+shared_boots._LEAST_DELAY = {least_delay}
+
 def runs_out(server, boots=[]):
     boots.append(server)
     alarm = server.deployment.hosts.alarm
@@ -264,13 +267,32 @@ RUNS_OUT = SHARED.format(name="slow", options="runs_out, reference_boots=2, cand
 
 
 def test_a_candidate_that_uses_up_the_budget_is_ended_and_is_slower(release):
-    run = release(API + BUDGET_ENDS.format(boot=2) + RUNS_OUT)
+    run = release(API + BUDGET_ENDS.format(boot=2, least_delay=0) + RUNS_OUT)
     assert (run.facts["release"], run.real_boots) == ("do-not-deploy", "AB")
     assert run.ending("test_shared_slow")[:2] == ("fail", "slower")
     assert run.verdicts["test_gate_b"] == "inconclusive"
 
 
-def test_what_was_collected_before_the_budget_ran_out_is_compared(release):
-    run = release(API + BUDGET_ENDS.format(boot=3) + RUNS_OUT)
+def test_what_was_collected_before_the_budget_ran_out_is_compared_and_production_is_checked(release):
+    check = """
+@pytest.mark.gate_promote
+def test_production(rig):
+    with rig.production() as server:
+        assert server.complete("Hi", 1).generated
+"""
+    run = release(API + BUDGET_ENDS.format(boot=3, least_delay=30) + RUNS_OUT + check)
+    assert run.verdicts["test_production"] == "pass"
     assert (run.facts["release"], run.real_boots) == ("deploy", "ABB")
     assert len(run.notes("slow compared")) == 1
+
+
+@pytest.mark.parametrize("ending", ["llama_server.complete('Hi', 1)", "pytest.fail('it may be an old fault')"])
+def test_a_test_that_the_budget_ends_is_neither_excused_nor_blamed(release, ending):
+    test = f"""
+@pytest.mark.gate_g
+def test_late(llama_server):
+    llama_server.deployment.hosts.alarm.budget_ends = 0
+    {ending}
+"""
+    run = release(API + TWICE + test)
+    assert (run.facts["release"], run.verdicts["test_late"]) == ("not-shown", "inconclusive")

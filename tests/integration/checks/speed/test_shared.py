@@ -110,6 +110,17 @@ def test_one_slow_request_in_six_is_a_finding_of_its_own(scripted, boots):
     assert {row["verdict"] for row in result.tables["ratios"]} == {"equivalent"}
 
 
+def test_slow_requests_that_are_shown_stay_so_while_another_ratio_is_settled(scripted):
+    def share(case, boot, request):
+        if case == "prefill":
+            return 0.95 + 0.09 * (-1) ** boot
+        return 0.5 if request % 6 == 3 else 1
+
+    result = scripted(share)
+    assert len(result.order) > 20
+    assert "slow-requests" in result.keys
+
+
 def test_a_slow_boot_of_the_candidate_gets_no_pass_while_it_is_one_of_few(scripted):
     assert "speed-undecided" in scripted(lambda case, boot, request: 0.6 if boot == 1 else 1, boots=6).keys
 
