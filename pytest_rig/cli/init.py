@@ -131,6 +131,8 @@ def _create(folder: Path, with_examples: bool, with_workflow: bool) -> None:
     if not _write_if_missing(folder / ".gitignore", _GITIGNORE):
         make_runs_folder(folder)  # it gets a .gitignore of its own, so the user's needs no change
 
+    if with_workflow:
+        print("\nThe workflow needs a self-hosted runner on each rig, and the repository variables at its top.")
     if not wrote_rigs:
         if proposal:
             print(f"\nYour rigs.toml is unchanged. This rig is made of what was found, in case you need one:{proposal}")

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="FILE", help="another model for the new side")
     add("--out", type=Path, metavar="DIR", help=f"the run's folder; default: a new one under {RUNS}/")
     add("--wait", type=duration, default=0, metavar="DURATION", help="queue this long for a busy rig")
-    add("--rig-deadline", type=duration, metavar="DURATION", help="for the whole test, in place of 15 min of downtime")
+    add("--rig-deadline", type=duration, metavar="DURATION", help="end by then; 10 min are kept for the restore")
     add("--rig-soak", type=duration, metavar="DURATION", help="soak your own launch for this long")
     add("--rig-resume", type=Path, metavar="RUN", help="keep the passes of an earlier run, where nothing has changed")
     add("--skip-refused", action="store_true", help="leave alone a target that has failed, or was rolled back")
