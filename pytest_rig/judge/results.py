@@ -73,6 +73,8 @@ class Result:
     launch: Launch | None = field(default=None, repr=False)
     seconds: float = field(default=0.0, repr=False)
     """How long its scenario took."""
+    baseline_findings: list[Finding] = field(default_factory=list, repr=False)
+    """Of a comparison: the faults that the baseline showed by itself. In a release, they excuse the candidate's."""
 
     def measure(self, name: str, value: float | None, unit: str | None = None, *, of: object = None) -> None:
         """Records a metric, as `name[of]` if `of` is given. A value of None leaves none, and so meets no bar."""

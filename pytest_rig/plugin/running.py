@@ -177,6 +177,8 @@ class RunningTest:
         if not is_a_failure or not self.has_begun or self._known_failure:
             return
         if self._has_shared_boots:  # the baseline has done the same work already
+            shown = [finding for result in self.test.results for finding in result.baseline_findings]
+            self._baseline_findings = shown or None
             return
         findings = findings_in(error)
         test = self._repeatable()

@@ -111,7 +111,8 @@ def _collect(server: Server, rng: random.Random, *, ranks: bool) -> Embedded:
             require(len(batch[0]) == len(alone[0]), "length", "the vectors have another length than they have alone")
             moved = _relative_move(batch, alone)
             message = f"a text's result differs from its own alone, by {moved:.0%} of what different texts do"
-            check.expect(moved <= _ROUNDING, "differs", message, size=moved)
+            # Once it is as far off as another text, a result is simply wrong, and more says nothing.
+            check.expect(moved <= _ROUNDING, "differs", message, size=min(moved, 1.0))
     return Embedded(alone, check.result, is_unpooled=compute is _embed_unpooled)
 
 
@@ -140,6 +141,7 @@ def _relative_move(found: Vectors, wanted: Vectors) -> float:
 def compare_embeddings(baseline: Embedded, candidate: Embedded) -> Result:
     """The candidate's own faults, and a further one if its vectors are not the baseline's."""
     result = Result(candidate.result.title, findings=list(candidate.result.findings))
+    result.baseline_findings = baseline.result.findings
     if not candidate.alone:
         return result
     if not baseline.alone:

@@ -232,5 +232,5 @@ def api_key_enforced(server: Server, check: Checker) -> None:
                 status = post(server, path, body, api_key=wrong_key).status
                 # A 404 means that this build lacks the endpoint.
                 is_refused = status in (401, 403, 404)
-                cause = Cause.KEY_NOT_CHECKED if status < 400 else Cause.API_BROKEN
+                cause = Cause.KEY_NOT_CHECKED if status and status < 400 else Cause.API_BROKEN
                 check.expect(is_refused, f"status[{path}]={status}", f"{path} answered {status}", cause)

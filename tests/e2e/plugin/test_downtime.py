@@ -209,6 +209,23 @@ def test_faults_of_both_builds_cost_no_further_boot(release):
     assert [run.verdicts[f"test_old_fault_{number}"] for number in range(3)] == ["known-failure"] * 3
 
 
+@pytest.mark.parametrize(("size", "verdict"), [(1, "deploy"), (2, "do-not-deploy")])
+def test_a_fault_that_a_comparison_has_seen_in_both_builds_blocks_only_if_it_has_grown(release, size, verdict):
+    test = f"""
+def both_are_wrong(old, new):
+    result = Result("Both")
+    result.find(Cause.API_BROKEN, "wrong", key="wrong", size={size})
+    result.baseline_findings = [__import__("dataclasses").replace(result.findings[0], size=1)]
+    return result
+
+@pytest.mark.gate_api
+@pytest.mark.shares_boots
+def test_both(rig, judge):
+    judge(*compare(rig, Comparison(lambda server, rng: None, both_are_wrong)))
+"""
+    assert release(API + TWICE + test).facts["release"] == verdict
+
+
 def test_a_crash_while_collecting_is_its_own_tests_and_a_comparison_may_ask_for_more(release):
     kills = "lambda server: is_new(server) and os.kill(server.pid, signal.SIGSEGV) or server.complete('Hi', 1)"
     more = "more=lambda old, new: [ExtraBoot(True)] * (len(old) < 3)"

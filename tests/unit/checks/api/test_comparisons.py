@@ -83,3 +83,8 @@ def embedded(vectors):
 def test_embeddings_against_the_baselines(old, new, found):
     findings = compare_embeddings(embedded(old), embedded(new)).findings
     assert [(each.cause, each.key) for each in findings] == found
+
+
+def test_the_baselines_own_faults_with_embeddings_are_kept():
+    result = compare_embeddings(embedded([]), embedded([]))
+    assert [each.key for each in result.baseline_findings] == ["refused"]

@@ -34,7 +34,7 @@ def test_a_link_on_another_host_that_needs_root():
 
 def test_an_image_a_folder_and_a_pull_request():
     assert "name the image llama:b2 in the file that starts" in after_deploy(new_folder="image:llama:b2")
-    assert "create its container anew" in after_deploy(new_folder="image:llama:b2")
+    assert "create it anew" in after_deploy(new_folder="image:llama:b2")
     assert "start production from /b2" in after_deploy(new_folder="/b2")
     assert "pytest-rig upgrade /b2 --rig=t" in after_deploy(new_folder="/b2", is_pull_request=True)
 
