@@ -181,14 +181,29 @@ def launch_lines(regression: Regression, folder: Path) -> list[str]:
     return lines
 
 
-def script_command(regression: Regression) -> str:
-    """The command that runs the script against the server of `launch_lines`."""
-    prefix = ""
+def _server_settings(regression: Regression) -> dict[str, str]:
+    """The value of each of the server's variables and flags."""
     for command in regression.boot.commands if regression.boot else []:
         if command.get("process") == SERVER:
             argv = regression.reproduction.launch or command.get("argv", [])
-            values = dict(itertools.pairwise(argv))
-            prefix = values.get("--api-prefix", command.get("env", {}).get(_PREFIX_VARIABLE, ""))
+            return {**command.get("env", {}), **dict(itertools.pairwise(argv))}
+    return {}
+
+
+def model_names(regression: Regression, folder: Path) -> list[str]:
+    """The names of the file that the server loaded: that of the copy in the run's folder, if any, and its own."""
+    path = _server_settings(regression).get("-m")
+    if path is None:
+        return []
+    copy = kept_models(regression, folder).get(path)
+    own = PureWindowsPath(path).name
+    return [copy, own] if copy else [own]
+
+
+def script_command(regression: Regression) -> str:
+    """The command that runs the script against the server of `launch_lines`."""
+    settings = _server_settings(regression)
+    prefix = settings.get("--api-prefix", settings.get(_PREFIX_VARIABLE, ""))
     return shlex.join(["sh", f"{regression.name}.sh", f"http://127.0.0.1:8080{prefix}"])
 
 

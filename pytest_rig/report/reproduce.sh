@@ -43,6 +43,18 @@ begin() {
 require_server() {
     [ "$(status_of /health)" = 200 ] || cannot_tell "no server is ready at $url"
     [ "$(status_of /props)" != 401 ] || cannot_tell "the server wants a key; set LLAMA_API_KEY"
+    send 0 GET /props ''
+}
+
+# require_model NAME... ends the script if the server has loaded a file of none of these names. A router names none.
+require_model() {
+    loaded=$(text_at 0 model_path | tr -d '\000-\037\177')
+    loaded=${loaded##*[/\\]}
+    [ "${loaded%.gguf}" != "$loaded" ] || return 0
+    for name do
+        [ "$loaded" != "$name" ] || return 0
+    done
+    cannot_tell "the server has $loaded, and this script is for $1; see the command at its top"
 }
 
 # start NUMBER METHOD PATH BODY [--escaped] [--no-key] [--hang-up] [HEADER...] sends a request and does not wait.

@@ -23,6 +23,7 @@ from pytest_rig.report.regressions import (
     build_name,
     kept_models,
     launch_lines,
+    model_names,
     script_command,
     without_homes,
 )
@@ -54,7 +55,7 @@ def script(record: RunRecord, regression: Regression, folder: Path) -> str:
     lines = ["#!/bin/sh", *_header(record, regression, folder), ""]
     lines.append(f"TIMEOUT=${{TIMEOUT:-{round(reproduction.timeout or _DEFAULT_TIMEOUT)}}}")
     lines += ["", "requests() {", *_indented(list(_request_lines(reproduction)) or [":"]), "}"]
-    lines += ["", "main() {", *_indented(['begin "$@"', *_steps(regression)]), "}", ""]
+    lines += ["", "main() {", *_indented(['begin "$@"', *_steps(regression, folder)]), "}", ""]
     library = files("pytest_rig.report").joinpath("reproduce.sh").read_text("utf-8")
     return without_homes("\n".join(lines), record) + "\n" + library
 
@@ -165,7 +166,7 @@ def _request_words(request: Request) -> Iterator[str]:
         yield '"${LLAMA_API_KEY:-}"'.join(_quoted(part) for part in f"{name}: {value}".split(API_KEY))
 
 
-def _steps(regression: Regression) -> Iterator[str]:
+def _steps(regression: Regression, folder: Path) -> Iterator[str]:
     """The body of the script's `main`."""
     reproduction = regression.reproduction
     if not reproduction.requests and not reproduction.obstacle:
@@ -182,11 +183,14 @@ def _steps(regression: Regression) -> Iterator[str]:
     if reproduction.obstacle:
         yield f"cannot_tell {_quoted(f'no reply can show this fault: {reproduction.obstacle}')}"
         return
-    for expectation in reproduction.expectations:
-        yield _check(expectation, reproduction, max(reproduction.rounds - first_rounds, 1))
     if not reproduction.expectations:
         yield "sleep 1"
         yield '[ "$(status_of /health)" = 200 ] || fault "the server no longer answers"'
+    # A crash is a fault on any model. But on another model a good build's replies differ, and a bad one's may not.
+    if names := model_names(regression, folder):
+        yield " ".join(["require_model", *map(_as_in_json, names)])
+    for expectation in reproduction.expectations:
+        yield _check(expectation, reproduction, max(reproduction.rounds - first_rounds, 1))
     yield "echo 'the fault does not show'"
 
 
@@ -215,7 +219,11 @@ def _value(expectation: Expectation, reproduction: Reproduction) -> str:
         return f'"$(text_at {_other_number(expectation, reproduction)} {_quoted(expectation.field)})"'
     if isinstance(value, tuple):
         return _quoted(" ".join(map(repr, value)))
-    text = json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and expectation.rule is not Rule.EQUALS:
-        text = text[1:-1]
-    return _quoted(text)
+        return _as_in_json(value)
+    return _quoted(json.dumps(value, ensure_ascii=False))
+
+
+def _as_in_json(text: str) -> str:
+    """A shell word for the text as it stands between the quotes of a JSON string."""
+    return _quoted(json.dumps(text, ensure_ascii=False)[1:-1])

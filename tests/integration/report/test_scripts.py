@@ -89,6 +89,19 @@ def test_every_rule_holds_and_fails_as_it_should(bench, tmp_path):
         assert (done.returncode, "THE FAULT SHOWS" in done.stdout) == (1, True), expectation
 
 
+def test_another_model_is_no_verdict_either_way(bench, tmp_path):
+    server = bench(RIG).serve()
+    loaded = os.path.basename(server.call("/props")["model_path"])
+    ask = (Request.of("/completion", {"prompt": "Once", "n_predict": 1}),)
+    for number, (wanted, verdict) in enumerate([(None, 0), (200, 0), (400, 1)]):
+        shown = Reproduction(ask, (Expectation(STATUS, Rule.EQUALS, wanted),) if wanted else ())
+        for name, status in ((loaded, verdict), ("it's $(another).gguf", 2)):
+            boot = BOOT | {"commands": [{"process": "server", "argv": ["llama-server", "-m", f"/models/{name}"]}]}
+            done = run(write(tmp_path / f"{number}-{status}", shown, boot=boot), server.url)
+            assert done.returncode == status, done
+        assert f"the server has {loaded}, and this script is for {name}" in done.stderr
+
+
 def test_a_hang_is_a_fault_and_a_missing_server_or_an_obstacle_is_no_verdict(bench, tmp_path):
     made = bench('workers = [{ name = "w1" }]\nargs = "-t 1 -np 2 -c 8192 -ngl 99"\nunset = "-ts"')
     server = made.serve()
