@@ -73,9 +73,7 @@ def on_loopback(folder, binaries, same, each):
                 start = time.monotonic()
                 findings = cost(held, held.plan("baseline", "quick"), held.plan(variant, "quick")).findings
                 times.append(time.monotonic() - start)
-                named = [
-                    each for each in findings if each.cause == "costlier" and each.message.startswith(counter or "")
-                ]
+                named = [each for each in findings if each.cause == "costlier" and each.key.startswith(counter or "")]
                 right += (is_right := bool(named) if counter else not findings)
                 if not is_right:
                     print(*findings, sep="\n")

@@ -9,6 +9,18 @@ TRAFFIC = ("round_trips", "bytes_sent", "bytes_received")
 """The kinds of counter for the server's connection to a worker."""
 BUFFERS = ("model_mib", "kv_mib", "compute_mib")
 """The kinds of counter for what the log says that each device holds."""
+_IN_WORDS = {
+    "round_trips": "round trips to {place} in {phase}",
+    "bytes_sent": "bytes sent to {place} in {phase}",
+    "bytes_received": "bytes received from {place} in {phase}",
+    "graphs_built": "graphs built in {phase}",
+    "graph_splits": "graph splits in {phase}",
+    "model_mib": "weights on {place}",
+    "kv_mib": "KV cache on {place}",
+    "compute_mib": "compute buffer on {place}",
+    "peak_rss_mib": "peak RAM of {place}",
+    "peak_gpu_mib": "peak memory on {place}",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,11 @@ class Counter:
     def subject(self) -> str:
         """The part of the name between the brackets."""
         return f"{self.place} {self.phase}".strip()
+
+    @property
+    def in_words(self) -> str:
+        """What it counts, such as "bytes sent to worker1 in decode"."""
+        return _IN_WORDS[self.kind].format(place=self.place, phase=self.phase)
 
     def __str__(self) -> str:
         return f"{self.kind}[{self.subject}]"

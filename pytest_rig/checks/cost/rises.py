@@ -97,7 +97,8 @@ def compare_counts(
         result.find(Cause.COSTLIER, message, process, lines, key=str(counter), size=(after - before) / tokens)
     result.tables["costs"] = rows
     if result.findings and not settings.significant_only:
-        result.notes.append("to accept a rise that is intended, add its counter to the rig's `cost.accept`")
+        names = ", ".join(str(finding.key) for finding in result.findings)
+        result.notes.append(f"to accept a rise that is intended, add its counter to the rig's `cost.accept`: {names}")
     # Of the counters of decode, only traffic can block a release.
     may_draft_differently = settings.significant_only and (asked.change_traffic or not new.workers)
     _report_what_was_not_compared(result, old, new, may_draft_differently=may_draft_differently)
@@ -168,7 +169,7 @@ def _allowed_rise(counter: Counter, settings: Cost) -> float:
 
 
 def _describe_rise(counter: Counter, before: float, after: float, unit: str) -> str:
-    message = f"{counter} rose from {before:.4g} to {after:.4g} {unit}".strip()
+    message = f"{counter.in_words} rose from {before:.4g} to {after:.4g} {unit}".strip()
     if before:
         message += f" (+{after / before - 1:.0%})"
     return message

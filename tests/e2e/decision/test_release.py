@@ -292,7 +292,7 @@ def test_a_changed_launch_is_named_and_its_cost_is_listed(release, project):
     run = release("", "--rig-candidate-args=-c 16384", rig=None)
     assert run.word == "deploy"
     assert "differs -c 8192 -> -c 16384" in run.screen
-    assert "kv_mib[host] rose from" in run.screen
+    assert "KV cache on host rose from" in run.screen
 
 
 def test_a_candidate_that_refuses_the_launch_is_not_deployed(release):

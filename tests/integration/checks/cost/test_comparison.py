@@ -49,10 +49,9 @@ def test_a_rise_can_be_accepted_up_to_a_limit_and_its_cost_is_told_for_a_given_l
     result = cost(bench(f'{NO_REUSE}cost = {{ {accept}, link = {{ latency = "1 ms", bandwidth = "10 Mbit/s" }} }}').rig)
     assert list(risen(result)) == ["bytes_sent[w2 decode]"]
     assert "on the given link (1 ms, 0.01 Gbit/s), decode would lose" in result.findings[0].lines[0]
-    assert (result["predicted_loss[decode]"] > 0, "accepted: bytes_sent[w1 decode]" in str(result.notes)) == (
-        True,
-        True,
-    )
+    assert result["predicted_loss[decode]"] > 0
+    assert "accepted: bytes sent to w1 in decode" in str(result.notes)
+    assert result.notes[-1].endswith("`cost.accept`: bytes_sent[w2 decode]")
 
 
 def test_traffic_is_counted_at_either_end_and_is_no_pass_at_neither(bench, monkeypatch):
@@ -77,7 +76,7 @@ def test_memory_on_a_card_is_counted(bench, cards):
     b.session.hooks.before_boot = lambda launch: cards.set(free_mib=15000)
     b.session.hooks.booted = lambda server: cards.set(free_mib=14000 if server.launch.variant == "baseline" else 13000)
     assert [finding.message for finding in cost(b.rig).findings] == [
-        "peak_gpu_mib[gpu0] rose from 1000 to 2000 MiB (+100%)"
+        "peak memory on gpu0 rose from 1000 to 2000 MiB (+100%)"
     ]
 
 

@@ -43,7 +43,7 @@ def test_only_what_the_changed_launch_asks_for_is_excused():
     larger_context = Differences({Flags().name_of("-c"): ""})
     new = counts(200, sent=1e7, room=300)
     result = compare_counts(counts(room=500), new, Cost(significant_only=True), asked=larger_context)
-    assert result.changes == ["compute_mib[host] rose from 10 to 200 MiB (+1900%)"]
+    assert result.changes == ["compute buffer on host rose from 10 to 200 MiB (+1900%)"]
     assert [finding.key for finding in result.findings] == [str(SENT)]
 
 
