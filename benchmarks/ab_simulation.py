@@ -111,7 +111,7 @@ def run_release(rig: SimulatedRig, truths: list[float], rng: np.random.Generator
     """As `run_once`, by a release's rules. Boots of a second get two minutes, and slow boots three pairs."""
     is_slow = rig.boot > 10
     terms = shared_terms(Workload(), len(truths), on_cpu=rig.is_cpu or bool(rig.luck))
-    race = Race({str(n): Track(n) for n in range(len(truths))}, terms, math.inf, repeats=1)
+    race = Race({str(n): Track(n) for n in range(len(truths))}, terms, math.inf, repeats=1, ends_at_a_loss=False)
     seconds_a_pair = 2 * (rig.boot + (65 if is_slow else 1.5))
     most_pairs = rig.pairs or (3 if is_slow else 120 // seconds_a_pair)
     level = 0.0
