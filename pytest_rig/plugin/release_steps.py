@@ -79,6 +79,14 @@ class ReleaseSteps:
 
         `is_settled` tells the tests that will not run, as they are rehearsed or carried over.
         """
+        before = self._shared.seconds if self._shared else 0.0
+        try:
+            self._prepare(case, rig, is_settled)
+        finally:
+            if self._shared:
+                rig.test.shared_seconds -= self._shared.seconds - before
+
+    def _prepare(self, case: RigTest, rig: Rig, is_settled: Callable[[RigTest], bool]) -> None:
         later = self._cases[self._cases.index(case) :]
         if self.downtime is None:
             self._begin([each for each in later if not each.needs.skip_reason and not is_settled(each)])

@@ -325,7 +325,7 @@ class RunningTest:
         """The test's entry in the record, with its evidence, and with secrets masked."""
         record = self.record
         if not record.carried_from and not self.is_a_rerun:
-            record.seconds = round(time.time() - (record.started or 0), 3)
+            record.seconds = round(time.time() - (record.started or 0) + self.test.shared_seconds, 3)
             record.notes += self._remarks
             self.evidence.fill(record, self.judge)
             if record.verdict is Verdict.PASS and self.test.can_be_carried and not self.case.rig.server.attached:

@@ -217,7 +217,7 @@ class TestRecord(_Record):
     started: float | None = None
     """Seconds since the epoch, or null if it never began."""
     seconds: float = 0.0
-    """Its length."""
+    """Its length. A release's shared boots count for the tests that they serve."""
     findings: list[FindingRecord] = []
     """What went wrong, worst first."""
     notes: list[str] = []

@@ -50,6 +50,8 @@ class TestContext:
         """The last requests of the official clients."""
         self.tokens = 0
         """How many the test has had generated."""
+        self.shared_seconds = 0.0
+        """Its part in a release's shared boots, less the time that it has waited for them."""
         self.used_production = False
         self.can_be_carried = True
         """False once the test has looked at something that `--rig-resume` does not watch."""

@@ -45,6 +45,8 @@ class _Claim:
     """The seconds that the baseline's first boot took for it."""
     longest_visit: float = 0.0
     """Seconds."""
+    seconds: float = 0.0
+    """Those of all its visits, and its part of their boots."""
 
     @property
     def comparison(self) -> RepeatedComparison[Any]:
@@ -205,6 +207,7 @@ class SharedBoots:
         session = self._session
         windows = {id(claim.window): claim.window for claim in claims}.values()
         first = claims[0].test
+        start = time.monotonic()
         for window in windows:
             session.hosts.telemetry.open(window)
         try:
@@ -225,6 +228,7 @@ class SharedBoots:
             for window in windows:
                 session.hosts.telemetry.close(window)
             for claim in claims:
+                claim.seconds += (time.monotonic() - start) / len(claims)
                 claim.test.share_boots_of(first)
                 claim.test.leave_all()
 
@@ -239,6 +243,7 @@ class SharedBoots:
         entries = self._entries.pop(test)
         for _, claim in entries:
             test.share_boots_of(claim.test)
+        test.shared_seconds += sum(claim.seconds for claim in self._claims if claim.test is test)
         for _, claim in entries:
             if claim.error:
                 raise claim.error

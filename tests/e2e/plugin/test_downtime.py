@@ -124,6 +124,14 @@ def test_repeated(llama_server):
     assert [run.notes(f"{name} compared")[0]["production"] for name in ("twice", "once", "same")] == [True] * 3
 
 
+def test_the_time_of_a_shared_boot_counts_for_the_test_that_it_serves(release):
+    run = release(SHARED.format(name="long", options="lambda server: __import__('time').sleep(1)"))
+    assert run.test("test_shared_long")["seconds"] > 2
+    lengths = [test["seconds"] for test in run.record["tests"]]
+    assert min(lengths) >= 0
+    assert sum(lengths) < run.record["seconds"], "no time counts twice"
+
+
 def test_a_regression_in_the_rehearsal_costs_no_downtime_and_can_be_accepted(release, production, project):
     tests = (
         API
