@@ -86,8 +86,10 @@ def _gaps(record: RunRecord, rig: str) -> Iterator[str]:
     facts = record.rigs[rig]
     tests = record.tests_of(rig)
     is_compared = any(launch.variant == BASELINE for test in tests for launch in test.launches)
-    if facts.lacks_baseline or (not is_compared and all(map(is_decided, tests))):
+    if facts.lacks_baseline:
         yield "nothing was compared with a baseline; give the build that runs today as --rig-baseline"
+    elif not is_compared and all(map(is_decided, tests)):
+        yield "nothing was compared with the baseline, as no test that ran has booted it"
     for marker, gate in facts.gate_details.items():
         if gap := _gap_in_gate(marker, gate, record.tests_of(rig, marker)):
             yield gap

@@ -320,7 +320,7 @@ BOTH_BROKEN = "\n@pytest.mark.gate_r\ndef test_placed(llama_server):\n    assert
         ({"more": BOTH_BROKEN}, "as on the baseline"),
         ({"options": ["-k", "not test_perf"]}, "1 of the 1 tests of gate_perf were not selected"),
         ({"suite": SUITE.replace("gate_soak", "gate_g") + COMPARES}, "the suite has no test of gate_soak"),
-        ({"suite": SUITE}, "nothing was compared with a baseline"),
+        ({"suite": SUITE}, "nothing was compared with the baseline, as no test that ran has booted it"),
         ({"rig": RIG + 'args = "--no-such-flag"'}, "has no flag --no-such-flag"),
     ],
     ids=[
@@ -329,7 +329,7 @@ BOTH_BROKEN = "\n@pytest.mark.gate_r\ndef test_placed(llama_server):\n    assert
         "a launch that works on neither",
         "deselected",
         "missing",
-        "no baseline",
+        "baseline never booted",
         "refused by both",
     ],
 )
