@@ -33,7 +33,7 @@ TESTS = {
     "three-workers-deadlock": "test_a_client_that_hangs_up",
     "drafts-only-once": "test_speculation_changes_no_answer",
     "checkpoints-unused": "test_a_cold_prompt_is_prefilled",
-    "another-conversation-restored": "test_more_sessions_than_slots",
+    "another-conversation-restored": "test_an_answer_is_independent",
     "wrong-past-4096-tokens": "test_output_equals_the_baselines_at_every_length",
     "arguments-as-an-object": "test_tool_calls_and_reasoning",
     "name-in-every-chunk": "test_tool_calls_and_reasoning",
