@@ -1,6 +1,7 @@
 """Production outlives the unit that ran us. The cgroups are real and our own; systemd is a stand-in."""
 
 import contextlib
+import errno
 import json
 import os
 import shlex
@@ -43,6 +44,21 @@ def stop_unit(cgroup):
     eventually(kill_all)
 
 
+def remove(cgroup):
+    """A killed process leaves the list of members before it has ended, and the cgroup is busy until then."""
+
+    def is_gone():
+        try:
+            cgroup.rmdir()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        return not cgroup.exists()
+
+    stop_unit(cgroup)
+    eventually(is_gone)
+
+
 @pytest.fixture
 def unit(sandbox, monkeypatch):
     """Makes a unit's cgroup, and a systemd with these facts. Everything in the cgroups is killed afterwards."""
@@ -73,8 +89,7 @@ def unit(sandbox, monkeypatch):
     yield make
     for top in slices:
         for folder, _, _ in os.walk(top, topdown=False):
-            stop_unit(Path(folder))
-            os.rmdir(folder)
+            remove(Path(folder))
 
 
 def run_in(cgroup, rig):
