@@ -53,10 +53,11 @@ def test_a_release_passes_a_quiet_slow_rig_on_four_boots_and_refuses_a_loss_of_a
     assert sim.share(sim.simulate(quiet, [0.8] + [1.0] * 5, 50, 1, sim.run_release), Speed.SLOWER) == 1
 
 
-@pytest.mark.parametrize("rig", [sim.RELEASE_RIGS[5], sim.RELEASE_RIGS[7]], ids=str)
-def test_with_few_boots_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass(rig):
-    assert sim.share(sim.simulate(rig, [0.85], 1500, 1, sim.run_release), "pass") <= 0.01
-    assert sim.share(sim.simulate(rig, [1.0] * 3, 1000, 1, sim.run_release), Speed.SLOWER) <= 0.01
+# With lucky boots both rates are near 0.8%, and it takes many runs to tell that from 1%.
+@pytest.mark.parametrize(("rig", "runs"), [(sim.RELEASE_RIGS[5], 1500), (sim.RELEASE_RIGS[7], 10_000)], ids=str)
+def test_with_few_boots_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass(rig, runs):
+    assert sim.share(sim.simulate(rig, [0.85], runs, 1, sim.run_release), "pass") <= 0.01
+    assert sim.share(sim.simulate(rig, [1.0] * 3, runs, 1, sim.run_release), Speed.SLOWER) <= 0.01
 
 
 def test_slow_requests_that_a_typical_ratio_leaves_out_fail_a_race():
