@@ -49,7 +49,10 @@ def test_a_crash_is_a_point_and_an_interrupted_search_repeats_no_boot(project, l
     assert (code, found["args"], found["binds"]) == (0, ["-c", "768"], "server-died")
     boots = (project.folder / "boots").read_text().split()
     assert (found["boots_resumed"], found["boots"]) == (earlier, len(boots))
-    assert boots[earlier:] == ["small"] * (len(boots) - 2 * earlier) + ["big"] * earlier, "only the end confirms it"
+    counts = {row["launch"]: row["boots"] for row in found["tried"]}
+    best_again = counts.pop("-c 768") - 1  # it is measured again if the readings of its memory look disturbed
+    assert (counts, best_again <= 1) == ({"-c 1024": 2, "-c 256": 1, "-c 512": 1}, True)
+    assert boots == ["big", "small", "small", "small", "big"] + ["small"] * best_again, "only the end confirms it"
     assert not list(project.folder.glob("rig-runs/tune/*.jsonl"))
 
 

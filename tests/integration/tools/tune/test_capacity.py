@@ -107,6 +107,17 @@ def test_one_disturbed_boot_costs_no_context(monkeypatch, disturbed, mib, places
     assert cards.breaches <= 1
 
 
+@pytest.mark.parametrize(("mib", "is_repeated"), [(0, False), (3000, True)])
+def test_the_best_fill_is_repeated_once_if_it_took_more_than_the_others_point_to(monkeypatch, mib, is_repeated):
+    calm = Cards(monkeypatch, [14000], crash=30000)
+    best = calm.search(places=False)
+    last_fit = [trial.change for trial in calm.all].index(best) + 1
+    cards = Cards(monkeypatch, [14000], crash=30000)
+    cards.others = lambda boot: mib if boot == last_fit else 0
+    assert cards.search(places=False) == best
+    assert [trial.change for trial in cards.all if trial.is_repeat and cards.fits(trial)] == [best] * is_repeated
+
+
 def test_one_breach_sends_no_layer_to_the_cpu(monkeypatch):
     cards = Cards(monkeypatch, [14000])
     cards.others = lambda boot: 20000 if boot == 2 else 0
