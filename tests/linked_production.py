@@ -38,10 +38,16 @@ ONLY_THE_QUICK_SUITE = "".join(
 )
 
 # A stand-in for systemd, which does not run here. Like a unit of Type=simple, `start` returns at once.
+# `stop` waits for the server, and kills one that SIGTERM does not end.
 _SYSTEMCTL = """#!/bin/sh
 cd "$(dirname "$0")/.."
 case " $* " in
-*" stop "*) echo stop >> steps; kill $(cat pid);;
+*" stop "*)
+    echo stop >> steps
+    pid=$(cat pid)
+    kill $pid
+    for _ in $(seq 100); do [ -e /proc/$pid/exe ] || exit 0; sleep 0.05; done
+    kill -9 $pid;;
 *" start "*)
     echo start >> steps
     [ -e current/FAILS_TO_START ] && echo "no such luck" && exit 1

@@ -22,7 +22,7 @@ import time
 from .health import health, is_up, port_of
 from .journal import Journal, state_dir
 from .secrets import Secrets
-from .system import is_this_boot, open_private, running_programs, shell
+from .system import deadlocked_servers, is_this_boot, open_private, running_programs, shell
 from .threads import wait_until
 from .wire import MARK, Json, Refusal
 
@@ -30,6 +30,8 @@ from .wire import MARK, Json, Refusal
 _MARKS = ("RUNNER_TRACKING_ID", "JENKINS_NODE_COOKIE", "BUILD_ID", MARK, "PYTEST_CURRENT_TEST")
 _TOKENS_FOR_RELEASES = ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
 _NOT_PASSED_ON = (*_MARKS, *_TOKENS_FOR_RELEASES)
+_SECONDS_TO_EXIT = 10
+"""For a deadlocked server to close its port after a second signal."""
 
 
 def stop(journal: Journal, spec: Json, guardian: int) -> None:
@@ -45,11 +47,29 @@ def stop(journal: Journal, spec: Json, guardian: int) -> None:
     if not wait_until(lambda: command.poll() is not None, spec["drain"]):
         raise Refusal("rig-unfit", f"production's `stop` has not returned in {spec['drain']:g} s{_output(journal)}")
     has_failed = bool(command.returncode)
-    if wait_until(lambda: not is_up(spec), 1 if has_failed else spec["drain"], step=0.1):
+    if _goes_down(journal, 1 if has_failed else spec["drain"]):
         journal.note("stopped")
         return
     journal.note("refused" if has_failed else "returned")
     raise Refusal("rig-unfit", f"production is still up after `stop` (exit {command.returncode}){_output(journal)}")
+
+
+def _goes_down(journal: Journal, seconds: float) -> bool:
+    """Wait for a `stop` to take effect, and tell whether it did. If it has deadlocked the server, run it once more."""
+    spec = spec_of(journal)
+    port = port_of(spec["health"])
+    has_reacted = wait_until(lambda: not is_up(spec) or deadlocked_servers(port), seconds, step=0.1)
+    if not deadlocked_servers(port):
+        return has_reacted
+    _force_stop(journal, spec)
+    return wait_until(lambda: not is_up(spec), min(spec["drain"], _SECONDS_TO_EXIT), step=0.1)
+
+
+def _force_stop(journal: Journal, spec: Json) -> None:
+    """Run `stop`, on a full disk too, and end it if it does not return in time."""
+    command = _run(journal, "stop", spec, is_forced=True)
+    if not wait_until(lambda: command.poll() is not None, spec["drain"]):
+        shell.end(journal.of("stop")[-1])
 
 
 def start_on_trial(journal: Journal, patience: float) -> None:
@@ -86,10 +106,9 @@ def stop_again(journal: Journal) -> None:
         wait_until(functools.partial(_start_has_ended, entry, spec), seconds, step=0.1)
 
     servers = running_programs(port_of(spec["health"]))
-    command = _run(journal, "stop", spec, is_forced=True)
-    if not wait_until(lambda: command.poll() is not None, spec["drain"]):
-        shell.end(journal.of("stop")[-1])
-    wait_until(lambda: health(spec["health"])[0] == "down" and have_ended(servers), spec["drain"], step=0.1)
+    _force_stop(journal, spec)
+    if _goes_down(journal, spec["drain"]):
+        wait_until(lambda: health(spec["health"])[0] == "down" and have_ended(servers), spec["drain"], step=0.1)
     for entry in starts:
         shell.end(entry)
     journal.note("stopped")
@@ -126,6 +145,7 @@ def restore(journal: Journal) -> list[str]:
         return []
     notes = _wait_for_stop_to_end(journal)
     spec = spec_of(journal)
+    _require_no_deadlock(spec)
     _wait_for_earlier_start(journal, spec)
 
     failure = "it is still not healthy"
@@ -172,8 +192,17 @@ def _wait_for_stop_to_end(journal: Journal) -> list[str]:
         shell.end(stop_entry)
         notes.append(f"production's `stop` was still running after {limit:g} s, and was ended")
     if not went_down and not _since_stop(journal, "refused") and journal.is_from_this_boot:
-        wait_until(lambda: not is_up(spec), spec["drain"], step=0.1)  # a stop may take effect after it returns
+        _goes_down(journal, spec["drain"])  # a stop may take effect after it returns
     return notes
+
+
+def _require_no_deadlock(spec: Json) -> None:
+    """Raise Refusal if the server only looks healthy. We did not start it, so ending it is left to the user."""
+    pids = " ".join(str(pid) for pid in deadlocked_servers(port_of(spec["health"])))
+    if pids:
+        problem = "`stop` has deadlocked the server, which now answers `health` and no request"
+        fix = f"run `kill -9 {pids}`, then `pytest-rig recover`"
+        raise Refusal("restore-failed", f"PRODUCTION IS DOWN: {problem}; {fix}")
 
 
 def _wait_for_earlier_start(journal: Journal, spec: Json) -> None:

@@ -314,6 +314,10 @@ class Service(BuildRequests):
                 return []
             return production.restore(self._journal)
 
+    def has_started_production(self) -> bool:
+        """Tell whether this run has had to run production's `start`."""
+        return bool(self._journal.of("start"))
+
     # Switching production to another build: see switching.py and links.py.
 
     def running_programs(self, port: int | None = None) -> list[Json]:

@@ -33,7 +33,7 @@ if sys.platform == "win32":
     )
     from .windows.memory import AmdMemory, HostMemory, amd_gpus
     from .windows.pe import defined_symbols
-    from .windows.tcp import bind_as_a_server, running_programs, unread_on
+    from .windows.tcp import bind_as_a_server, deadlocked_servers, running_programs, unread_on
 else:
     from os import pread as read_at
     from os import pwrite as write_at
@@ -65,5 +65,5 @@ else:
     )
     from .linux.memory import AmdMemory, HostMemory, amd_gpus
     from .linux.procfs import boot_id, cpu_model, is_this_boot, unread_on
-    from .linux.running import running_programs
+    from .linux.running import deadlocked_servers, running_programs
     from .linux.tcp import bind_as_a_server

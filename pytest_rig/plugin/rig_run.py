@@ -100,7 +100,7 @@ class RigRun:
         self._boots_reported = len(self.session.boots)
         facts = dict(rig_facts(self.session, already_reported, at_the_end=self.is_released))
         lease = self.session.lease
-        has_stopped_nothing = self.session.config.production and "drained" not in lease.production
+        has_stopped_nothing = self.session.config.production and not lease.has_interrupted_production
         facts["downtime"] = 0.0 if has_stopped_nothing else round(lease.downtime, 1)
         own = [boot for boot in self.session.boots if boot.launch.variant == CANDIDATE and not boot.launch.rehearsal]
         facts["depth"] = max((boot.depth for boot in own), default=0) or None

@@ -74,6 +74,8 @@ class Lease:
         """Whether we have stopped production, and not yet started it again."""
         self._must_stay_healthy = False
         """Whether production was healthy when we came, and so must be when we leave."""
+        self.has_interrupted_production = False
+        """Whether `stop` has taken effect, in time or late."""
         self._restore_failed = False
         self._has_restored = False
         """Whether production was found healthy again."""
@@ -191,6 +193,7 @@ class Lease:
                 self._say("stopping production")
                 self._stopped = True
                 link.agent.stop_production(spec=self.production_spec())
+                self.has_interrupted_production = True
                 free = self._drain(floors)
                 self._note_memory("drained", free)
         self.hosts.telemetry.idle_free.update(free)
@@ -237,11 +240,14 @@ class Lease:
             time.sleep(2)  # a host that we lost gives us up at about the same time; let it clean up
         try:
             self.notes += link.agent.restore_production()
+            if not self.has_interrupted_production:
+                self.has_interrupted_production = link.agent.has_started_production()
         except RigFault:
             if not link.lost:
                 self._stopped = False
                 self._must_stay_healthy = False
                 self._restore_failed = True
+                self.has_interrupted_production = True
                 self.production["is_up"] = False
             raise
 

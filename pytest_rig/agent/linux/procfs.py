@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import signal
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -128,6 +129,25 @@ def is_doomed(pid: int) -> bool:
         is_pending_mask = line.startswith((b"SigPnd", b"ShdPnd"))
         if is_pending_mask and int(line.split()[1], 16) & _DEADLY_MASK:
             return True
+    return False
+
+
+def is_handling(pid: int, number: int) -> bool:
+    """Tell whether a process's main thread is in the handler of this signal.
+
+    A handler blocks its own signal in its own thread, so that is all that sets its mask apart from another thread's.
+    """
+
+    def blocked(thread: str) -> int | None:
+        found = re.search(rb"\nSigBlk:\s*(\w+)", read(f"/proc/{pid}/task/{thread}/status"))
+        return int(found[1], 16) if found else None
+
+    main = blocked(str(pid))
+    bit = 1 << (number - 1)
+    if not main or not main & bit:
+        return False
+    with contextlib.suppress(OSError):
+        return any(blocked(thread) == main & ~bit for thread in os.listdir(f"/proc/{pid}/task"))
     return False
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
+import time
 
 from ..wire import Json
 from . import procfs
@@ -31,3 +33,19 @@ def running_programs(port: int | None = None) -> list[Json]:
             identity = {"pid": pid, "start": procfs.start_time(pid), "boot": procfs.boot_id()}
             programs.append({**identity, "exe": exe, "mapped": sorted(procfs.mapped_files(pid))})
     return programs
+
+
+def deadlocked_servers(port: int) -> list[int]:
+    """Return the pids of the servers on this port that are stuck in their handler of SIGTERM or SIGINT.
+
+    llama-server's handler takes the lock of the task queue, which the thread that it interrupts may be holding. The
+    server then answers `/health` for good, and no request. A second signal ends it.
+    """
+
+    def is_in_handler(pid: int) -> bool:
+        return procfs.is_handling(pid, signal.SIGTERM) or procfs.is_handling(pid, signal.SIGINT)
+
+    suspects = [program["pid"] for program in running_programs(port) if is_in_handler(program["pid"])]
+    if suspects:
+        time.sleep(1)  # a handler that gets its lock returns at once
+    return [pid for pid in suspects if is_in_handler(pid)]

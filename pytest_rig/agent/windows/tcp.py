@@ -73,3 +73,8 @@ def unread_on(port: int) -> int:
 def running_programs(port: int | None = None) -> list[dict[str, Any]]:
     """Return no programs. Only a switch of production asks for them, and on Windows that is left to the user."""
     return []
+
+
+def deadlocked_servers(port: int) -> list[int]:
+    """Return no pids. Windows runs a signal's handler in a thread of its own, so it can wait for any lock."""
+    return []

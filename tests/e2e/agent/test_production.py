@@ -161,6 +161,7 @@ def test_a_stop_that_outlasts_all_patience_does_not_strike_after_the_run(project
     if is_left := is_alive(stopper):
         os.killpg(os.getpgid(stopper), signal.SIGKILL)
     assert (is_left, production.is_up(), run.record["rigs"]["t"]["production"]["is_up"]) == (False, True, True)
+    assert run.record["rigs"]["t"]["downtime"] == 0
 
 
 def test_a_slow_stop_is_seen_through_and_undone(project, production):
@@ -169,6 +170,7 @@ def test_a_slow_stop_is_seen_through_and_undone(project, production):
     project.tests("def test_it(llama_server): pass")
     run = project.run()
     assert (run.code, production.steps, production.is_up()) == (1, ["stop", "start"], True)
+    assert run.record["rigs"]["t"]["downtime"] > 0
 
 
 def test_recover_takes_a_mended_start_and_says_so_and_a_hung_one_is_ended(project, production):

@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
+import subprocess
 
 import pytest
-from faults import ON_A_CARD
+from faults import FAKES, ON_A_CARD
 from services import taken_port
 from support import ending, eventually
 
 from pytest_rig import Cause
+from pytest_rig.agent.system import deadlocked_servers
 
 QUICK = 'timeouts = { restore = "3 s", drain = "3 s" }\n'
 
@@ -41,6 +44,59 @@ def test_a_stop_that_does_not_work_boots_nothing(bench, production):
     assert finding.lines == ("no such pod",)
     b.session.release()
     assert (production.steps, len(production.pids), b.session.boots) == (["stop"], 1, [])
+
+
+def restart_with(production, prefix):
+    """Starts production again, with words before the server's command."""
+    production.kill()
+    command = (production.folder / "start").read_text().split("\n", 2)[2]
+    production.script("start", f"{prefix} {command}")
+    production.start()
+
+
+@pytest.fixture
+def deadlocking(production):
+    """A production that a first SIGTERM leaves answering `/health` and nothing else."""
+    library = production.folder / "deadlock.so"
+    subprocess.run(["cc", "-shared", "-fPIC", FAKES / "deadlock.c", "-o", library, "-ldl"], check=True)
+    restart_with(production, f"LD_PRELOAD={library}")
+    return production
+
+
+def test_a_stop_that_deadlocks_the_server_is_run_again(bench, deadlocking):
+    deadlocking.script("stop", "kill $(tail -n 1 pids)")
+    b = bench(deadlocking.table())
+    b.serve()
+    b.session.release()
+    assert (deadlocking.steps, deadlocking.is_up(), b.session.lease.problems) == (["stop", "stop", "start"], True, [])
+
+
+def test_a_stop_that_waits_for_the_server_that_it_deadlocked_ends_in_a_restart(bench, deadlocking):
+    (old,) = deadlocking.pids
+    deadlocking.script("stop", f"kill {old}; while [ -e /proc/{old}/exe ]; do sleep 0.1; done")
+    b = bench('timeouts = { restore = "8 s", drain = "3 s" }\n' + deadlocking.table())
+    assert "`stop` has not returned" in ending(b.serve).message
+    b.session.release()
+    assert (deadlocking.steps, deadlocking.is_up(), b.session.lease.problems) == (["stop", "stop", "start"], True, [])
+    assert old not in deadlocking.pids
+
+
+def test_a_server_that_stays_deadlocked_is_not_called_healthy_nor_signalled(bench, deadlocking):
+    (pid,) = deadlocking.pids
+    deadlocking.script("stop", f"mkdir only-once && kill {pid}")
+    b = bench(QUICK + deadlocking.table())
+    assert "still up after `stop`" in ending(b.serve).message
+    b.session.release()
+    (problem,) = b.session.lease.problems
+    assert (problem.cause, f"run `kill -9 {pid}`" in problem.message) == (Cause.RESTORE_FAILED, True)
+    assert (deadlocking.pids, b.session.lease.production["is_up"]) == ([pid], False)
+    assert b.session.lease.has_interrupted_production
+
+
+def test_a_server_that_was_started_with_the_signal_blocked_is_not_deadlocked(production):
+    restart_with(production, "env --block-signal=TERM")
+    os.kill(production.pids[0], signal.SIGTERM)
+    assert (deadlocked_servers(production.port), production.is_up()) == ([], True)
 
 
 def test_one_that_comes_back_without_its_gpu_memory_is_not_restored(bench, production, cards):
