@@ -47,22 +47,28 @@ def stop(journal: Journal, spec: Json, guardian: int) -> None:
     if not wait_until(lambda: command.poll() is not None, spec["drain"]):
         raise Refusal("rig-unfit", f"production's `stop` has not returned in {spec['drain']:g} s{_output(journal)}")
     has_failed = bool(command.returncode)
-    if _goes_down(journal, 1 if has_failed else spec["drain"]):
+    if _finish_stop(journal, 1 if has_failed else spec["drain"]):
         journal.note("stopped")
         return
     journal.note("refused" if has_failed else "returned")
     raise Refusal("rig-unfit", f"production is still up after `stop` (exit {command.returncode}){_output(journal)}")
 
 
-def _goes_down(journal: Journal, seconds: float) -> bool:
-    """Wait for a `stop` to take effect, and tell whether it did. If it has deadlocked the server, run it once more."""
+def _finish_stop(journal: Journal, seconds: float) -> bool:
+    """Wait for a `stop` to take effect, and run it once more if it has deadlocked the server.
+
+    Returns whether production was seen down.
+    """
     spec = spec_of(journal)
-    port = port_of(spec["health"])
-    has_reacted = wait_until(lambda: not is_up(spec) or deadlocked_servers(port), seconds, step=0.1)
-    if not deadlocked_servers(port):
-        return has_reacted
-    _force_stop(journal, spec)
-    return wait_until(lambda: not is_up(spec), min(spec["drain"], _SECONDS_TO_EXIT), step=0.1)
+    deadline = time.monotonic() + seconds
+    while is_up(spec):
+        if deadlocked_servers(port_of(spec["health"])):
+            _force_stop(journal, spec)
+            return wait_until(lambda: not is_up(spec), min(spec["drain"], _SECONDS_TO_EXIT), step=0.1)
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def _force_stop(journal: Journal, spec: Json) -> None:
@@ -107,7 +113,7 @@ def stop_again(journal: Journal) -> None:
 
     servers = running_programs(port_of(spec["health"]))
     _force_stop(journal, spec)
-    if _goes_down(journal, spec["drain"]):
+    if _finish_stop(journal, spec["drain"]):
         wait_until(lambda: health(spec["health"])[0] == "down" and have_ended(servers), spec["drain"], step=0.1)
     for entry in starts:
         shell.end(entry)
@@ -192,7 +198,7 @@ def _wait_for_stop_to_end(journal: Journal) -> list[str]:
         shell.end(stop_entry)
         notes.append(f"production's `stop` was still running after {limit:g} s, and was ended")
     if not went_down and not _since_stop(journal, "refused") and journal.is_from_this_boot:
-        _goes_down(journal, spec["drain"])  # a stop may take effect after it returns
+        _finish_stop(journal, spec["drain"])  # a stop may take effect after it returns
     return notes
 
 

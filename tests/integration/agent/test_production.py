@@ -11,6 +11,7 @@ from services import taken_port
 from support import ending, eventually
 
 from pytest_rig import Cause
+from pytest_rig.agent import production as production_steps
 from pytest_rig.agent.system import deadlocked_servers
 
 QUICK = 'timeouts = { restore = "3 s", drain = "3 s" }\n'
@@ -91,6 +92,15 @@ def test_a_server_that_stays_deadlocked_is_not_called_healthy_nor_signalled(benc
     assert (problem.cause, f"run `kill -9 {pid}`" in problem.message) == (Cause.RESTORE_FAILED, True)
     assert (deadlocking.pids, b.session.lease.production["is_up"]) == ([pid], False)
     assert b.session.lease.has_interrupted_production
+
+
+def test_a_deadlock_that_passes_is_not_taken_for_a_stop(production, monkeypatch):
+    spec = {"health": f"{production.url}/health", "drain": 0.2}
+    readings = [[1]]
+    monkeypatch.setattr(production_steps, "deadlocked_servers", lambda _: readings and readings.pop())
+    monkeypatch.setattr(production_steps, "spec_of", lambda _: spec)
+    monkeypatch.setattr(production_steps, "_force_stop", lambda *_: None)
+    assert not production_steps._finish_stop(None, 0.2)
 
 
 def test_a_server_that_was_started_with_the_signal_blocked_is_not_deadlocked(production):
