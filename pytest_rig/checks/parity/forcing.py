@@ -90,6 +90,12 @@ def force_in_pieces(
     return force(server, prompt, tokens, cache_prompt=True, **options)
 
 
+def repeat_token(server: Server, prompt: Sequence[int], token: int, times: int) -> None:
+    """Keeps a slot at work on a cold prompt. Forcing a text would take milliseconds more a token, for its grammar."""
+    body = {"prompt": list(prompt), "n_predict": times, "logit_bias": [[token, _CERTAIN]], "cache_prompt": False}
+    server.call("/completion", body | GREEDY, stream=True)
+
+
 def forcing_request(prompt: Sequence[int], tokens: Sequence[int]) -> dict[str, Any]:
     """The body of one cold request to /completion that forces the tokens, for a script to send."""
     body = {"prompt": list(prompt), "n_predict": len(tokens), "n_probs": 1, "grammar": _grammar(tokens)}

@@ -26,10 +26,11 @@ from dataclasses import dataclass, field
 from pytest_rig.agent.threads import side_by_side, wait_until
 from pytest_rig.checks.common import prose
 from pytest_rig.checks.common.conversation import on_slot
-from pytest_rig.checks.parity.forcing import CannotForce, Step, force, force_in_pieces
+from pytest_rig.checks.parity.forcing import CannotForce, Step, force, force_in_pieces, repeat_token
 from pytest_rig.checks.parity.workload import AFTER_EACH_LENGTH, USUAL_DEPTH, Workload
 from pytest_rig.core.outcomes import RequestFailed
 from pytest_rig.runtime.server import Server
+from pytest_rig.runtime.slots import erase_slots
 
 SHALLOW = "shallow"
 WARM = "from a warm cache"
@@ -187,18 +188,29 @@ def _add_shallow_cases(server: Server, predictions: Predictions, prompt: list[in
     at_once = min(server.slots, _MOST_AT_ONCE, server.context // (len(prompt) + len(tokens) + 2))
     if at_once > 1:
         # The others get texts of their own, so that it shows if one stream reads another's.
-        others = [([*prompt[:1], *prompt[:shift:-1]], tokens[::-1]) for shift in range(at_once - 1)]
-        steps = _force_beside_others(server, prompt, tokens, others)
+        others = [[*prompt[:1], *prompt[:shift:-1]] for shift in range(at_once - 1)]
+        steps = _force_beside_others(server, cold, others)
         predictions.passages[CONCURRENT] = Passage(cold.depth, prompt, tokens, steps, cold.characters)
+        # Where the slots share a cache, the race between them would decide how the later cases are rounded.
+        if server.deployment.server:
+            erase_slots(server.deployment)
 
 
-def _force_beside_others(
-    server: Server, prompt: list[int], tokens: list[int], others: Sequence[tuple[list[int], list[int]]]
-) -> list[Step]:
-    """Forces the tokens while each of the `others`, a prompt and its tokens, is forced on another slot."""
+def _force_beside_others(server: Server, alone: Passage, others: Sequence[list[int]]) -> list[Step]:
+    """Forces the passage again, while another slot writes as many tokens after each of the `others`."""
+    prompt, tokens = alone.prompt, alone.tokens
+
+    def write_beside(number: int) -> list[Step]:
+        if alone.steps[0].took_a_request:  # only another such passage lasts as long as ours
+            return force(server, others[number], tokens[::-1], cache_prompt=False)
+        repeat_token(server, others[number], tokens[number % len(tokens)], len(tokens))
+        return []
+
+    def send_at_once(number: int) -> list[Step]:
+        return write_beside(number - 1) if number else force(server, prompt, tokens, cache_prompt=False)
+
     if not server.caching.window:
-        requests = [(prompt, tokens), *others]
-        return side_by_side(lambda request: force(server, *request, cache_prompt=False), requests)[0]
+        return side_by_side(send_at_once, range(len(others) + 1))[0]
 
     # llama.cpp can drop a part of a sliding window while its prompt shares a batch with others. Whether it does hangs
     # on the order in which the requests arrive, so one build would get it and the other not. Ours is prefilled alone.
@@ -211,7 +223,7 @@ def _force_beside_others(
     def send(number: int) -> list[Step]:
         if number > 0:
             wait_until(has_begun, math.inf, step=0.002)
-            return force(server, *others[number - 1], cache_prompt=False)
+            return write_beside(number - 1)
         try:
             return force(server, prompt, tokens, cache_prompt=True, id_slot=0)
         finally:

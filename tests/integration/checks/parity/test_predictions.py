@@ -9,7 +9,7 @@ from support import wrapper_bin
 
 from pytest_rig import NotApplicable, parity, state_parity
 from pytest_rig.checks.parity import cached_tokens, forcing
-from pytest_rig.checks.parity.predictions import DEEP, SHALLOW, collect_predictions
+from pytest_rig.checks.parity.predictions import CONCURRENT, DEEP, SHALLOW, collect_predictions
 from pytest_rig.checks.parity.workload import Workload
 from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.server import Server
@@ -64,6 +64,26 @@ def test_with_no_time_for_that_boot_the_candidate_is_not_blamed(secretly, monkey
     findings = parity(b.rig).parts[-1].findings
     assert {finding.cause for finding in findings} == {None}
     assert any(finding.key.startswith("unconfirmed-beyond-rounding") for finding in findings)
+
+
+def test_the_other_slots_write_beside_the_concurrent_case_and_leave_nothing_for_the_later_ones(secretly, monkeypatch):
+    server = secretly("", args="-np 3 -kvu").serve()
+    written, held, call = [], [], Server.call
+
+    def noted(server, path, body=None, **options):
+        events = call(server, path, body, **options)
+        if "logit_bias" in (body or {}):
+            written.append(events[-1]["timings"]["predicted_n"])
+        return events
+
+    def note_what_is_held(server, predictions, lengths):
+        held.extend(server.save_state(slot).tokens for slot in range(3))
+
+    monkeypatch.setattr(Server, "call", noted)
+    monkeypatch.setattr("pytest_rig.checks.parity.predictions._add_lengths", note_what_is_held)
+    passage = collect_predictions(server, random.Random(1), Workload.full([])).passages[CONCURRENT]
+    assert written == [len(passage.steps)] * 2
+    assert held == [0] * 3
 
 
 def test_a_model_that_writes_no_text_is_skipped(secretly):
