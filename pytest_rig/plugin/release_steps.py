@@ -17,7 +17,7 @@ from pytest_rig.plugin.downtime import Downtime
 from pytest_rig.plugin.repeating import repeatable
 from pytest_rig.plugin.rig_test import RigTest
 from pytest_rig.runtime.allowance import Allowance
-from pytest_rig.runtime.budget import DEFAULT_DOWNTIME, LIVE_TEST_WEIGHT, Pace
+from pytest_rig.runtime.budget import DEFAULT_DOWNTIME, LIVE_TEST_WEIGHT, Pace, for_a_sample
 from pytest_rig.runtime.context import TestContext
 from pytest_rig.runtime.rehearsal import find_stand_in
 from pytest_rig.runtime.repeatable import RepeatableTest
@@ -41,8 +41,10 @@ class ReleaseSteps:
         """`context_of` always gives a test the same context. `runs` is the folder of earlier runs."""
         self.downtime: Downtime | None = None
         """Known from the first test on the rig's own launch."""
-        self.serves_alike = False
+        self._serves_alike = False
         """Whether what the stand-in's server answers also holds for the real one."""
+        self._rehearsed: set[object] = set()
+        """The `twin_key` of each test that the stand-in has decided."""
         self._session = session
         self._cases = cases
         self._deadline = deadline
@@ -68,11 +70,28 @@ class ReleaseSteps:
                 self._stand_in = reason
                 self._session.lease.notes.append(f"nothing was rehearsed: {reason}")
             else:
-                self.serves_alike = serves_alike(self._session.config, self._stand_in)
+                self._serves_alike = serves_alike(self._session.config, self._stand_in)
                 self._say("rehearsing on a generated model")
         if isinstance(self._stand_in, NotApplicable):
             raise self._stand_in
         return self._stand_in
+
+    def note_rehearsed(self, case: RigTest) -> None:
+        """Notes that the stand-in has decided this test."""
+        self._rehearsed.add(case.twin_key)
+
+    def is_covered_by_rehearsal(self, case: RigTest) -> bool:
+        """Whether this test of the real launch has been decided on the stand-in, in a way that holds for it too."""
+        if case.on_stand_in or case.twin_key not in self._rehearsed:
+            return False
+        # A test that boots a generated model of its own would only do the same again.
+        return not case.takes_the_live_server or self._serves_alike
+
+    def _allowance_for(self, case: RigTest) -> Allowance:
+        """That of a test on the rig's own launch. One that was rehearsed on the live server repeats just a sample."""
+        if case.takes_the_live_server and self.is_covered_by_rehearsal(case):
+            return for_a_sample(self._live_allowance)
+        return self._live_allowance
 
     def prepare(self, case: RigTest, rig: Rig, is_settled: Callable[[RigTest], bool]) -> None:
         """Gets the rig ready for a test on its own launch, and gives the test's `rig` its allowance or its data.
@@ -99,7 +118,7 @@ class ReleaseSteps:
                 shared.visit(is_reference=False)
             rig.shared_boots = shared
             if case.fits_budget or rig.test in shared:
-                rig.test.allowance = self._live_allowance
+                rig.test.allowance = self._allowance_for(case)
             assert self.downtime
             if case.stage >= Stage.COMPARISON and self.downtime.has_time_to_restore(shared.pace):
                 self._give_back_unless_needed(later, is_settled)
@@ -112,7 +131,7 @@ class ReleaseSteps:
         tests = [test for test in left if test.skip_reason and not test.on_stand_in and test.cell is None]
         for later in self._cases[self._cases.index(case) + 1 :]:
             if _runs_live(later) and not is_settled(later) and (test := repeatable(later.item, later.needs)):
-                tests.append(dataclasses.replace(test, allowance=self._live_allowance))
+                tests.append(dataclasses.replace(test, allowance=self._allowance_for(later)))
         return tests
 
     def _begin(self, cases: Sequence[RigTest]) -> None:

@@ -54,8 +54,6 @@ class RigRun:
         self._cases = cases
         self._doing = doing
         self._contexts: dict[RigTest, TestContext] = {}
-        self._rehearsed: set[object] = set()
-        """The `twin_key` of each test that the stand-in has decided."""
         self._boots_reported = 0
         self._failed_gates = FailedGates(settings.gates)
         self._early_end = EarlyEnd()
@@ -79,10 +77,7 @@ class RigRun:
 
     def is_rehearsed(self, case: RigTest) -> bool:
         """Whether the stand-in has decided this test, so that the real launch is spared it."""
-        if case.on_stand_in or case.is_repeated or case.twin_key not in self._rehearsed:
-            return False
-        # A test that boots a generated model of its own would only do the same again.
-        return not case.takes_the_live_server or bool(self.release and self.release.serves_alike)
+        return self.release is not None and not case.is_repeated and self.release.is_covered_by_rehearsal(case)
 
     def _time_share(self, case: RigTest) -> float:
         """The share of the time until the deadline that a test may take: an equal one for each open-ended gate left."""
@@ -120,8 +115,8 @@ class RigRun:
         """Takes in the verdict of a test that has ended."""
         self._contexts.pop(case, None)
         is_left_over = test.skipped_by is SkippedBy.REHEARSAL or test.verdict in (Verdict.BLOCKED, Verdict.NOT_RUN)
-        if case.on_stand_in and not is_left_over:
-            self._rehearsed.add(case.twin_key)
+        if self.release and case.on_stand_in and not is_left_over:
+            self.release.note_rehearsed(case)
             # With no baseline there is no verdict to miss, and the run is to say what works.
             if has_variant(case.rig, BASELINE) and not is_decided(test) and not is_regression(test):
                 self._undecided_in_rehearsal = test.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from pytest_rig.runtime.allowance import Allowance
@@ -17,6 +18,10 @@ _LEAST_SHARE = 0.1
 """With less than this share of the tokens that the weights stand for, the checks would show too little."""
 _PLANNED = 0.94
 """The share of the time that is handed out. The rest is for what takes longer than it was measured to."""
+_SAMPLE = 1500
+"""A sample takes at most as long as so many generated tokens, which is ten times what a slow rig has time for."""
+_LEAST_SAMPLE = 3.0
+"""Seconds."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,12 @@ class Work:
             return with_spare.allowance(weight, pace, seconds)
         for_requests = max(0.0, seconds * _PLANNED - self.boots * pace.boot_seconds)
         return Allowance(for_requests * weight / self.weight, pace.prefill_rate, pace.decode_rate)
+
+
+def for_a_sample(allowance: Allowance) -> Allowance:
+    """What a test may spend that has already run in full on the stand-in. A quick rig need not use up its share."""
+    full_size = max(_LEAST_SAMPLE, allowance.seconds_for(generated=_SAMPLE))
+    return dataclasses.replace(allowance, seconds=min(allowance.seconds, full_size))
 
 
 def restore_seconds(pace: Pace) -> float:

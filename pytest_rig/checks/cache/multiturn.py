@@ -32,6 +32,8 @@ measures(
 _REQUEST = "\nWrite a long story about these people."
 _TOKENS_AROUND_A_TURN = 80
 """About as many as its markers, its questions and the template add."""
+_SECONDS_BETWEEN_REQUESTS = 0.4
+"""Of one turn. Where slots share a cache, the server moves the idle ones to host memory and back at each request."""
 
 Streams = Sequence[Sequence[Reply]]
 """For each conversation, its replies in order."""
@@ -198,6 +200,7 @@ def _turns_in_time(server: Server, conversations: int, new_tokens: int, generate
     # The conversations decode together, though each a little more slowly than it would alone.
     steps = (generated + PROBE_TOKENS) * (3 + conversations) / 4
     a_turn = server.allowance.seconds_for(conversations * (new_tokens + _TOKENS_AROUND_A_TURN), steps)
+    a_turn += _SECONDS_BETWEEN_REQUESTS
     turns = server.sizes.turns
     while turns > 2 and turns * a_turn > server.allowance.seconds:
         turns -= 1

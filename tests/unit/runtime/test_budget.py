@@ -7,7 +7,7 @@ import pytest
 from pytest_rig.checks.speed.fitted import share_of_a_boot
 from pytest_rig.checks.speed.samples import SpeedCase
 from pytest_rig.runtime.allowance import Allowance
-from pytest_rig.runtime.budget import Pace, Work
+from pytest_rig.runtime.budget import Pace, Work, for_a_sample
 from pytest_rig.stats.ratio import Terms
 
 SLOW = Pace(boot_seconds=60, prefill_rate=600, decode_rate=25)
@@ -50,3 +50,10 @@ def test_a_release_rules_out_the_same_share_of_speed_in_a_time_as_in_a_rate():
     release = Terms(margin=0.15, tolerated=0.05)
     assert release.log_margin(higher_is_better=False) == pytest.approx(-math.log(0.85))
     assert Terms(margin=0.15).log_margin(higher_is_better=False) == pytest.approx(math.log(1.15))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "decode_rate", "expected"), [(5, 25, 5), (100, 25, 60), (10, 300, 5), (10, 5000, 3), (1, 5000, 1)]
+)
+def test_a_sample_of_a_rehearsed_test_is_cut_only_where_the_rig_is_quick(seconds, decode_rate, expected):
+    assert for_a_sample(Allowance(seconds, 600, decode_rate)) == Allowance(expected, 600, decode_rate)
