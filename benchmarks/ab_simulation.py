@@ -48,10 +48,15 @@ class SimulatedRig:
     """Those that a release has time for, if they are not to follow from `boot`."""
     is_cpu: bool = False
     """A release allows for lucky boots only where a CPU computes."""
+    host: float = 0
+    """The standard deviation of the host's log speed from boot to boot, in every metric."""
+    side_by_side: bool = False
+    """A release times both boots of each pair after the second at once, and so on an equally fast host."""
 
     def __str__(self) -> str:
         parts = [f"bias {self.bias:.1%}", f"jitter {self.jitter:.0%}", self.drift and "drift"]
         parts += [self.outliers and "outliers", self.luck and "lucky boots", self.bursts and "bursts"]
+        parts += [self.host and f"host {self.host:.0%}", self.side_by_side and "side by side"]
         return ", ".join(filter(None, [*parts, self.is_cpu and "CPU", self.pairs and f"time for {self.pairs} pairs"]))
 
 
@@ -117,10 +122,13 @@ def run_release(rig: SimulatedRig, truths: list[float], rng: np.random.Generator
     level = 0.0
     while not race.is_over:
         speeds, level = draw_boots(rig, fault, race.pairs, level, rng)
+        if rig.host:
+            speeds += rng.normal(0, rig.host, 1 if rig.side_by_side and race.pairs >= 2 else 2)
         halved = draw_halved(rig, fault, rng)
         logs, levels = {}, {}
         for n in race.requests:
-            rounds = draw_requests(rig, halved, 10, rng) + (speeds + rng.normal(0, rig.bias, 2))[:, None]
+            count = max(3, math.ceil(10 * race.share_of_rounds(str(n))))
+            rounds = draw_requests(rig, halved, count, rng) + (speeds + rng.normal(0, rig.bias, 2))[:, None]
             logs[str(n)] = (math.log(truths[n]) + rounds[1] - rounds[0]).tolist()
             levels[str(n)], _ = typical(rounds[0].tolist())
         race.add(logs, {}, seconds_a_pair, levels)
@@ -201,6 +209,8 @@ RELEASE_RIGS = [
     SimulatedRig(1, 0.05, 0.05, 0.10, is_cpu=True),
     SimulatedRig(1, 0.05, 0.09, 0.15, is_cpu=True),
     SimulatedRig(1, 0.05, 0.02, 0.05, bursts=True, is_cpu=True),
+    SimulatedRig(1, 0.05, 0.02, 0.04, host=0.07),
+    SimulatedRig(1, 0.05, 0.02, 0.04, host=0.07, side_by_side=True),
 ]
 
 

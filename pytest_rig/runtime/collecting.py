@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,9 +39,20 @@ class Collected:
 
     def visit(self, server: Server, is_reference: bool) -> None:
         """Collects from one boot."""
-        visit = Visit(server, random.Random(self.seed), is_reference, tuple(self.reference), tuple(self.candidate))
-        side = self.reference if is_reference else self.candidate
-        side.append(self.comparison.collect(visit))
+        self._side(is_reference).append(self.comparison.collect(self._visit_to(server, is_reference)))
+
+    def visit_together(self, servers: Mapping[bool, Server]) -> None:
+        """Collects from a boot of each side at once. The servers are by whether they are the reference."""
+        assert self.comparison.collect_together
+        visits = [self._visit_to(server, is_reference) for is_reference, server in servers.items()]
+        for visit, data in zip(visits, self.comparison.collect_together(visits), strict=True):
+            self._side(visit.is_reference).append(data)
+
+    def _visit_to(self, server: Server, is_reference: bool) -> Visit[Any]:
+        return Visit(server, random.Random(self.seed), is_reference, tuple(self.reference), tuple(self.candidate))
+
+    def _side(self, is_reference: bool) -> list[Any]:
+        return self.reference if is_reference else self.candidate
 
 
 def collect_alone(

@@ -17,8 +17,10 @@ from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.budget import Pace, Work
 from pytest_rig.runtime.collecting import Collected
 from pytest_rig.runtime.context import TestContext
+from pytest_rig.runtime.neighbours import Crowded, Neighbours, why_apart
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.session import RigSession
+from pytest_rig.runtime.slots import erase_slots
 from pytest_rig.runtime.visits import ExtraBoot, Position, RepeatedComparison
 from pytest_rig.runtime.warm_up import warm_up
 
@@ -67,6 +69,8 @@ class SharedBoots:
         self._claims: list[_Claim] = []
         self._entries: dict[TestContext, list[tuple[RepeatedComparison[Any], _Claim]]] = {}
         self._warm_up_lengths: list[int] | None = None
+        self._neighbours: Neighbours | None = None
+        """None if the two sides are never to be alive at once."""
 
     def enter(self, test: TestContext, comparisons: Sequence[RepeatedComparison[Any]], *sides: Launch) -> bool:
         """Takes on a test's comparisons of the reference and the candidate, if they can share. Returns whether."""
@@ -112,6 +116,8 @@ class SharedBoots:
             if error := self._claims[0].error:
                 raise error
             assert self.pace
+            if why_apart(self._session, [self._old, self._new]) is None:
+                self._neighbours = Neighbours(self._session)
             allowance_for = size(self.pace)
             for claim in self._claims:
                 claim.allowance = allowance_for(claim.comparison.weight)
@@ -146,14 +152,48 @@ class SharedBoots:
                 except Exception as error:
                     claim.error = error
                     break
-                if not more or sum(self._seconds_for([claim], extra.share) for extra in more) > time_left():
+                seconds = sum(self._seconds_for([claim], extra.share) for extra in more)
+                if not more or seconds > time_left():
                     break
+                # Should the two crowd each other after all, there must be time to boot them in turn.
+                if 2 * seconds <= time_left() and self._can_serve_together(more, claim):
+                    self._serve_together(more, claim)
+                    continue
                 for extra in more:
                     if not claim.error:
                         self._serve(extra, [claim])
 
+    def _launch_of(self, boot: ExtraBoot) -> Launch:
+        return boot.launch or (self._old if boot.is_reference else self._new)
+
+    def _can_serve_together(self, boots: Sequence[ExtraBoot], claim: _Claim) -> bool:
+        """Whether these are a boot of each side, and both can be alive at once."""
+        is_a_pair = sorted(boot.is_reference for boot in boots) == [False, True]
+        if not is_a_pair or not claim.comparison.collect_together or not self._neighbours:
+            return False
+        return self._neighbours.fit_together([self._launch_of(boot) for boot in boots])
+
+    def _serve_together(self, boots: Sequence[ExtraBoot], claim: _Claim) -> None:
+        """Boots both sides, and lets the comparison collect. If they crowd each other, it gets nothing from them."""
+        neighbours = self._neighbours
+        assert neighbours
+        # What two launches take together says nothing of either, so the test gets no readings of memory.
+        with self._timed(), self._on_behalf_of([claim], reads_memory=False) as test:
+            try:
+                with neighbours.together(test):
+                    servers = neighbours.boot_all([self._launch_of(boot) for boot in boots], test)
+                    for server in servers:
+                        warm_up(server, self._warm_up_lengths)
+                        erase_slots(server.deployment)
+                    neighbours.require_no_interference(servers)
+                    sides = [boot.is_reference for boot in boots]
+                    claim.collected.visit_together(dict(zip(sides, servers, strict=True)))
+            except Crowded as crowded:
+                self._neighbours = None
+                self._session.lease.notes.append(f"further boots were made in turn: {crowded}")
+
     def _serve(self, boot: ExtraBoot, claims: Sequence[_Claim]) -> None:
-        launch = boot.launch or (self._old if boot.is_reference else self._new)
+        launch = self._launch_of(boot)
         with self._timed():
             if self._boot(launch, claims):
                 self._visit_all(launch, boot.is_reference, claims)
@@ -193,6 +233,8 @@ class SharedBoots:
                 deployment = session.deploy(launch, test)
                 claim.collected.visit(Server(deployment, launch, test, session.issued), is_reference)
                 watch.sync(deployment)
+                if self._neighbours:
+                    self._neighbours.measure(deployment)
             seconds = time.monotonic() - start
             claim.first_visit = claim.first_visit or seconds
             claim.longest_visit = max(claim.longest_visit, seconds)
@@ -202,10 +244,10 @@ class SharedBoots:
                 claim.error = _if_far_slower(alarm.budget_ends - began, claims[:number]) or claim.error
 
     @contextlib.contextmanager
-    def _on_behalf_of(self, claims: Sequence[_Claim]) -> Iterator[TestContext]:
+    def _on_behalf_of(self, claims: Sequence[_Claim], *, reads_memory: bool = True) -> Iterator[TestContext]:
         """Gives these claims the block's boots, memory readings and error. It yields the test to do the work with."""
         session = self._session
-        windows = {id(claim.window): claim.window for claim in claims}.values()
+        windows = {id(claim.window): claim.window for claim in claims if reads_memory}.values()
         first = claims[0].test
         start = time.monotonic()
         for window in windows:

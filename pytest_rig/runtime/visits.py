@@ -71,6 +71,8 @@ class RepeatedComparison(Generic[Data]):
     candidate_boots: int = 1
     more: Callable[[Sequence[Data], Sequence[Data]], Sequence[ExtraBoot]] = _nothing_more
     """The boots that are needed next, given the data so far. It is asked until it names none, or time is up."""
+    collect_together: Callable[[Sequence[Visit[Data]]], Sequence[Data]] | None = None
+    """Collects from a boot of each side while both are alive. A release makes further pairs so, where they fit."""
     may_confirm: bool = False
     """It cannot refuse a candidate without a further boot, so time is kept in hand for one."""
     position: Position = Position.ANY

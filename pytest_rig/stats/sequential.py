@@ -43,6 +43,9 @@ _SAFE = 0.7
 _MOST_SAMPLING = 10
 """A pair's rounds take at most this many times as long as its boots."""
 _PAIRS_TO_LEAVE_TIME_FOR = 5
+_ROUNDS_IN_THE_VARIANCE = 1 / 4
+"""A pair has enough rounds if their noise is only this share of the variance among pairs."""
+_LEAST_SHARE_OF_ROUNDS = 1 / 4
 _INDEPENDENT_ROUNDS = 4
 """What disturbs a request may last, so a boot's rounds are assumed to tell no more of it than so many would."""
 
@@ -140,12 +143,32 @@ class Race:
     @property
     def open(self) -> dict[str, Track]:
         """The tracks that need more pairs."""
+        suspects = self._suspects
+        return {name: track for name, track in self.tracks.items() if name in suspects or not track.ratio.settled}
+
+    @property
+    def _suspects(self) -> set[str]:
+        """The tracks that may have a slowdown in some of their requests or boots."""
         suspects: set[str] = set()
         for slowdowns in self.occasional.values():
             for slowdown in slowdowns:
                 if slowdown.certainty in (Certainty.POSSIBLE, Certainty.LIKELY):
                     suspects.update(slowdown.tracks)
-        return {name: track for name, track in self.tracks.items() if name in suspects or not track.ratio.settled}
+        return suspects
+
+    def share_of_rounds(self, name: str) -> float:
+        """The share of its first pair's rounds that a track is worth in the next pair, where that first was fitted.
+
+        Where boots differ far more than their requests do, the time is better spent on more boots.
+        """
+        track = self.tracks[name]
+        if len(track.logs) < 2 or name in self._suspects:
+            return 1.0
+        of_the_first_rounds = fmean(track.variances, track.rounds) / track.rounds[0]
+        allowed = _ROUNDS_IN_THE_VARIANCE * variance_of_a_pair(track.logs)
+        if of_the_first_rounds < allowed:
+            return max(_LEAST_SHARE_OF_ROUNDS, of_the_first_rounds / allowed)
+        return 1.0
 
     @property
     def requests(self) -> list[Hashable]:

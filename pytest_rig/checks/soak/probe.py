@@ -20,12 +20,13 @@ from pytest_rig.checks.soak.decay import (
     ratios_of,
     undisturbed,
 )
-from pytest_rig.checks.speed.one_core import computes_on_one_thread, on_one_core
-from pytest_rig.checks.speed.side_by_side import Crowded, Neighbours, why_apart
+from pytest_rig.checks.speed.one_core import on_one_core
 from pytest_rig.config.rig import SERVER
 from pytest_rig.core.outcomes import Cause, Finding
 from pytest_rig.llama.client import TOP_TOKENS
 from pytest_rig.llama.reply import Reply
+from pytest_rig.plan.threads import computes_on_one_thread
+from pytest_rig.runtime.neighbours import Crowded, Neighbours, why_apart
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.stop import stop
@@ -117,18 +118,18 @@ class Probe:
         """Each fresh boot's times over the aged server's, for as many boots as it takes. Empty if two do not fit."""
         aged = self._server
         launch = aged.launch
-        neighbours = Neighbours(rig)
-        if not rig.config.perf.together or why_apart(rig, [launch]):
+        neighbours = Neighbours(rig.session)
+        if not rig.config.perf.together or why_apart(rig.session, [launch]):
             return []
         if not neighbours.has_room(aged.deployment, [launch]):
             return []
 
         ratios: list[Times] = []
         try:
-            with neighbours.together():
+            with neighbours.together(rig.test):
                 while needs_another_boot(ratios) and self._has_time_for_a_boot(rig, history):
                     fresh = rig.serve(launch, fresh=True, beside=True)
-                    neighbours.require_no_interference([aged.deployment, fresh.deployment])
+                    neighbours.require_no_interference([aged, fresh])
                     ratios.append(self._take_turns(aged, fresh, _timings_for(history.end)))
                     stop(fresh.deployment, politely=True)
         except Crowded:

@@ -21,7 +21,6 @@ from pytest_rig.checks.speed.one_core import wants_one_core
 from pytest_rig.checks.speed.pairs import Pairs, bench_once
 from pytest_rig.checks.speed.samples import Side, SpeedCase, cases_of, within_context
 from pytest_rig.checks.speed.shared import SharedSpeed
-from pytest_rig.checks.speed.side_by_side import Crowded, Neighbours, why_apart
 from pytest_rig.checks.speed.summary import SpeedResult, conclude, sample_rows, track_name, tracks_of
 from pytest_rig.config.checks import Workload
 from pytest_rig.config.rig import BASELINE
@@ -29,6 +28,7 @@ from pytest_rig.core.outcomes import InputError, NotApplicable
 from pytest_rig.judge.bars import kind_of
 from pytest_rig.plan.launch import Launch, fingerprint
 from pytest_rig.plan.requirements import NOT_OURS
+from pytest_rig.runtime.neighbours import Crowded, Neighbours, why_apart
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.stats.ratio import Terms, boot_order
 from pytest_rig.stats.sequential import Race, log_ratios
@@ -130,9 +130,9 @@ def _compare(rig: Rig, launches: Sequence[Launch], work: Workload) -> SpeedResul
     why_in_turn = None
     if wants_side_by_side:
         rig.session.take()
-        why_in_turn = why_apart(rig, launches)
+        why_in_turn = why_apart(rig.session, launches)
         if why_in_turn is None:
-            pairs.neighbours = Neighbours(rig)
+            pairs.neighbours = Neighbours(rig.session)
     try:
         race = _race(rig, pairs, sides, work, cases, terms, end)
     except Crowded as crowded:

@@ -7,13 +7,15 @@ A climb gives these ratios:
     decode at depth    replies behind the whole prompt
     decode             replies to a short prompt
     decode x4          replies on all the launch's slots at once, here four
+
+The workloads are generators that pause after each timed round, so that two boots can take turns.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pytest_rig.checks.common.conversation import tokens_of
@@ -30,6 +32,8 @@ _FULL_SIZE = 2000
 """A boot's requests take at most as long as the launch needs to generate so many tokens."""
 _LEAST_FULL_SIZE = 1.5
 """Seconds."""
+_LEAST_FOR_A_STEP = 1 / 6
+"""The share of those that a step gets even after the others have overrun. Very short rounds are noisy, and cheap."""
 _FOR_THE_CLIMB = 0.68
 """The share of a boot's time in which the context is filled."""
 _LEAST_ROUNDS = 3
@@ -48,6 +52,9 @@ _WARM_UP_PROMPT = 128
 _DEEP_LEAD_IN = 4
 """The new tokens before a reply at depth. On a CPU, each of so few costs as much as a generated one."""
 
+Wanted = Mapping[SpeedCase, float]
+"""The cases that a boot is to time, each with the share of the first boot's rounds that it gets."""
+
 
 @dataclass
 class Plan:
@@ -65,8 +72,8 @@ class Plan:
 class Clock:
     """Says how often to repeat each step of one boot."""
 
-    def __init__(self, server: Server, watch: Stopwatch, start: float, first: Plan | None) -> None:
-        """`start` is when the boot's first request was sent. `first` is None on the first boot."""
+    def __init__(self, server: Server, watch: Stopwatch, start: float, first: Plan | None, boots: int = 1) -> None:
+        """`start` is when the first request was sent. `first` is None on the first boot. `boots` take turns."""
         self.is_first = first is None
         self.plan = first or Plan()
         self.start = start
@@ -76,7 +83,7 @@ class Clock:
             full_size = max(_LEAST_FULL_SIZE, _FULL_SIZE / self.decode_rate)
             self.seconds = min(allowance.seconds, full_size)
         else:
-            self.seconds = _PATIENCE * max(allowance.seconds, self.plan.seconds)
+            self.seconds = boots * _PATIENCE * max(allowance.seconds, self.plan.seconds)
 
     def moment(self, share: float) -> float:
         """When that share of the boot's time is over."""
@@ -85,13 +92,18 @@ class Clock:
     def share_of_the_rest(self, steps: int) -> float:
         """The moment until which a step may last, if so many are to share the time that is left."""
         now = time.monotonic()
-        return now + (self.moment(1) - now) / steps
+        least = min(self.seconds, _LEAST_FULL_SIZE) * _LEAST_FOR_A_STEP
+        return now + max(least, (self.moment(1) - now) / steps)
 
-    def repeat(self, step: str, until: float, least: int, most: int) -> Iterator[int]:
-        """Counts from 0 while another round would end before `until`; on a later boot, as far as the first did."""
+    def repeat(self, step: str, until: float, least: int, most: int, share: float = 1.0) -> Iterator[int]:
+        """Counts from 0 while another round would end before `until`.
+
+        A later boot counts as far as the first did, or to that share of it.
+        """
         is_planned = step in self.plan.counts
         if is_planned:
-            most = self.plan.counts[step]
+            planned = self.plan.counts[step]
+            most = min(planned, max(least, math.ceil(share * planned)))
             until = math.inf if self.is_first else self.moment(1)
         done = 0
         last_round = 0.0
@@ -122,7 +134,7 @@ def room_and_streams(server: Server, candidate: Launch) -> tuple[int, int]:
     return room, min(slots, _MOST_STREAMS)
 
 
-def time_listed(watch: Stopwatch, clock: Clock, work: Workload, wanted: Collection[SpeedCase]) -> None:
+def time_listed(watch: Stopwatch, clock: Clock, work: Workload, wanted: Wanted) -> Iterator[None]:
     """Times these cases. They share the time alike, unless the workload gives `repeats`."""
     # The deepest request goes first, as the warm-up has left its past in the slot.
     requests = sorted(dict.fromkeys(case.request for case in wanted), key=lambda case: -case.depth)
@@ -130,8 +142,11 @@ def time_listed(watch: Stopwatch, clock: Clock, work: Workload, wanted: Collecti
     if "repeats" in work.model_fields_set:
         least = most = work.repeats
     for number, request in enumerate(requests):
-        for _ in clock.repeat(str(request), clock.share_of_the_rest(len(requests) - number), least, most):
+        until = clock.share_of_the_rest(len(requests) - number)
+        share = max(wanted[case] for case in wanted if case.request == request)
+        for _ in clock.repeat(str(request), until, least, most, share):
             watch.time(request)
+            yield
 
 
 def share_of_a_boot(wanted: Collection[SpeedCase]) -> float:
@@ -165,16 +180,20 @@ class Climb:
         self._context: list[int] = []
         """What the first slot holds."""
 
-    def run(self, wanted: Collection[SpeedCase] | None) -> None:
+    def run(self, wanted: Wanted | None) -> Iterator[None]:
         """Times the wanted cases. The first boot has None, and puts all its cases into the plan."""
         warm_up = self._warm_up()
+        yield
+        climbs: list[list[Reply]] = []
         if wanted is None:
             self._choose_sizes(warm_up)
-        climbs = []
-        if wanted is None or any(case.kind != "decode" or case.depth for case in wanted):
-            climbs = self._fill_context(to_the_top=wanted is None or any(case.depth for case in wanted))
-        if wanted is None:
-            wanted = self._plan.cases = self._cases()
+            climbs = yield from self._fill_context(to_the_top=True, share=1)
+            self._plan.cases = self._cases()
+            wanted = dict.fromkeys(self._plan.cases, 1.0)
+        elif any(case.kind != "decode" or case.depth for case in wanted):
+            # A decode at depth needs just the one climb that is always made.
+            share = max((wanted[case] for case in wanted if case.kind != "decode"), default=0)
+            climbs = yield from self._fill_context(to_the_top=any(case.depth for case in wanted), share=share)
         for chunks in climbs:
             self._record_chunks(chunks, wanted)
 
@@ -183,10 +202,11 @@ class Climb:
         for number, case in enumerate(decodes):
             until = self._clock.share_of_the_rest(len(decodes) - number)
             if case.depth:
-                self._decode_at_depth(case, until)
+                yield from self._decode_at_depth(case, until, wanted[case])
             elif case.streams <= self._server.slots:
-                for _ in self._clock.repeat(str(case), until, _LEAST_ROUNDS, _MOST_ROUNDS):
+                for _ in self._clock.repeat(str(case), until, _LEAST_ROUNDS, _MOST_ROUNDS, wanted[case]):
                     self._watch.time(case)
+                    yield
 
     def _warm_up(self) -> Reply:
         """Replaces what earlier checks have left in the other slots, which slows a shared cache, and prefills once."""
@@ -209,14 +229,14 @@ class Climb:
         most = max(wanted, min(tokens, self._room) / 32)
         self._plan.chunk = _power_of_two_below(min(tokens / 24, self._room / 8), least=16, most=most)
 
-    def _fill_context(self, *, to_the_top: bool) -> list[list[Reply]]:
+    def _fill_context(self, *, to_the_top: bool, share: float) -> Generator[None, None, list[list[Reply]]]:
         """Fills the first slot as far as time and room allow, and again if that was quick. Returns the replies."""
         chunk = self._plan.chunk
         for_replies = min(_MOST_ROUNDS * (_DEEP_LEAD_IN + self._plan.generated), self._room // 4)
         most = max(1, (self._room - for_replies) // chunk)
         until = self._clock.moment(_FOR_THE_CLIMB)
         climbs: list[list[Reply]] = []
-        for number in self._clock.repeat("climbs", until, least=1, most=_ENOUGH_CHUNKS):
+        for number in self._clock.repeat("climbs", until, least=1, most=_ENOUGH_CHUNKS, share=share):
             replies: list[Reply] = []
             self._context = []
             for step in self._clock.repeat("chunks", until, min(_LEAST_CHUNKS, most), most):
@@ -225,6 +245,7 @@ class Climb:
                     break
                 replies.append(self._extend(f"climb {number} {step}", chunk, 1))
                 self._server.test.say(f"speed, {len(self._context)} tokens deep")
+                yield
             climbs.append(replies)
             if len(climbs) * self._plan.counts.setdefault("chunks", len(replies)) >= _ENOUGH_CHUNKS:
                 break
@@ -273,17 +294,18 @@ class Climb:
                 if is_measured and case.depth == depth:
                     self._watch.record_chunk(case, reply, step * chunk)
 
-    def _decode_at_depth(self, case: SpeedCase, until: float) -> None:
+    def _decode_at_depth(self, case: SpeedCase, until: float, share: float) -> Iterator[None]:
         """Goes on from the climb's prompt. If that was cut short, there is nothing to compare."""
         if len(self._context) < case.depth:
             return
         most = min(_MOST_ROUNDS, (self._room - case.depth) // (_DEEP_LEAD_IN + case.tokens))
-        for number in self._clock.repeat(str(case), until, min(_LEAST_ROUNDS, most), most):
+        for number in self._clock.repeat(str(case), until, min(_LEAST_ROUNDS, most), most, share):
             if len(self._context) + _DEEP_LEAD_IN + case.tokens > self._room:
                 break
             reply = self._extend(f"deep {number}", _DEEP_LEAD_IN, case.tokens)
             self._watch.record(case, [reply])
             self._context += tokens_of(self._server, reply)[: case.tokens]
+            yield
 
 
 def _power_of_two_below(value: float, least: int, most: float) -> int:

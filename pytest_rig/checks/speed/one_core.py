@@ -12,30 +12,9 @@ from collections.abc import Iterator, Sequence
 from pytest_rig.config.checks import Workload
 from pytest_rig.core.outcomes import InputError, RigFault
 from pytest_rig.hosts.processes import Process
-from pytest_rig.plan.launch import Launch, ProcessPlan
+from pytest_rig.plan.launch import Launch
+from pytest_rig.plan.threads import has_one_thread
 from pytest_rig.runtime.deployment import Deployment
-
-_OTHER_THREAD_FLAGS = ("-tb", "-td", "-tbd")
-"""The threads for batches and for a draft model. Each defaults to `-t`."""
-
-
-def _has_one_thread(process: ProcessPlan) -> bool:
-    if process.settings.number("-t") != 1:
-        return False
-    return all(process.settings.number(flag) in (None, 1) for flag in _OTHER_THREAD_FLAGS)
-
-
-def computes_on_one_thread(launch: Launch) -> bool:
-    """Whether every process has one thread and no GPU. A request of one micro-batch then loses nothing on one core."""
-    return all(_has_one_thread(process) and not process.config.gpu for process in launch.owned)
-
-
-def computes_on_many_cores(launch: Launch) -> bool:
-    """Whether a process without a GPU has several threads.
-
-    Such threads spin while they wait for each other. Two launches that do so at once take many times as long.
-    """
-    return any(not _has_one_thread(process) and not process.config.gpu for process in launch.owned)
 
 
 def wants_one_core(work: Workload, launches: Sequence[Launch]) -> bool:
@@ -47,7 +26,7 @@ def wants_one_core(work: Workload, launches: Sequence[Launch]) -> bool:
         return False
     with_more_threads: list[str] = []
     for launch in launches:
-        with_more_threads += [process.name for process in launch.owned if not _has_one_thread(process)]
+        with_more_threads += [process.name for process in launch.owned if not has_one_thread(process)]
     if work.one_core:
         if with_more_threads:
             where = launches[0].rig.where("perf.one_core")

@@ -11,10 +11,9 @@ from typing import cast
 
 from pytest_rig.agent.threads import side_by_side
 from pytest_rig.checks.common.tools import run_tool
-from pytest_rig.checks.speed.one_core import computes_on_many_cores, computes_on_one_thread, on_one_core
+from pytest_rig.checks.speed.one_core import on_one_core
 from pytest_rig.checks.speed.optimisation import is_unoptimised
 from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Rounds, Sample, Side, SpeedCase
-from pytest_rig.checks.speed.side_by_side import Neighbours
 from pytest_rig.checks.speed.workload import Prompts, Stopwatch
 from pytest_rig.config.checks import Workload
 from pytest_rig.config.rig import SERVER
@@ -25,6 +24,8 @@ from pytest_rig.llama import bench
 from pytest_rig.llama.reading import Reading
 from pytest_rig.plan.commands import model_flags
 from pytest_rig.plan.launch import Launch
+from pytest_rig.plan.threads import computes_on_one_thread
+from pytest_rig.runtime.neighbours import Neighbours
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
 from pytest_rig.stats.ratio import boot_order
@@ -86,12 +87,12 @@ class Pairs:
         start: float,
     ) -> list[Stopwatch]:
         """Times all the sides while all are alive. `first` is the first side, if that has been booted already."""
-        with neighbours.together():
+        with neighbours.together(self._rig.test):
             if first is None:
-                watches = self._boot_all(order)
+                watches = self._boot_all(neighbours, order)
             else:
                 watches = [first, *(self.boot(side, beside=True) for side in order[1:])]
-            neighbours.require_no_interference([watch.server.deployment for watch in watches])
+            neighbours.require_no_interference([watch.server for watch in watches])
             say()
             self._time(watches, race, boot_seconds=time.monotonic() - start)
         self.taken_side_by_side += 1
@@ -119,12 +120,10 @@ class Pairs:
         server = self._rig.serve(self.launches[side.name], fresh=not may_reuse, beside=beside)
         return self._warm_up(side, server)
 
-    def _boot_all(self, order: Sequence[Side]) -> list[Stopwatch]:
+    def _boot_all(self, neighbours: Neighbours, order: Sequence[Side]) -> list[Stopwatch]:
         """Boots and warms up all the sides, at the same time as far as their threads allow."""
         launches = [self.launches[side.name] for side in order]
-        if any(computes_on_many_cores(launch) for launch in launches):
-            return [self.boot(side, beside=True) for side in order]
-        booted = list(zip(order, self._rig.serve_together(launches), strict=True))
+        booted = list(zip(order, neighbours.boot_all(launches, self._rig.test), strict=True))
         if all(computes_on_one_thread(launch) for launch in launches):
             return side_by_side(lambda each: self._warm_up(*each), booted)
         # A launch with a GPU may have experts on the CPU too, whose threads would stall the other side's.

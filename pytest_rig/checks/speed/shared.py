@@ -4,6 +4,7 @@ With no margin given, a loss that is shown and is estimated at over 5% fails. A 
 out; if its estimate is worse than 5%, further pairs narrow it while there is time. Anything else is undecided.
 stats/ratio.py says what bounds from so few boots assume.
 
+Further pairs are timed side by side where they fit, and with fewer rounds where boots differ more than requests do.
 The workload is a `Climb`, unless the user has said what to time.
 """
 
@@ -11,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pytest_rig.checks.speed.fitted import (
@@ -19,6 +20,7 @@ from pytest_rig.checks.speed.fitted import (
     Climb,
     Clock,
     Plan,
+    Wanted,
     room_and_streams,
     share_of_a_boot,
     time_listed,
@@ -62,6 +64,7 @@ class TimedBoot:
     plan: Plan
     seconds: float
     """Of the boot and of its requests."""
+    is_side_by_side: bool = False
 
 
 class SharedSpeed:
@@ -77,41 +80,64 @@ class SharedSpeed:
     def comparison(self) -> RepeatedComparison[TimedBoot]:
         key = fingerprint(["speed", self._work.model_dump(), sorted(self._work.model_fields_set)])
         return RepeatedComparison(
-            self._collect, self._compare, reference_boots=2, candidate_boots=2, more=self._more, weight=_WEIGHT, key=key
+            collect=lambda visit: self._collect([visit])[0],
+            compare=self._compare,
+            reference_boots=2,
+            candidate_boots=2,
+            more=self._more,
+            collect_together=self._collect if self._work.together else None,
+            weight=_WEIGHT,
+            key=key,
         )
 
-    def _collect(self, visit: Visit[TimedBoot]) -> TimedBoot:
-        server = visit.server
+    def _collect(self, visits: Sequence[Visit[TimedBoot]]) -> list[TimedBoot]:
+        """Times one boot, or the two of a pair. Those take turns at each request, so that the host's drift cancels."""
         start = time.monotonic()
+        visit = visits[0]
         pair = len(visit.reference if visit.is_reference else visit.candidate)
         # With speculation the speed depends on the text. Other prompts in each pair make that noise instead of bias.
         prompts = Prompts(visit.random.random() + pair)
         first = visit.reference[0].plan if visit.reference else None
         wanted = self._open_cases(visit.reference[:pair], visit.candidate[:pair], first) if first else None
+        if wanted is None and self._has_listed_cases:
+            wanted = dict.fromkeys(self._listed_cases(visit.server), 1.0)
 
-        if self._has_listed_cases:
-            cases = self._listed_cases(server) if wanted is None else wanted
-            watch = Stopwatch(server, self._work, cases, prompts, is_lenient=True)
-        else:
-            watch = Stopwatch(server, Workload(generated=SHORT_REPLY), [], prompts, is_lenient=True)
-        clock = Clock(server, watch, start, first)
-        with while_timed([watch], one_core=self._one_core):
-            if self._has_listed_cases:
-                clock.plan.cases = clock.plan.cases or cases
-                time_listed(watch, clock, self._work, cases)
-            else:
-                Climb(watch, clock, prompts, self._work, self._launches[1]).run(wanted)
+        watches = [self._stopwatch(each.server, wanted, prompts) for each in visits]
+        clocks = [Clock(watch.server, watch, start, first, boots=len(visits)) for watch in watches]
+        workloads = [self._workload(*each, prompts, wanted) for each in zip(watches, clocks, strict=True)]
+        with while_timed(watches, one_core=self._one_core):
+            _take_turns(workloads)
 
-        seconds = time.monotonic() - start
+        plan = clocks[0].plan
+        seconds = (time.monotonic() - start) / len(visits)
         if first is None:
-            clock.plan.seconds = seconds
-        side = dataclasses.replace(self._sides[0 if visit.is_reference else 1], samples=[watch.sample])
+            plan.seconds = seconds
+        boots = []
+        for visit, watch in zip(visits, watches, strict=True):
+            side = self._side_of(visit, watch, plan, pair)
+            boots.append(TimedBoot(side, plan, visit.server.deployment.seconds + seconds, len(visits) > 1))
+        return boots
+
+    def _stopwatch(self, server: Server, wanted: Wanted | None, prompts: Prompts) -> Stopwatch:
+        if wanted is not None and self._has_listed_cases:
+            return Stopwatch(server, self._work, list(wanted), prompts, is_lenient=True)
+        return Stopwatch(server, Workload(generated=SHORT_REPLY), [], prompts, is_lenient=True)
+
+    def _workload(self, watch: Stopwatch, clock: Clock, prompts: Prompts, wanted: Wanted | None) -> Iterator[None]:
+        if wanted is not None and self._has_listed_cases:
+            clock.plan.cases = clock.plan.cases or list(wanted)
+            return time_listed(watch, clock, self._work, wanted)
+        return Climb(watch, clock, prompts, self._work, self._launches[1]).run(wanted)
+
+    def _side_of(self, visit: Visit[TimedBoot], watch: Stopwatch, plan: Plan, pair: int) -> Side:
+        """The boot's side, with its sample alone. The sample is also written to the test's progress."""
+        sample = watch.sample
+        side = dataclasses.replace(self._sides[0 if visit.is_reference else 1], samples=[sample])
         describe(side, watch)
-        values = {str(case): watch.sample[case] for case in clock.plan.cases if case in watch.sample.rounds}
-        server.test.progress(
-            "sample", pair=pair + 1, variant=side.name, values=values, flags=sorted(watch.sample.flags)
-        )
-        return TimedBoot(side, clock.plan, server.deployment.seconds + seconds)
+        values = {str(case): sample[case] for case in plan.cases if case in sample.rounds}
+        test = visit.server.test
+        test.progress("sample", pair=pair + 1, variant=side.name, values=values, flags=sorted(sample.flags))
+        return side
 
     @property
     def _has_listed_cases(self) -> bool:
@@ -137,14 +163,13 @@ class SharedSpeed:
             cases.append(SpeedCase("decode", work.generated, streams=streams, is_fitted=True))
         return cases
 
-    def _open_cases(
-        self, reference: Sequence[TimedBoot], candidate: Sequence[TimedBoot], plan: Plan
-    ) -> list[SpeedCase]:
+    def _open_cases(self, reference: Sequence[TimedBoot], candidate: Sequence[TimedBoot], plan: Plan) -> Wanted:
         """The cases that the pair after these boots must time."""
         if min(len(reference), len(candidate)) < 2:
-            return plan.cases
+            return dict.fromkeys(plan.cases, 1.0)
         race = self._race(reference, candidate)
-        return [case for case in plan.cases if track_name(self._sides[1], case) in race.open]
+        names = {case: track_name(self._sides[1], case) for case in plan.cases}
+        return {case: race.share_of_rounds(name) for case, name in names.items() if name in race.open}
 
     def _race(self, reference: Sequence[TimedBoot], candidate: Sequence[TimedBoot]) -> Race:
         """The race as it stands after these boots' pairs."""
@@ -196,9 +221,22 @@ class SharedSpeed:
         result.tables["samples"] = sample_rows(sides, cases)
         ratios = {name: track.ratio for name, track in race.tracks.items()}
         conclude(result, sides, cases, ratios, race.terms.margin, limit, race.occasional)
+        result.measure("pairs_side_by_side", sum(boot.is_side_by_side for boot in reference[: race.pairs]))
         if self._one_core:
             result.notes.append("on a Linux host, both sides were pinned to the same core while timed (perf.one_core)")
         return result
+
+
+def _take_turns(workloads: Sequence[Iterator[None]]) -> None:
+    """Runs the workloads to their ends, a step of each at a time, in the order A, B, B, A."""
+    unfinished = list(workloads)
+    while unfinished:
+        for workload in list(unfinished):
+            try:
+                next(workload)
+            except StopIteration:
+                unfinished.remove(workload)
+        unfinished.reverse()
 
 
 def _log_ratios_in_common(old: Sequence[float], new: Sequence[float]) -> list[float]:

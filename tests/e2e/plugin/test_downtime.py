@@ -115,6 +115,7 @@ def test_repeated(llama_server):
     assert run.test("test_api[rig=t]")["skipped_by"] == "rehearsal"
     assert run.test("test_api[rig=t-rehearsal]")["stand_in"]
     assert [line["production"] for line in run.notes("repeated") if line["new"]] == [True, False]
+    assert run.notes("repeated")[-1]["seconds"] < run.notes("once")[0]["seconds"], "only a sample is repeated"
 
     twice, once = run.notes("twice"), run.notes("once")
     assert [line["new"] for line in twice] == [False, True, True, False]
@@ -192,6 +193,7 @@ def test_without_a_stand_in_the_tests_run_on_the_real_launch(release, project):
 def test_with_a_changed_launch_the_rehearsed_tests_also_run_on_the_real_one(release):
     run = release(API + TWICE, "--rig-candidate-args=--rope-freq-base 9000")
     assert [line["production"] for line in run.notes("api") if line["new"]] == [True, False]
+    assert run.notes("api")[-1]["seconds"] == pytest.approx(run.notes("twice")[0]["seconds"] * 6 / 20)
 
 
 def test_production_is_not_stopped_once_the_rehearsal_has_ruled_out_deploy(release, production):
@@ -242,6 +244,70 @@ def test_a_crash_while_collecting_is_its_own_tests_and_a_comparison_may_ask_for_
     assert run.ending("test_shared_crashing")[:2] == ("fail", "server-died")
     assert run.verdicts["test_shared_more"] == "pass"
     assert [line["new"] for line in run.notes("more")] == [False, True, False, False]
+
+
+FURTHER_PAIRS = """
+def together(visits):
+    for visit in visits:
+        assert visit.server.complete("Hi", 1).generated
+        note("together", visit.server)
+        {meanwhile}
+    return [None, None]
+
+def more(old, new):
+    return [ExtraBoot(False), ExtraBoot(True)] * (len(old) < 3)
+"""
+SETTLED = SHARED.format(name="settled", options="more=more, collect_together=together")
+
+
+def test_further_pairs_are_alive_at_once(release):
+    run = release(API + FURTHER_PAIRS.format(meanwhile="") + SETTLED)
+    assert (run.facts["release"], run.real_boots) == ("deploy", "ABBABA")
+    assert [line["new"] for line in run.notes("together")] == [True, False] * 2
+    assert len(run.notes("settled")) == 2
+
+
+TAKES_ALL_MEMORY = """
+from pytest_rig.runtime.neighbours import Neighbours
+measure = Neighbours.measure
+
+def as_if_large(neighbours, alone):
+    alone.hosts.telemetry.idle_free["host"] = 1 << 50
+    measure(neighbours, alone)
+
+Neighbours.measure = as_if_large
+"""
+TAKES_MOST_OF_THE_TIME = """
+from pytest_rig.runtime.shared_boots import SharedBoots
+SharedBoots._seconds_for = lambda *args: 300
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "rig"),
+    [(TAKES_ALL_MEMORY, RIG), (TAKES_MOST_OF_THE_TIME, RIG), ("", RIG + 'server.ceiling = "9 GiB"\n')],
+    ids=["memory", "time", "ceiling"],
+)
+def test_further_pairs_go_in_turn_without_room_or_time_for_both(release, change, rig):
+    run = release(API + change + FURTHER_PAIRS.format(meanwhile="") + SETTLED, rig=rig)
+    assert (run.facts["release"], len(run.notes("settled")), run.notes("together")) == ("deploy", 6, [])
+
+
+def test_a_pair_that_breaches_a_floor_together_is_made_again_in_turn(release):
+    breach = """
+        hosts = visit.server.deployment.hosts
+        event = {"event": "breach", "device": "host", "error": None, "trace": [], "t": 0, "free": 0, "floor": 1}
+        hosts._on_event(hosts.links[None], event)
+    """
+    run = release(API + FURTHER_PAIRS.format(meanwhile=breach.strip()) + SETTLED)
+    assert (run.facts["release"], run.real_boots, len(run.notes("settled"))) == ("deploy", "ABBABABA", 6)
+    assert "further boots were made in turn: side by side they ended in floor-breached" in run.facts["notes"]
+
+
+def test_a_crash_side_by_side_is_not_put_down_to_crowding(release):
+    crash = "visit.is_reference or os.kill(visit.server.pid, signal.SIGSEGV) or visit.server.complete('Hi', 1)"
+    run = release(API + FURTHER_PAIRS.format(meanwhile=crash) + SETTLED)
+    assert (run.facts["release"], run.ending("test_shared_settled")[:2]) == ("do-not-deploy", ("fail", "server-died"))
 
 
 def test_a_budget_that_is_too_small_is_refused_at_once_and_next_time_before_production_stops(

@@ -60,6 +60,15 @@ def test_with_few_boots_at_most_one_in_a_hundred_is_a_false_loss_or_a_false_pass
     assert sim.share(sim.simulate(rig, [1.0] * 3, runs, 1, sim.run_release), Speed.SLOWER) <= 0.01
 
 
+def test_on_an_unsteady_host_pairs_side_by_side_decide_sooner_and_err_no_more():
+    in_turn, together = sim.RELEASE_RIGS[-2:]
+    boots = [
+        [each.boots for each in sim.simulate(rig, [1.0] * 6, 60, 1, sim.run_release)] for rig in (in_turn, together)
+    ]
+    assert median(boots[1]) < median(boots[0])
+    assert sim.share(sim.simulate(together, [0.85], 1000, 1, sim.run_release), "pass") <= 0.01
+
+
 def test_slow_requests_that_a_typical_ratio_leaves_out_fail_a_race():
     outcomes = sim.simulate(sim.RIGS[0], [1.0] * 3, 20, seed=1, fault=sim.Fault(requests=0.1))
     assert sim.share(outcomes, Speed.SLOWER) >= 0.9

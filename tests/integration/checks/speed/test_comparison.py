@@ -16,7 +16,8 @@ from pytest_rig.checks.speed import pairs as sampling
 from pytest_rig.checks.speed.pairs import Pairs
 from pytest_rig.checks.speed.samples import DEGRADED, FOREIGN, THROTTLED, Sample
 from pytest_rig.checks.speed.workload import Stopwatch
-from pytest_rig.runtime import boot
+from pytest_rig.runtime import boot, neighbours
+from pytest_rig.runtime.server import Server
 from pytest_rig.runtime.stop import stop
 
 loop = importlib.import_module("pytest_rig.checks.speed.comparison")
@@ -271,6 +272,21 @@ def test_sides_that_would_disturb_each_other_are_booted_in_turn(bench, sandbox, 
     wrapper_bin(sandbox / "spins", llama_bin, worker=SPINS)
     result = speed(bench(SMALL + changes.replace("PORT", str(free_port()))).rig, metrics=["decode"], budget=0.001)
     assert (why in in_turn(result), result["pairs_side_by_side"], result["pairs"]) == (True, 0, 1)
+
+
+def test_a_side_that_spins_only_for_a_moment_after_each_request_is_booted_in_turn(bench, monkeypatch):
+    # As with LLVM's OpenMP, which the built-in build lacks.
+    readings, complete = [], Server.complete
+
+    def cpu_seconds(deployment):
+        """They rise between the first two readings after a request, and then no more."""
+        readings.append(deployment)
+        return 60 * min(len(readings), 2)
+
+    monkeypatch.setattr(Server, "complete", lambda *args, **options: readings.clear() or complete(*args, **options))
+    monkeypatch.setattr(neighbours, "_cpu_seconds", cpu_seconds)
+    result = speed(bench(SMALL).rig, metrics=["decode"], budget=0.001)
+    assert "keeps a core busy while idle" in in_turn(result)
 
 
 def test_sides_that_might_breach_a_floor_together_are_booted_in_turn(bench, monkeypatch):

@@ -8,9 +8,10 @@ import pytest
 from pytest_rig import Cause, speed
 from pytest_rig.checks.speed import fitted
 from pytest_rig.checks.speed.fitted import Plan
-from pytest_rig.checks.speed.samples import Sample, SpeedCase
+from pytest_rig.checks.speed.samples import Sample, Side, SpeedCase
 from pytest_rig.checks.speed.shared import SharedSpeed, TimedBoot
 from pytest_rig.checks.speed.workload import Stopwatch
+from pytest_rig.config.checks import Workload
 from pytest_rig.runtime.allowance import Allowance
 from pytest_rig.runtime.collecting import Collected
 from pytest_rig.runtime.session import RigSession
@@ -30,12 +31,14 @@ def scripted(bench, monkeypatch):
     """Runs `speed` with no boot. The candidate's share of the baseline's speed is `share(case, boot, request)`."""
 
     def run(share=lambda case, boot, request: 1, *, boots=100, noise=0.005, **changes):
-        timed, rng = [], random.Random(1)
+        timed, shares, rng = [], [], random.Random(1)
 
-        def collect(shared, visit):
+        def collect(shared, visits):
+            (visit,) = visits
             pair = len(visit.reference if visit.is_reference else visit.candidate)
             cases = shared._open_cases(visit.reference[:pair], visit.candidate[:pair], Plan(CASES))
             timed.append(("A" if visit.is_reference else "B", [str(case) for case in cases]))
+            shares.append({str(case): share for case, share in cases.items()})
             sample = Sample(len(timed))
             for case in cases:
                 for request in range(12):
@@ -43,7 +46,7 @@ def scripted(bench, monkeypatch):
                     rate *= 1 if visit.is_reference else share(str(case), pair, request)
                     sample.by_server[case].append(rate if case.higher_is_better else 1 / rate)
             side = dataclasses.replace(shared._sides[not visit.is_reference], samples=[sample])
-            return TimedBoot(side, Plan(CASES), 120)
+            return [TimedBoot(side, Plan(CASES), 120)]
 
         monkeypatch.setattr(SharedSpeed, "_collect", collect)
         monkeypatch.setattr(RigSession, "deploy", lambda *args, **options: None)
@@ -51,6 +54,7 @@ def scripted(bench, monkeypatch):
         result = speed(bench(RIG).rig, budget="10 h", **changes)
         result.order = "".join(side for side, _ in timed)
         result.last_cases = timed[-1][1]
+        result.shares = shares
         result.keys = [finding.key for finding in result.findings]
         return result
 
@@ -125,6 +129,24 @@ def test_a_slow_boot_of_the_candidate_gets_no_pass_while_it_is_one_of_few(script
     assert "speed-undecided" in scripted(lambda case, boot, request: 0.6 if boot == 1 else 1, boots=6).keys
 
 
+def test_further_pairs_get_fewer_rounds_only_where_boots_differ_more_than_requests(scripted):
+    def share(case, boot, request):
+        if case == DEEP:
+            return 1 + 0.1 * (-1) ** boot
+        return 1 + 0.3 * (-1) ** request if case == "prefill" else 1
+
+    first, _, _, fourth, fifth, sixth, *_ = scripted(share).shares
+    assert set(first.values()) == set(fourth.values()) == {1}
+    assert fifth == sixth == {"prefill": 1, DEEP: 1 / 4}
+
+
+def test_a_slowdown_in_some_requests_is_looked_for_with_all_rounds(scripted):
+    def share(case, boot, request):
+        return (1 + 0.3 * (-1) ** boot) * (0.5 if request % 6 == 3 else 1) if case == DEEP else 1
+
+    assert scripted(share, boots=6).shares[-1] == {DEEP: 1}
+
+
 def rounds_by_boot(result):
     boots = {}
     for row in result.tables["samples"]:
@@ -153,6 +175,34 @@ def test_real_boots_all_do_the_same_work_and_prefill_each_token_once(bench, mode
     assert all(row["low"] < row["ratio"] < row["high"] for row in result.tables["ratios"])
     assert {"prefill_rate", "decode_rate", "ttft"} <= result.metrics.keys()
     assert not any(name.startswith("decode_rate[") for name in result.metrics)
+
+
+@pytest.mark.parametrize("listed", ["", "perf.generated = 16\nperf.prefill = [64]"], ids=["climb", "listed"])
+def test_two_boots_at_once_take_turns_and_do_their_share_of_the_same_work(bench, monkeypatch, listed):
+    monkeypatch.setattr(fitted, "_FULL_SIZE", 1e9)
+    monkeypatch.setattr(fitted, "_MOST_ROUNDS", 8)
+    monkeypatch.setattr(fitted, "_ENOUGH_CHUNKS", 4)
+    b = bench(f'{RIG}model = "builtin:tiny?layers=1"\nargs = "-c 2048 -np 2"\n{listed}')
+    launches = [b.rig.plan("baseline"), b.rig.plan("candidate")]
+    work = Workload.model_validate(b.rig.config.perf.changes(None))
+    shared = SharedSpeed(launches, [Side("baseline"), Side("candidate")], work)
+    collected = Collected.begin(shared.comparison(), b.test)
+    for launch, is_reference in zip(launches, (True, False), strict=True):
+        collected.visit(b.rig.serve(launch), is_reference)
+
+    order, time = [], Stopwatch.time
+    monkeypatch.setattr(Stopwatch, "time", lambda watch, case: order.append(watch.server.launch) or time(watch, case))
+    monkeypatch.setattr(shared, "_open_cases", lambda old, new, plan: dict.fromkeys(plan.cases, 0.5))
+    collected.visit_together(dict(zip((True, False), b.rig.serve_together(launches), strict=True)))
+
+    assert "ABBAABBA" in "".join("AB"[launches.index(launch)] for launch in order)
+    result = collected.comparison.compare(collected.reference, collected.candidate)
+    first, second, *together = rounds_by_boot(result)
+    decode = "decode 16" if listed else "decode"
+    assert (first, first[decode], together[0][decode]) == (second, 8, 4)
+    assert together[0] == together[1]
+    assert together[0].keys() == first.keys()
+    assert (result["pairs"], result["pairs_side_by_side"]) == (2, 1)
 
 
 def test_with_no_time_the_least_is_done_on_what_both_launches_have(bench):
