@@ -1,5 +1,8 @@
 import collections
+import contextlib
+import json
 import os
+import signal
 import subprocess
 
 import pytest
@@ -9,6 +12,7 @@ from services import Production
 from support import Bench, Project, eventually, processes_of
 
 from pytest_rig import provision
+from pytest_rig.cli import main, tune
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -83,6 +87,23 @@ def small_disk(sandbox):
     yield mount
     if os.path.ismount(disk):
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture
+def tuned(project, capsys, monkeypatch):
+    """Runs `pytest-rig tune` in this process, with no chart."""
+    monkeypatch.chdir(project.folder)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    monkeypatch.setattr(tune, "_within", contextlib.nullcontext)  # SIGALRM is pytest-timeout's
+    monkeypatch.setattr(tune, "draw", lambda *_: None)
+
+    def run(*options):
+        code, said = main(["tune", "--rig=t", "--json", *options]), capsys.readouterr()
+        return code, json.loads(said.out) if said.out else said.err
+
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def pytest_collection_modifyitems(config, items):

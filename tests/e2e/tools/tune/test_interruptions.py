@@ -1,33 +1,10 @@
 """`pytest-rig tune` as a process of its own, cut short by a signal or by its budget."""
 
-import contextlib
-import json
-import signal
 import subprocess
 
-import pytest
 from support import wrapper_bin
 
-from pytest_rig.cli import main, tune
-
 ALONE = 'workers = []\nunset = "-ts -ngl"\nargs = "-np 1 -c 512"\n'
-
-
-@pytest.fixture
-def tuned(project, capsys, monkeypatch):
-    """Runs the command in this process, with no chart."""
-    monkeypatch.chdir(project.folder)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    monkeypatch.setattr(tune, "_within", contextlib.nullcontext)  # SIGALRM is pytest-timeout's
-    monkeypatch.setattr(tune, "draw", lambda *_: None)
-
-    def run(*options):
-        code, said = main(["tune", "--rig=t", "--json", *options]), capsys.readouterr()
-        return code, json.loads(said.out) if said.out else said.err
-
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 def test_a_crash_is_a_point_and_an_interrupted_search_repeats_no_boot(project, llama_bin, tuned):

@@ -1,12 +1,9 @@
 """`pytest-rig tune` on real processes. The cards are stand-ins whose free memory follows the workers' own."""
 
-import contextlib
 import itertools
-import json
 import os
 import re
 import shutil
-import signal
 import sys
 import tomllib
 
@@ -15,7 +12,6 @@ from faults import FAKES
 from support import Bench, ending, wrapper_bin
 
 from pytest_rig import provision
-from pytest_rig.cli import main, tune
 from pytest_rig.plan.launch import Request
 from pytest_rig.tools.tune.advice import command_lines, toml_lines
 from pytest_rig.tools.tune.answer import Answer, cautions
@@ -27,23 +23,6 @@ from pytest_rig.tools.tune.trials import Trials
 from pytest_rig.tools.tune.work import Mix, fill
 
 ALONE = 'workers = []\nunset = "-ts -ngl"\nargs = "-np 1 -c 512"\n'
-
-
-@pytest.fixture
-def tuned(project, capsys, monkeypatch):
-    """Runs the command in this process, with no chart."""
-    monkeypatch.chdir(project.folder)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    monkeypatch.setattr(tune, "_within", contextlib.nullcontext)  # SIGALRM is pytest-timeout's
-    monkeypatch.setattr(tune, "draw", lambda *_: None)
-
-    def run(*options):
-        code, said = main(["tune", "--rig=t", "--json", *options]), capsys.readouterr()
-        return code, json.loads(said.out) if said.out else said.err
-
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 def trials_of(b, folder):
