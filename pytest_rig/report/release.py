@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_rig.checks.cost.counts import Counter
 from pytest_rig.config.rig import BASELINE, CANDIDATE
 from pytest_rig.core.outcomes import Verdict
 from pytest_rig.decision.blocking import ALREADY_NO
@@ -155,7 +156,8 @@ def better(folder: Path, tests: Sequence[TestRecord]) -> list[str]:
     costs: dict[str, tuple[Any, Any]] = measured.costs(folder, tests)
     for name, (old, new) in costs.items():
         if figures.is_number(old) and figures.is_number(new) and 0 < new < _WORTH_TELLING * old:
-            lower.append(f"{name} {new / old - 1:+.0%}")
+            counter = Counter.parse(name)
+            lower.append(f"{counter.in_words if counter else name} {new / old - 1:+.0%}")
     if lower:
         lines.append(f"cheaper: {digest.some_of(lower, 4)}")
     return list(dict.fromkeys(lines))

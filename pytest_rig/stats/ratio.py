@@ -144,10 +144,15 @@ class Ratio:
     reason: str = ""
     """Why there is no interval."""
 
+    @property
+    def figures(self) -> str:
+        """The ratio with its interval, which it must have."""
+        return f"{self.ratio:.3f}x ({self.low:.3g} to {self.high:.3g}) from {self.pairs} pairs"
+
     def __str__(self) -> str:
         text = str(self.verdict)
         if self.low is not None:
-            text += f": {self.ratio:.3f}x ({self.low:.3g} to {self.high:.3g}) from {self.pairs} pairs"
+            text += f": {self.figures}"
         if self.reason:
             text += f": {self.reason}"
         if self.more_boots:

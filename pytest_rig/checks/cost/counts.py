@@ -32,6 +32,17 @@ class Counter:
     """A worker, a device or a process."""
     phase: str = ""
 
+    @classmethod
+    def parse(cls, name: str) -> Counter | None:
+        """The counter that is written so, or None if this version has no such kind."""
+        kind, _, subject = name.removesuffix("]").partition("[")
+        if kind not in _IN_WORDS:
+            return None
+        if "{phase}" not in _IN_WORDS[kind]:
+            return cls(kind, subject)
+        place, _, phase = subject.rpartition(" ")
+        return cls(kind, place, phase)
+
     @property
     def subject(self) -> str:
         """The part of the name between the brackets."""

@@ -306,7 +306,7 @@ def _add_findings(result: SpeedResult, cases: Sequence[SpeedCase], pairs: int, l
         key = f"speed[{case}]" if len(result.ratios) == 1 else f"speed[{case}, {name}]"
         loss = 1 - _share_of_speed(case, ratio.ratio)
         where = f" ({case.depth} tokens)" if case.is_fitted and case.depth else ""
-        message = f"{case}{where} of {name} is {ratio}"
+        message = f"{case}{where} of {name} has lost {loss:.0%} of its speed: {ratio.figures}"
         result.find(Cause.SLOWER, message, key=key, size=loss, cut_short=bool(undecided))
 
     if undecided and not any(finding.cause for finding in result.findings):

@@ -49,6 +49,21 @@ def words(record, folder, **options):
     return " ".join(screen(record, "t", folder, **options).split())
 
 
+@pytest.mark.parametrize(
+    ("counter", "named"),
+    [
+        ("bytes_sent[my worker decode]", "bytes sent to my worker in decode"),
+        ("graphs_built[prefill]", "graphs built in prefill"),
+        ("compute_mib[RPC0[127.0.0.1:5]]", "compute buffer on RPC0[127.0.0.1:5]"),
+        ("of_a_later_version[x]", "of_a_later_version[x]"),
+    ],
+)
+def test_a_cost_that_fell_is_named_in_words(tmp_path, counter, named):
+    costs = table(tmp_path, "costs", [{"counter": counter, "baseline": 100, "candidate": 50}])
+    record = run_of(case("cost", steps=[Step(title="Costs", attachments=[costs])]))
+    assert f"cheaper: {named} -50%" in words(record, tmp_path)
+
+
 def test_a_deploy_gives_every_ratio_what_is_open_and_the_cost_of_the_run(tmp_path):
     covered = {"routes_covered": {"value": 19}, "fields_covered": {"value": 67}}
     production = {"was_up": True, "is_up": True}

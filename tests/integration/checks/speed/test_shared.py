@@ -78,6 +78,7 @@ def test_a_loss_of_a_fifth_at_depth_alone_fails_on_four_boots_under_a_key_withou
     result = scripted(losing(0.2))
     assert (result.order, result.keys) == ("ABBA", [f"speed[{DEEP}]"])
     assert (result.findings[0].cause, result.findings[0].size) == (Cause.SLOWER, pytest.approx(0.2, abs=0.01))
+    assert "of candidate has lost 20% of its speed: 0." in result.findings[0].message
 
 
 def test_further_boots_time_only_what_is_open(scripted):
