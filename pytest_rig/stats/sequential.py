@@ -46,6 +46,8 @@ _PAIRS_TO_LEAVE_TIME_FOR = 5
 _ROUNDS_IN_THE_VARIANCE = 1 / 4
 """A pair has enough rounds if their noise is only this share of the variance among pairs."""
 _LEAST_SHARE_OF_ROUNDS = 1 / 4
+_PAIRS_AT_FULL_LENGTH = 3
+"""A slow rig has time for no more, so it would gain nothing from shorter ones and err more often."""
 _INDEPENDENT_ROUNDS = 4
 """What disturbs a request may last, so a boot's rounds are assumed to tell no more of it than so many would."""
 
@@ -162,7 +164,7 @@ class Race:
         Where boots differ far more than their requests do, the time is better spent on more boots.
         """
         track = self.tracks[name]
-        if len(track.logs) < 2 or name in self._suspects:
+        if len(track.logs) < _PAIRS_AT_FULL_LENGTH or name in self._suspects:
             return 1.0
         of_the_first_rounds = fmean(track.variances, track.rounds) / track.rounds[0]
         allowed = _ROUNDS_IN_THE_VARIANCE * variance_of_a_pair(track.logs)

@@ -24,7 +24,7 @@ from pytest_rig.llama import bench
 from pytest_rig.llama.reading import Reading
 from pytest_rig.plan.commands import model_flags
 from pytest_rig.plan.launch import Launch
-from pytest_rig.plan.threads import computes_on_one_thread
+from pytest_rig.plan.threads import computes_on_many_cores, computes_on_one_thread
 from pytest_rig.runtime.neighbours import Neighbours
 from pytest_rig.runtime.rig import Rig
 from pytest_rig.runtime.server import Server
@@ -92,9 +92,10 @@ class Pairs:
                 watches = self._boot_all(neighbours, order)
             else:
                 watches = [first, *(self.boot(side, beside=True) for side in order[1:])]
-            neighbours.require_no_interference([watch.server for watch in watches])
             say()
             self._time(watches, race, boot_seconds=time.monotonic() - start)
+            # This sends a request, which would have replaced what the warm-up left in the slot.
+            neighbours.require_no_interference([watch.server for watch in watches])
         self.taken_side_by_side += 1
         return watches
 
@@ -123,6 +124,8 @@ class Pairs:
     def _boot_all(self, neighbours: Neighbours, order: Sequence[Side]) -> list[Stopwatch]:
         """Boots and warms up all the sides, at the same time as far as their threads allow."""
         launches = [self.launches[side.name] for side in order]
+        if any(computes_on_many_cores(launch) for launch in launches):
+            return [self.boot(side, beside=True) for side in order]
         booted = list(zip(order, neighbours.boot_all(launches, self._rig.test), strict=True))
         if all(computes_on_one_thread(launch) for launch in launches):
             return side_by_side(lambda each: self._warm_up(*each), booted)

@@ -197,7 +197,7 @@ def test_a_deep_request_finds_its_past_where_the_warm_up_left_it(bench, at_each_
         server.complete = lambda *a, **k: counts.append((reply := complete(*a, **k)).prefilled) or reply
 
     speed(b.rig, depths=[0, 200], prefill=[200], metrics=["prefill"])
-    assert {tuple(counts[1:]) for counts in prefilled.values()} == {(200, 1, 200, 200)}
+    assert {tuple(counts[1:5]) for counts in prefilled.values()} == {(200, 1, 200, 200)}
 
 
 def in_turn(result):

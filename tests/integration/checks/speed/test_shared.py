@@ -136,16 +136,16 @@ def test_further_pairs_get_fewer_rounds_only_where_boots_differ_more_than_reques
             return 1 + 0.1 * (-1) ** boot
         return 1 + 0.3 * (-1) ** request if case == "prefill" else 1
 
-    first, _, _, fourth, fifth, sixth, *_ = scripted(share).shares
-    assert set(first.values()) == set(fourth.values()) == {1}
-    assert fifth == sixth == {"prefill": 1, DEEP: 1 / 4}
+    shares = scripted(share).shares
+    assert all(set(each.values()) == {1} for each in shares[:6])
+    assert shares[6] == shares[7] == {"prefill": 1, DEEP: 1 / 4}
 
 
 def test_a_slowdown_in_some_requests_is_looked_for_with_all_rounds(scripted):
     def share(case, boot, request):
         return (1 + 0.3 * (-1) ** boot) * (0.5 if request % 6 == 3 else 1) if case == DEEP else 1
 
-    assert scripted(share, boots=6).shares[-1] == {DEEP: 1}
+    assert scripted(share, boots=8).shares[-1] == {DEEP: 1}
 
 
 def rounds_by_boot(result):
