@@ -89,7 +89,7 @@ class Pairs:
         """Times all the sides while all are alive. `first` is the first side, if that has been booted already."""
         with neighbours.together(self._rig.test):
             if first is None:
-                watches = self._boot_all(neighbours, order)
+                watches = self._boot_all(order)
             else:
                 watches = [first, *(self.boot(side, beside=True) for side in order[1:])]
             say()
@@ -121,12 +121,12 @@ class Pairs:
         server = self._rig.serve(self.launches[side.name], fresh=not may_reuse, beside=beside)
         return self._warm_up(side, server)
 
-    def _boot_all(self, neighbours: Neighbours, order: Sequence[Side]) -> list[Stopwatch]:
+    def _boot_all(self, order: Sequence[Side]) -> list[Stopwatch]:
         """Boots and warms up all the sides, at the same time as far as their threads allow."""
         launches = [self.launches[side.name] for side in order]
         if any(computes_on_many_cores(launch) for launch in launches):
             return [self.boot(side, beside=True) for side in order]
-        booted = list(zip(order, neighbours.boot_all(launches, self._rig.test), strict=True))
+        booted = list(zip(order, self._rig.serve_together(launches), strict=True))
         if all(computes_on_one_thread(launch) for launch in launches):
             return side_by_side(lambda each: self._warm_up(*each), booted)
         # A launch with a GPU may have experts on the CPU too, whose threads would stall the other side's.
